@@ -1,0 +1,69 @@
+"""The two kinds of failure, and the checks that most modules share."""
+
+import difflib
+import importlib
+import math
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class InputError(ValueError):
+    """A mistake in what the user gave. The command line exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """Work that began and could not finish. The command line exits with status 1."""
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest match."""
+    names = sorted(known)
+    message = f"Unknown {what} {name!r}."
+    if near := difflib.get_close_matches(name.lower(), names, n=1):
+        message += f" Did you mean {near[0]!r}?"
+    if 0 < len(names) <= 20:
+        message += f" Choose from: {', '.join(names)}."
+    return InputError(message)
+
+
+def choose(what: str, name: str, table: Mapping[str, T]) -> T:
+    """Look `name` up in a table with lower-case keys, whatever its own letter case."""
+    if name.lower() not in table:
+        raise unknown(what, name, table)
+    return table[name.lower()]
+
+
+def check_range(
+    name: str,
+    value: object,
+    *,
+    at_least: float = -math.inf,
+    above: float = -math.inf,
+    at_most: float = math.inf,
+    below: float = math.inf,
+) -> None:
+    """Refuse a number that is out of bounds or not finite.
+
+    Tensors and None pass: reading a tensor would synchronise, and fail under compile or vmap.
+    """
+    if not isinstance(value, (int, float)):
+        return
+    if at_least <= value <= at_most and above < value < below:
+        return
+    bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+    wanted = " and ".join(f"{k} {v:g}" for k, v in bounds.items() if math.isfinite(v))
+    raise InputError(f"{name} must be {wanted or 'finite'}, but is {value}.")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs {module}, which could not be imported ({error}). "
+            f"In a checkout of fnrobust, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,147 @@
+"""One process for each device, on torch.distributed: NCCL between GPUs, gloo between CPUs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import _functional_collectives as collectives
+
+from . import tree
+from ._errors import InputError, RunError
+from ._types import Tree
+
+__all__ = ["World", "join"]
+
+T = TypeVar("T")
+
+TIMEOUT = 600.0
+"""Seconds that a process waits for the others before it gives up."""
+
+_BUCKET_BYTES = 32 * 2**20
+
+
+class World(NamedTuple):
+    """This process's place among those that work together. `World()` is one CPU process.
+
+    Every process must make the same calls in the same order. Alone, they cost nothing.
+    """
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")
+
+    def sum(self, values: Tree) -> Tree:
+        """Each leaf summed over the processes, a bucket of leaves at a time. This compiles."""
+        if self.size == 1:
+            return values
+        leaves, build = tree.flatten(values)
+        buckets = _buckets(leaves)
+        # Start every transfer before waiting for the first.
+        pending = [_all_reduce(torch.cat([leaves[i].reshape(-1) for i in b])) for b in buckets]
+        summed = list(leaves)
+        for bucket, total in zip(buckets, pending, strict=True):
+            parts = collectives.wait_tensor(total).split([leaves[i].numel() for i in bucket])
+            for i, part in zip(bucket, parts, strict=True):
+                # Foreach kernels need the layout of the original, such as channels-last.
+                summed[i] = torch.empty_like(leaves[i]).copy_(part.view(leaves[i].shape))
+        return build(summed)
+
+    def mean(self, values: Tree) -> Tree:
+        """Each floating-point leaf averaged over the processes. This compiles."""
+        return values if self.size == 1 else tree.scale(self.sum(values), 1 / self.size)
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's Python value, in the order of the ranks."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def first(self, value: T) -> T:
+        """Rank 0's Python value."""
+        return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Raise on every process the `InputError` or `RunError` that any meets in the block.
+
+        Use it round work that only one does, such as writing. The block makes no collective call.
+        """
+        failure: Exception | None = None
+        try:
+            yield
+        except (InputError, RunError) as error:
+            failure = error
+        for raised in (failure, *self.gather(failure)):
+            if raised is not None:
+                raise raised
+
+
+@contextmanager
+def join(device: str | None = None, *, timeout: float = TIMEOUT) -> Iterator[World]:
+    """Join the processes that `torchrun` or `--devices` started, or else work alone.
+
+    Args:
+        device: "cpu", "cuda" or "cuda:N". By default CUDA, where there is one.
+        timeout: Seconds to wait for another process before failing with a `RunError`.
+    """
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    chosen = pick_device(device, int(os.environ.get("LOCAL_RANK", 0)))
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    if size == 1:
+        yield World(device=chosen)
+        return
+    limit = timedelta(seconds=timeout)
+    store, rank, _ = next(
+        dist.rendezvous(os.environ.get("FNROBUST_STORE", "env://"), timeout=limit)
+    )
+    backend = "cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+    try:
+        yield World(rank, size, chosen)
+    except RuntimeError as error:
+        # Gloo reports a lost peer as a plain RuntimeError that names its own source file.
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+            raise
+        raise RunError(
+            f"Process {rank} of {size} stopped, because another died or was silent for "
+            f"{timeout:g} s. ({str(error).splitlines()[0]})"
+        ) from error
+    dist.destroy_process_group()
+
+
+def pick_device(name: str | None, local_rank: int = 0) -> torch.device:
+    """The device of one process on this machine."""
+    kind, _, number = (name or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
+    if kind.lower() == "cpu" and not number:
+        return torch.device("cpu")
+    if kind.lower() != "cuda" or not (number or "0").isdecimal():
+        raise InputError(f"The device must be cpu, cuda or cuda:N, but is {name!r}.")
+    index, count = int(number or 0) + local_rank, torch.cuda.device_count()
+    if index >= count:
+        raise InputError(f"This needs cuda:{index}, but the machine has {count} CUDA devices.")
+    return torch.device("cuda", index)
+
+
+def _all_reduce(flat: Tensor) -> Tensor:
+    return collectives.all_reduce(flat, "sum", dist.group.WORLD)
+
+
+def _buckets(leaves: list[Tensor]) -> list[list[int]]:
+    """Positions of the leaves, last first, in groups of one type and a bounded size."""
+    buckets: list[list[int]] = []
+    filled = 0
+    for i in reversed(range(len(leaves))):
+        if not buckets or filled >= _BUCKET_BYTES or leaves[i].dtype != leaves[i + 1].dtype:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(i)
+        filled += leaves[i].numel() * leaves[i].element_size()
+    return buckets
