@@ -1,0 +1,87 @@
+"""What the benchmarks share: interleaved timing, and rows of ratios."""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+Row = dict[str, Any]
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    """A parser with `--quick`, `--json FILE` and `--device`, to which a benchmark adds its own."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--quick", action="store_true", help="run a representative subset")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows here")
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=torch.device, default=default)
+    return parser
+
+
+def timed(work: Callable[[], object], device: torch.device) -> float:
+    """The seconds that `work` takes, with whatever it leaves queued on the device."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    work()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], object]], *, rounds: int, device: torch.device
+) -> dict[str, list[float]]:
+    """Time each contender once in every round. The order rotates, so that none is always first."""
+    names = list(contenders)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            seconds[name].append(timed(contenders[name], device))
+    return seconds
+
+
+def row(
+    workload: str, baseline: str, *, ours: Sequence[float], theirs: Sequence[float], **more: Any
+) -> Row:
+    """The median and the range of the ratios of times within each round."""
+    ratios = [b / a for a, b in zip(ours, theirs, strict=True)]
+    return {
+        "workload": workload,
+        "baseline": baseline,
+        "speedup": statistics.median(ratios),
+        "speedup_min": min(ratios),
+        "speedup_max": max(ratios),
+        "seconds": statistics.median(ours),
+        "baseline_seconds": statistics.median(theirs),
+        "rounds": len(ratios),
+        **more,
+    }
+
+
+def report(rows: Sequence[Row], path: Path | None, device: torch.device) -> None:
+    """Print the rows and each baseline's geometric mean, and write them with the hardware."""
+    cores = f"{platform.machine()} CPU, {torch.get_num_threads()} of {os.cpu_count()} cores"
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cores
+    if path:
+        stamped = [{**r, "hardware": hardware, "torch": torch.__version__} for r in rows]
+        path.write_text(json.dumps(stamped, indent=1) + "\n", encoding="utf-8")
+    columns = list(dict.fromkeys(key for r in rows for key in r))
+    table = Table(*columns, title=f"{hardware}, torch {torch.__version__}", box=None)
+    for r in rows:
+        cells = [r.get(column, "") for column in columns]
+        table.add_row(*[f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells])
+    console = Console(markup=False, highlight=False, width=400)
+    console.print(table)
+    for baseline in dict.fromkeys(r["baseline"] for r in rows):
+        mean = statistics.geometric_mean(r["speedup"] for r in rows if r["baseline"] == baseline)
+        console.print(f"Geometric mean against {baseline}: {mean:.2f}×")
