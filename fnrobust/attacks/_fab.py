@@ -1,0 +1,143 @@
+"""The Fast Adaptive Boundary attack (Croce & Hein 2020)."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import tree
+from .._errors import check_range
+from .._tracing import is_plain_eager
+from .._types import Key
+from ._rows import TINY, largest, pick, total, wide
+from ._search import Attack, Move, Reading, Score, Search, read, run
+from ._threat import ThreatModel
+
+_BIAS, _OVERSHOOT, _BACK_STEP = 0.1, 1.05, 0.9
+
+
+def fab(threat: ThreatModel, *, steps: int = 100, random_start: bool = False) -> Attack:
+    """Seek the nearest point of positive score, and return it if it is within the radius.
+
+    Each step projects onto the linearised decision boundary, with a bias towards x. Examples
+    with no such point come back as they were. The score must be positive just where the model
+    is fooled, as `margin` is. It may also be N×K, with the margin of every class, in which case
+    each step heads for the nearest of the K boundaries, at the cost of K backward passes.
+
+    Args:
+        random_start: Start at half the radius from x, as restarts do, and not at x.
+    """
+    check_range("steps", steps, at_least=1)
+    search = fab_search(threat, steps, random_start)
+
+    def attack(score: Score, x: Tensor, key: Key) -> Tensor:
+        def margins(z: Tensor) -> Tensor:
+            return score(z).reshape(z.shape[0], -1)
+
+        def look(z: Tensor, gradient: bool) -> Reading:
+            if gradient:
+                return nearest_boundary(threat, margins, z)
+            highest = read(margins, z, False).loss.amax(1)
+            return Reading(highest, highest > 0)
+
+        state = run(search, look, x, key)
+        return pick(state.fooled, state.best, x.detach())
+
+    return attack
+
+
+class _State(NamedTuple):
+    x: Tensor
+    point: Tensor
+    best: Tensor
+    distance: Tensor
+    fooled: Tensor
+
+
+def fab_search(threat: ThreatModel, steps: int, random_start: bool) -> Search:
+    def start(x: Tensor, key: Key) -> _State:
+        z = (x + threat._rim(key, x) / 2).clamp(0, 1) if random_start else x
+        far = x.new_full(x.shape[:1], torch.inf)
+        return _State(x, z, x, far, torch.zeros_like(far, dtype=torch.bool))
+
+    moves = Move(partial(_cross, threat), True), Move(partial(_record, threat), False)
+    return Search(start, [moves] * steps)
+
+
+def nearest_boundary(
+    threat: ThreatModel, margins: Callable[[Tensor], Tensor], z: Tensor
+) -> Reading:
+    """Of K margins (N×K), the value and gradient of the one whose linearised zero is nearest.
+
+    A margin with no gradient, such as that of an example's own class, is passed over.
+    """
+    values, gradient_of = _columns(margins, z)
+    value, grad = torch.zeros_like(values[:, 0]), torch.zeros_like(z)
+    nearest = value + torch.inf
+    for k in range(values.shape[1]):
+        column = gradient_of(k)
+        slope = threat._dual_size(column)
+        distance = values[:, k].abs() / (slope + TINY)
+        nearer = (distance < nearest) & (slope > 0)
+        value, grad = torch.where(nearer, values[:, k], value), pick(nearer, column, grad)
+        nearest = torch.where(nearer, distance, nearest)
+    return Reading(value, None, grad)
+
+
+def _columns(
+    function: Callable[[Tensor], Tensor], z: Tensor
+) -> tuple[Tensor, Callable[[int], Tensor]]:
+    """One forward pass, and the gradient of any one column of its result."""
+    if is_plain_eager():
+        at = z.detach().requires_grad_()
+        with torch.enable_grad():
+            values = function(at)
+
+        def pull_back(weights: Tensor) -> tuple[Tensor, ...]:
+            if not values.requires_grad:
+                return (tree.zeros_like(z),)
+            return torch.autograd.grad(
+                values, at, weights, retain_graph=True, materialize_grads=True
+            )
+
+    else:
+        values, pull_back = torch.func.vjp(function, z)[:2]
+    columns = torch.arange(values.shape[1], device=z.device).expand_as(values)
+    return values.detach(), lambda k: pull_back((columns == k).to(values.dtype))[0].detach()
+
+
+def shortest_move(threat: ThreatModel, v: Tensor, normal: Tensor, height: Tensor) -> Tensor:
+    """The shortest move inside the box from `v` to the zero of a linear function.
+
+    That function has the gradient `normal`, and at `v` the value `height`. Where its zero is
+    out of reach, the move goes as far as the box allows.
+    """
+    scale = largest(normal.abs()).clamp_min(1e-30)
+    slope, gap = normal * (-height.sign() / scale), height.abs() / scale
+    direction, weight = slope.sign(), slope.abs()
+    room = torch.addcmul(direction.relu(), direction, v, value=-1)
+    move = threat._shortest(weight, room, gap)
+    return direction * torch.lerp(move, room, (total(weight * room) <= gap).to(v.dtype))
+
+
+def _cross(threat: ThreatModel, state: _State, reading: Reading) -> _State:
+    x, z, normal = state.x, state.point, reading.grad.nan_to_num(0.0, 0.0, 0.0)
+    height = wide(reading.loss, z).to(z.dtype).nan_to_num(0.0, 0.0, 0.0)
+    from_z = shortest_move(threat, z, normal, height)
+    from_x = shortest_move(threat, x, normal, height + total(normal * (x - z)))
+    near, far = threat.size(from_z).clamp_min(1e-8), threat.size(from_x).clamp_min(1e-8)
+    bias = wide((near / (near + far)).clamp_max(_BIAS), z)
+    crossed = torch.lerp(z.add(from_z, alpha=_OVERSHOOT), x.add(from_x, alpha=_OVERSHOOT), bias)
+    return state._replace(point=crossed.clamp(0, 1))
+
+
+def _record(threat: ThreatModel, state: _State, reading: Reading) -> _State:
+    assert reading.fooled is not None
+    x, z = state.x, state.point
+    distance = threat.size(z - x)
+    nearer = reading.fooled & (distance < state.distance)
+    distance = torch.where(nearer, distance, state.distance)
+    point = torch.lerp(z, x, wide(reading.fooled.to(z.dtype) * (1 - _BACK_STEP), z))
+    return _State(x, point, pick(nearer, z, state.best), distance, distance <= threat.eps)

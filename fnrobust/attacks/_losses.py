@@ -1,0 +1,71 @@
+"""Losses for an attack to maximise, one for each example, in float32 or better.
+
+Labels are class numbers (N) or soft labels (N×K). Only `cross_entropy` uses all of a soft
+label; the others take its likeliest class.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .. import random
+from .._errors import InputError
+from .._types import Key
+from ._rows import TINY, keys_for
+
+
+def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
+    """−Σ q·log softmax(f). For a targeted attack, negate it and pass the targets as `y`."""
+    log_p = _precise(logits).log_softmax(-1)
+    return -(y * log_p).sum(-1) if y.ndim == logits.ndim else -_at(log_p, y)
+
+
+def kl(clean_logits: Tensor, logits: Tensor) -> Tensor:
+    """KL(softmax(clean_logits) ‖ softmax(logits)), as TRADES uses. Finite for large logits."""
+    log_p, log_q = _precise(clean_logits).log_softmax(-1), _precise(logits).log_softmax(-1)
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def margin(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Tensor:
+    """f_t − f_y, where t is `target` or else the best wrong class. Positive means fooled."""
+    logits, y = _precise(logits), _hard(y)
+    if target is not None:
+        return _at(logits, target) - _at(logits, y)
+    own = y.unsqueeze(-1) == torch.arange(logits.shape[-1], device=y.device)
+    return logits.masked_fill(own, -math.inf).max(-1).values - _at(logits, y)
+
+
+def dlr(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Tensor:
+    """The difference of logits ratio (Croce & Hein 2020), which ignores the logits' scale.
+
+    It is `margin` over f₍₁₎ − f₍₃₎, or with a target over f₍₁₎ − (f₍₃₎ + f₍₄₎)/2, where
+    f₍₁₎ ≥ f₍₂₎ ≥ … are the sorted logits.
+    """
+    needed = 3 if target is None else 4
+    if logits.shape[-1] < needed:
+        raise InputError(
+            f"The DLR loss needs {needed} classes, but there are {logits.shape[-1]}. "
+            "Use the margin or the cross-entropy."
+        )
+    top = _precise(logits).topk(needed).values
+    return margin(logits, y, target) / (top[..., 0] - top[..., 2:].mean(-1) + TINY)
+
+
+def random_targets(key: Key, y: Tensor, classes: int) -> Tensor:
+    """A class for each example, drawn uniformly from those that are not its own."""
+    if classes < 2:
+        raise InputError(f"A targeted attack needs 2 classes, but there are {classes}.")
+    return (_hard(y) + 1 + random.randint(keys_for(key, y), classes - 1)) % classes
+
+
+def _precise(logits: Tensor) -> Tensor:
+    return logits if logits.dtype == torch.float64 else logits.float()
+
+
+def _hard(y: Tensor) -> Tensor:
+    return y.argmax(-1) if y.is_floating_point() else y
+
+
+def _at(values: Tensor, index: Tensor) -> Tensor:
+    return values.gather(-1, index.long().unsqueeze(-1)).squeeze(-1)

@@ -1,0 +1,66 @@
+"""Arithmetic on each example of a batch, whatever the shape and layout of one example."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .. import random
+from .._types import Key
+
+TINY = 1e-12
+
+
+def axes(x: Tensor) -> tuple[int, ...]:
+    return tuple(range(1, x.ndim))
+
+
+def wide(values: Tensor, x: Tensor) -> Tensor:
+    """One value for each example, shaped to broadcast against `x`."""
+    return values.reshape(-1, *[1] * (x.ndim - 1))
+
+
+def total(x: Tensor) -> Tensor:
+    """Each example's sum, shaped to broadcast against `x`."""
+    return x.sum(axes(x), keepdim=True)
+
+
+def largest(x: Tensor) -> Tensor:
+    """Each example's maximum, shaped to broadcast against `x`."""
+    return x.amax(axes(x), keepdim=True)
+
+
+def pick(chosen: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The examples of `a` where `chosen` holds, and those of `b` elsewhere."""
+    return torch.where(wide(chosen, a), a, b)
+
+
+def exceeds(a: Tensor, b: Tensor) -> Tensor:
+    """a > b as 0.0 and 1.0. On a CPU, arithmetic on booleans is several times slower."""
+    return (a - b).sign().relu()
+
+
+def keys_for(key: Key, x: Tensor) -> Key:
+    """A key for each example, from one key or from as many as there are examples."""
+    return random.split(key, x.shape[0]) if key.ndim == 0 else key
+
+
+def bisect(
+    amount: Callable[[Tensor], Tensor], wanted: Tensor | float, high: Tensor, *, halvings: int
+) -> tuple[Tensor, Tensor]:
+    """Bracket the level between 0 and `high` at which a decreasing `amount` falls to `wanted`.
+
+    A fixed number of passes costs far less than sorting, and fuses into one kernel.
+    """
+    low = torch.zeros_like(high)
+    for i in range(1, halvings + 1):
+        middle = torch.add(low, high, alpha=0.5**i)
+        low = torch.where(amount(middle) > wanted, middle, low)
+    return low, torch.add(low, high, alpha=0.5**halvings)
+
+
+def blend(
+    more: Tensor, less: Tensor, above: Tensor, below: Tensor, wanted: Tensor | float
+) -> Tensor:
+    """The mixture of two points, with the amounts `above` and `below`, that has `wanted`."""
+    return torch.lerp(less, more, ((wanted - below) / (above - below).clamp_min(1e-30)).clamp(0, 1))
