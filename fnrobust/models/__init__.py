@@ -1,5 +1,33 @@
 """Models: modules as stateless functions, architectures, and their weights."""
 
+from ._counts import ModelCounts, count_model
+from ._create import count_outputs, create_model, model_defaults
 from ._functional import Model, functional, to_module
+from ._libraries import ModelDefaults, model_names
+from ._loading import FinetuneReport, finetune_from, load_weights, resize_positions
+from ._normalize import Normalized, normalization
+from ._spec import ModelSpec
+from ._surgery import freeze
+from ._weight_files import read_weights
 
-__all__ = ["Model", "functional", "to_module"]
+__all__ = [
+    "FinetuneReport",
+    "Model",
+    "ModelCounts",
+    "ModelDefaults",
+    "ModelSpec",
+    "Normalized",
+    "count_model",
+    "count_outputs",
+    "create_model",
+    "finetune_from",
+    "freeze",
+    "functional",
+    "load_weights",
+    "model_defaults",
+    "model_names",
+    "normalization",
+    "read_weights",
+    "resize_positions",
+    "to_module",
+]

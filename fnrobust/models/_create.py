@@ -1,0 +1,101 @@
+"""From a `ModelSpec` to a module."""
+
+import torch
+from torch import nn
+
+from .. import random
+from .._errors import InputError, RunError
+from . import _libraries as libraries
+from ._factory import is_factory, run_factory
+from ._libraries import TORCHVISION, ModelDefaults
+from ._normalize import Normalized
+from ._small_cnn import SmallCNN
+from ._spec import SMALL_CNN, ModelSpec
+from ._surgery import add_blurpool, set_batch_norm, split_batch_norm
+
+
+def create_model(spec: ModelSpec, *, pretrained: bool = False, seed: int = 0) -> nn.Module:
+    """A module from [0, 1] images to logits. The global generator is left as it was.
+
+    Args:
+        pretrained: Download the named model's weights. With another number of classes, the
+            classifier is new.
+        seed: Decides the initial weights.
+    """
+    with random.forked(random.key(seed, "cpu")):
+        network = _network(spec, pretrained)
+    if spec.bn_momentum is not None:
+        set_batch_norm(network, "momentum", spec.bn_momentum)
+    if spec.bn_eps is not None:
+        set_batch_norm(network, "eps", spec.bn_eps)
+    if spec.blurpool:
+        add_blurpool(network)
+    if spec.bn_splits > 1:
+        split_batch_norm(network, spec.bn_splits)
+    if spec.mean is None or spec.std is None:
+        return network
+    return Normalized(network, spec.mean, spec.std)
+
+
+def model_defaults(name: str) -> ModelDefaults | None:
+    """A named model's own preprocessing and normalisation. An unknown name is an error.
+
+    `small-cnn` and factories have none: they take images as they come.
+    """
+    if is_factory(name) or _is_small_cnn(name):
+        return None
+    if name.lower().startswith(TORCHVISION):
+        return libraries.torchvision_defaults(name)
+    return libraries.timm_defaults(name)
+
+
+def count_outputs(module: nn.Module, shape: tuple[int, ...]) -> int:
+    """The number of logits for an image of shape C×H×W, or an error that says why there are none.
+
+    This makes one pass in inference mode, on the module's device, and changes nothing.
+    """
+    like = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
+    x = like.new_zeros((2, *shape))
+    modes = {layer: layer.training for layer in module.modules()}
+    try:
+        with torch.no_grad(), random.forked(random.key(0, "cpu"), x.device):
+            logits = module.eval()(x)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
+        size = "×".join(map(str, shape))
+        raise InputError(f"The model cannot take images of {size} (C×H×W): {error}") from error
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
+    if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or len(logits) != 2:
+        got = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
+        raise InputError(f"For 2 images the model must give logits of 2×classes, but gave {got}.")
+    return logits.shape[1]
+
+
+def _is_small_cnn(name: str) -> bool:
+    return name.lower().replace("_", "-") == SMALL_CNN
+
+
+def _network(spec: ModelSpec, pretrained: bool) -> nn.Module:
+    if pretrained and (is_factory(spec.name) or _is_small_cnn(spec.name)):
+        raise InputError(f"{spec.name} has no pretrained weights to download.")
+    if is_factory(spec.name):
+        return run_factory(spec.name, spec.sha256)
+    try:
+        if _is_small_cnn(spec.name):
+            return SmallCNN(spec.classes, spec.channels, spec.size, **spec.options)
+        if spec.name.lower().startswith(TORCHVISION):
+            return libraries.torchvision_model(spec, pretrained=pretrained)
+        return libraries.timm_model(spec, pretrained=pretrained)
+    except InputError:
+        raise
+    except OSError as error:
+        raise RunError(f"Could not fetch the weights of {spec.name}: {error}") from error
+    except (TypeError, ValueError, AssertionError, KeyError) as error:
+        given = f" with {spec.options}" if spec.options else ""
+        raise InputError(
+            f"Cannot build {spec.name} for {spec.size[0]}×{spec.size[1]} images{given}: "
+            f"{type(error).__name__}: {error}"
+        ) from error

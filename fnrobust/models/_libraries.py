@@ -1,0 +1,141 @@
+"""Models by name from timm and torchvision. Each library is imported only when it is asked for."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .._errors import InputError, unknown
+from ._loading import finetune_from
+from ._spec import SMALL_CNN, ModelSpec
+
+TORCHVISION = "torchvision/"
+
+
+class ModelDefaults(NamedTuple):
+    """What a named model expects, as its published weights were evaluated.
+
+    The shorter side is resized to ⌊size/crop_ratio⌋, and the centre is cropped to `size`.
+    `mean` and `std` are None for a model that takes [0, 1] images as they are.
+    """
+
+    classes: int
+    channels: int
+    size: tuple[int, int]
+    crop_ratio: float
+    interpolation: str
+    mean: tuple[float, ...] | None
+    std: tuple[float, ...] | None
+
+
+def model_names() -> list[str]:
+    """Every name that `create_model` knows, without the tags of pretrained weights."""
+    import torchvision
+
+    from_torchvision = torchvision.models.list_models(torchvision.models)
+    return [SMALL_CNN, *_timm().list_models(), *(TORCHVISION + n for n in from_torchvision)]
+
+
+def timm_defaults(name: str) -> ModelDefaults:
+    config = _timm_config(name)[1]
+    channels, height, width = config.input_size
+    plain = set(config.mean) == {0} and set(config.std) == {1}
+    mean, std = (None, None) if plain else (tuple(config.mean), tuple(config.std))
+    ratio, interpolation = config.crop_pct, config.interpolation
+    return ModelDefaults(
+        config.num_classes, channels, (height, width), ratio, interpolation, mean, std
+    )
+
+
+def timm_model(spec: ModelSpec, *, pretrained: bool) -> nn.Module:
+    timm = _timm()
+    name, config = _timm_config(spec.name)
+    if pretrained and not config.has_weights:
+        raise InputError(f"{name} has no pretrained weights to download. Give a file of weights.")
+    arguments: dict[str, Any] = {"num_classes": spec.classes, "in_chans": spec.channels}
+    if config.fixed_input_size:
+        arguments["img_size"] = spec.size[0] if spec.size[0] == spec.size[1] else spec.size
+        if spec.variable_size:
+            arguments["dynamic_img_size"] = True
+    # These would make timm read files or the network, and options can come from a checkpoint.
+    reserved = {"pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
+    if clash := spec.options.keys() & (reserved | arguments.keys()):
+        raise InputError(f"{', '.join(sorted(clash))} cannot be set among a model's options.")
+    network = timm.create_model(name, pretrained=pretrained, **arguments, **spec.options)
+    if isinstance(network, (timm.models.ResNet, timm.models.EfficientNet)) and network.drop_rate:
+        # These call F.dropout after pooling, and only a module can be given keys.
+        network.global_pool = nn.Sequential(network.global_pool, nn.Dropout(network.drop_rate))
+        network.drop_rate = 0.0
+    return network
+
+
+def torchvision_defaults(name: str) -> ModelDefaults:
+    weights = _torchvision_weights(name)[1]
+    steps = weights.transforms()
+    crop, resize = steps.crop_size[0], steps.resize_size[0]
+    classes, interpolation = len(weights.meta["categories"]), steps.interpolation.value
+    # A hair less than the quotient, so that ⌊crop/ratio⌋ is `resize` whatever the rounding.
+    ratio = 1.0 if crop >= resize else crop / resize - 1e-9
+    mean, std = tuple(steps.mean), tuple(steps.std)
+    return ModelDefaults(classes, 3, (crop, crop), ratio, interpolation, mean, std)
+
+
+def torchvision_model(spec: ModelSpec, *, pretrained: bool) -> nn.Module:
+    from torchvision.models import get_model
+
+    name, weights = _torchvision_weights(spec.name)
+    arguments: dict[str, Any] = {"num_classes": spec.classes}
+    if name in ("googlenet", "inception_v3"):  # As their weights need, and with one output.
+        arguments.update(aux_logits=False, init_weights=True, transform_input=spec.channels == 3)
+    if name.startswith("vit_"):
+        if spec.variable_size:
+            raise InputError("torchvision's ViTs take one size. Use timm's for a resolution ramp.")
+        arguments["image_size"] = spec.size[0]
+    if "weights" in spec.options:
+        raise InputError(f"Name the weights as in {TORCHVISION}{name}.{weights.name}.")
+    network = get_model(name, **{**arguments, **spec.options})
+    first = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
+    if first.in_channels != spec.channels:
+        grey = first.weight.detach().sum(1, keepdim=True) / spec.channels
+        first.weight = nn.Parameter(grey.repeat(1, spec.channels, 1, 1))
+        first.in_channels = spec.channels
+    if pretrained:
+        finetune_from(network, get_model(name, weights=weights).state_dict())
+    return network
+
+
+def _timm() -> Any:
+    import timm
+
+    from . import architectures  # noqa: F401  Importing it registers them.
+
+    return timm
+
+
+def _timm_config(given: str) -> tuple[str, Any]:
+    timm = _timm()
+    architecture, dot, tag = given.removeprefix("timm/").partition(".")
+    if not timm.is_model(architecture):
+        architecture = architecture.lower().replace("-", "_")
+    if not timm.is_model(architecture):
+        if TORCHVISION + architecture in model_names():
+            raise InputError(f"Unknown model {given!r}. Did you mean '{TORCHVISION}{given}'?")
+        raise unknown("model", given, model_names())
+    name = architecture + dot + tag
+    try:
+        return name, timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        tagged = timm.list_models(f"{architecture}.*", include_tags=True)
+        raise unknown("pretrained weights", name, tagged) from None
+
+
+def _torchvision_weights(given: str) -> tuple[str, Any]:
+    from torchvision import models
+
+    name, _, tag = given.lower().removeprefix(TORCHVISION).partition(".")
+    known = models.list_models(models)
+    if name not in known:
+        raise unknown("model", given, [TORCHVISION + name for name in known])
+    choices = models.get_model_weights(name).__members__
+    if (tag := tag.upper() or "DEFAULT") not in choices:
+        raise unknown(f"weights of {name},", tag, choices)
+    return name, choices[tag]

@@ -1,0 +1,223 @@
+"""Putting saved weights into a module: all of them strictly, or those that fit, to fine-tune."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from os import PathLike
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .._errors import InputError
+from .._types import Weights
+from ._normalize import Normalized, Statistics, network_of
+from ._surgery import classifier_names
+from ._weight_files import read_weights
+
+_WRAPPERS = ("module.", "_orig_mod.", "base_model.", "model.")
+_POSITIONS = ("pos_embed", "pos_embedding")
+_MOST_EXTRA_TOKENS = 8
+
+
+class FinetuneReport(NamedTuple):
+    """What `finetune_from` did with each tensor. `str(report)` says it in a sentence or two."""
+
+    loaded: list[str]
+    resized: list[str]
+    """Position embeddings, and a first convolution with another number of channels."""
+    fresh: list[str]
+    """The model's tensors that keep their initial values."""
+    unused: list[str]
+    """The file's tensors that the model has no place for."""
+
+    def __str__(self) -> str:
+        parts = {"Resized": self.resized, "Not loaded": self.fresh, "Unused": self.unused}
+        details = "".join(f" {what}: {_some(names)}." for what, names in parts.items() if names)
+        return f"Loaded {len(self.loaded)} tensors.{details}"
+
+
+def load_weights(
+    module: nn.Module, source: Mapping[str, Tensor] | str | PathLike[str]
+) -> nn.Module:
+    """Load a file or dictionary of weights, which must match exactly, in place.
+
+    The leading prefixes `module.`, `_orig_mod.`, `base_model.` and `model.` are dropped.
+
+    Returns:
+        The model to use: `module`, behind the file's own normalisation (`normalize.mean` and
+        `normalize.std`) if it has one.
+    """
+    network = network_of(module)
+    weights, statistics = unwrap(_weights_of(source), network)
+    assign(network, weights, strict_buffers=False)
+    return module if statistics is None else Normalized(network, *statistics).train(module.training)
+
+
+def finetune_from(
+    module: nn.Module,
+    source: Mapping[str, Tensor] | str | PathLike[str],
+    *,
+    new_head: bool = False,
+) -> FinetuneReport:
+    """Load, in place, the weights that fit. The module keeps its own normalisation.
+
+    The classifier keeps its initial values if its shape differs or `new_head` is set. Position
+    embeddings are resized, a first convolution is adapted to the number of channels, and
+    weights saved without blurpool or split batch norm fit a model that has them.
+    """
+    network = network_of(module)
+    given, _ = unwrap(_weights_of(source), network)
+    wanted, head = network.state_dict(), classifier_names(network)
+    first = next((name for name, t in wanted.items() if t.ndim == 4), None)
+    report, taken, used = FinetuneReport([], [], [], []), {}, set()
+    for name, target in wanted.items():
+        if name.endswith("blur_filter") and name not in given:
+            continue
+        saved = next((n for n in _aliases(name, wanted) if n in given), None)
+        value = None if saved is None or (new_head and name in head) else given[saved]
+        if value is not None and value.shape != target.shape:
+            value = _adapted(name, value, target, is_first=name == first)
+            report.resized.extend([name] if value is not None else [])
+        if value is None:
+            report.fresh.append(name)
+        else:
+            taken[name] = value
+            report.loaded.append(name)
+        used.add(saved)
+    report.unused.extend(name for name in given if name not in used)
+    body = [name for name, _ in network.named_parameters() if name in wanted and name not in head]
+    if 2 * sum(name in taken for name in body) < len(body):
+        raise InputError(f"These weights belong to another architecture. {report}")
+    network.load_state_dict(taken, strict=False)
+    return report
+
+
+def resize_positions(
+    embedding: Tensor, grid: int | tuple[int, int], *, offset: float = 0.0
+) -> Tensor:
+    """Resample a square position embedding, 1×(extra + g²)×D, to another grid of patches.
+
+    The extra tokens in front (class, distillation, registers) are counted from the length, and
+    kept. The rest is resampled bicubically, with corners not aligned and no antialiasing.
+
+    Args:
+        offset: Sample with the scale (g′ + offset)/g. Singh et al. (2023) use 0.1, and
+            Debenedetti et al. (2023) use 0.
+    """
+    height, width = (grid, grid) if isinstance(grid, int) else grid
+    side = math.isqrt(embedding.shape[1])
+    extra = embedding.shape[1] - side**2
+    if extra > _MOST_EXTRA_TOKENS:
+        raise InputError(f"{embedding.shape[1]} positions are not a square grid of patches.")
+    if (height, width) == (side, side):
+        return embedding
+    patches = embedding[:, extra:].float().unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    if offset:
+        scale = ((height + offset) / side, (width + offset) / side)
+        patches = F.interpolate(patches, scale_factor=scale, mode="bicubic")
+    else:
+        patches = F.interpolate(patches, size=(height, width), mode="bicubic")
+    return torch.cat([embedding[:, :extra], patches.flatten(2).mT.to(embedding.dtype)], 1)
+
+
+def fit_positions(weights: Weights, module: nn.Module, *, offset: float = 0.0) -> Weights:
+    """The weights, with any position embedding resized to that of the module."""
+    fitted = dict(weights)
+    for name, target in network_of(module).named_parameters():
+        for saved in (n for n in weights if n.endswith(name) and name.endswith(_POSITIONS)):
+            if (resized := _positions_like(weights[saved], target, offset)) is not None:
+                fitted[saved] = resized
+    return fitted
+
+
+def unwrap(weights: Mapping[str, Tensor], network: nn.Module) -> tuple[Weights, Statistics | None]:
+    """The weights under the network's own names, and the normalisation saved with them."""
+    wanted = network.state_dict().keys()
+    current, statistics = dict(weights), None
+    layers: list[tuple[Weights, Statistics | None]] = [(current, None)]
+    while current:
+        if {"normalize.mean", "normalize.std"} <= current.keys():
+            current = dict(current)
+            mean, std = (current.pop(f"normalize.{n}").flatten().tolist() for n in ("mean", "std"))
+            statistics = (tuple(mean), tuple(std))
+        elif prefix := next((p for p in _WRAPPERS if all(n.startswith(p) for n in current)), None):
+            current = {name.removeprefix(prefix): t for name, t in current.items()}
+        else:
+            break
+        layers.append((current, statistics))
+    # A network may itself have a part called `model` or `normalize`, so stop where it fits best.
+    return min(reversed(layers), key=lambda layer: len(wanted ^ layer[0].keys()))
+
+
+def assign(module: nn.Module, weights: Mapping[str, Tensor], *, strict_buffers: bool) -> None:
+    """Copy in every tensor, or name those that do not match.
+
+    Tied tensors need only one of their names. Unless `strict_buffers`, the buffers that change
+    no logits or that a state dictionary leaves out may be missing.
+    """
+    slots: Weights = dict(module.named_parameters(remove_duplicate=False))
+    slots.update(module.named_buffers(remove_duplicate=False))
+    filled = {id(slots[name]) for name in weights if name in slots}
+    needed = slots if strict_buffers else module.state_dict()
+    problems = {
+        "Missing": [
+            name
+            for name, t in slots.items()
+            if id(t) not in filled
+            and name in needed
+            and (strict_buffers or not name.endswith("num_batches_tracked"))
+        ],
+        "Not in the model": [name for name in weights if name not in slots],
+        "Of another shape": [
+            f"{name} ({_shape(t)}, for {_shape(slots[name])} in the model)"
+            for name, t in weights.items()
+            if name in slots and t.shape != slots[name].shape
+        ],
+    }
+    if any(problems.values()):
+        details = " ".join(f"{what}: {_some(names)}." for what, names in problems.items() if names)
+        raise InputError(f"The weights do not fit the model. {details}")
+    with torch.no_grad():
+        for name, t in weights.items():
+            slots[name].copy_(t)
+
+
+def _weights_of(source: Mapping[str, Tensor] | str | PathLike[str]) -> Mapping[str, Tensor]:
+    return source if isinstance(source, Mapping) else read_weights(source)
+
+
+def _aliases(name: str, wanted: Collection[str]) -> list[str]:
+    """A tensor's name, then its name without split batch norm and without blurpool."""
+    layer, found, leaf = name.rpartition("conv.")
+    blurred = found and f"{layer}blur_filter" in wanted
+    return [name, layer + leaf if blurred else re.sub(r"aux_bn\.\d+\.", "", name)]
+
+
+def _adapted(name: str, value: Tensor, target: Tensor, *, is_first: bool) -> Tensor | None:
+    if name.endswith(_POSITIONS):
+        return _positions_like(value, target, 0.0)
+    if is_first and value.ndim == 4 and value[:, 0].shape == target[:, 0].shape:
+        # The response to a grey image stays as it was.
+        return value.sum(1, keepdim=True).expand_as(target) / target.shape[1]
+    return None
+
+
+def _positions_like(value: Tensor, target: Tensor, offset: float) -> Tensor | None:
+    if value.ndim != 3 or target.ndim != 3 or value.shape == target.shape:
+        return None
+    extra = value.shape[1] - math.isqrt(value.shape[1]) ** 2
+    side = math.isqrt(max(target.shape[1] - extra, 0))
+    if extra + side**2 != target.shape[1] or value.shape[2] != target.shape[2]:
+        return None
+    return resize_positions(value, side, offset=offset)
+
+
+def _shape(tensor: Tensor) -> str:
+    return "×".join(map(str, tensor.shape)) or "a scalar"
+
+
+def _some(names: list[str], most: int = 6) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

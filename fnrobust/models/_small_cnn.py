@@ -1,0 +1,46 @@
+"""The default model, which trains in seconds on a CPU."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .._errors import choose
+
+_MAX_GRID = 8
+_ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
+
+
+class SmallCNN(nn.Module):
+    """Two stride-2 convolutions (16 and 32 channels) with batch norm, and a hidden layer of 100.
+
+    The features of images past 32 pixels are averaged down to an 8×8 grid, and those of any
+    size other than `size` to the grid that `size` gives.
+    """
+
+    def __init__(
+        self,
+        classes: int,
+        channels: int,
+        size: tuple[int, int],
+        *,
+        drop_rate: float = 0.0,
+        act_layer: str = "relu",
+    ) -> None:
+        super().__init__()
+        kernel = 4 if min(size) >= 4 else 3
+        height, width = (min(max(side // 4, 1), _MAX_GRID) for side in size)
+        self.grid = (height, width)
+        self.conv1 = nn.Conv2d(channels, 16, kernel, 2, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(16)
+        self.conv2 = nn.Conv2d(16, 32, kernel, 2, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(32)
+        self.hidden = nn.Linear(32 * height * width, 100)
+        self.act = choose("activation", act_layer, _ACTIVATIONS)()
+        self.drop = nn.Dropout(drop_rate) if drop_rate else nn.Identity()
+        self.head = nn.Linear(100, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.act(self.bn1(self.conv1(x)))
+        x = self.act(self.bn2(self.conv2(x)))
+        if x.shape[-2:] != self.grid:
+            x = F.adaptive_avg_pool2d(x, self.grid)
+        return self.head(self.drop(self.act(self.hidden(x.flatten(1)))))

@@ -1,0 +1,170 @@
+"""Checkpoints: one safetensors file that reproduces a model's logits."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import nn
+
+from .. import __version__
+from .._errors import InputError
+from .._files import atomic
+from .._types import Weights
+from ..data import Preprocess
+from ..models import ModelSpec, create_model
+from ..models._factory import is_factory
+from ..models._loading import assign
+from ..models._weight_files import (
+    CHECKPOINT_KEY,
+    EMA_PREFIX,
+    is_safetensors,
+    read_description,
+    read_safetensors,
+    split_ema,
+)
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model with all that is needed to use it.
+
+    Attributes:
+        spec: How to build it. None for a module that was handed to the loop as it is.
+        preprocess: How images are prepared for evaluation.
+        classes: The name of each output.
+        weights: `{**params, **buffers}` of `functional(module)`.
+        prefer_ema: Whether the averaged weights did better on held-out data.
+        info: Anything JSON can hold. Runs record `threat` (`norm` and `eps`), `data`, `epoch`
+            and `metrics`.
+    """
+
+    spec: ModelSpec | None
+    preprocess: Preprocess
+    classes: Sequence[str]
+    weights: Weights
+    ema_weights: Weights | None = None
+    prefer_ema: bool = False
+    info: Mapping[str, Any] = field(default_factory=dict)
+
+    def uses_ema(self, ema: bool | None = None) -> bool:
+        """Whether `module(ema=ema)` holds the averaged weights."""
+        if ema and self.ema_weights is None:
+            raise InputError("This checkpoint has no averaged (EMA) weights.")
+        return self.prefer_ema and self.ema_weights is not None if ema is None else ema
+
+    def module(self, *, ema: bool | None = None, model: str | nn.Module | None = None) -> nn.Module:
+        """The model with its weights, in inference mode.
+
+        A factory's file is run only if it has the SHA-256 that the checkpoint records.
+
+        Args:
+            ema: Take the averaged weights, or the live ones. By default, those that did better.
+            model: A name or FILE.py:FACTORY to build in place of the recorded one, or a module
+                to load the weights into.
+        """
+        weights = self.ema_weights if self.uses_ema(ema) else self.weights
+        if isinstance(model, nn.Module):
+            module = model
+        elif model is not None:
+            base = self.spec or ModelSpec(classes=len(self.classes))
+            options = {} if is_factory(model) else base.options
+            module = create_model(replace(base, name=model, options=options, sha256=None))
+        elif self.spec is not None:
+            module = create_model(self.spec)
+        else:
+            raise InputError(
+                "This checkpoint does not say how its model is built. Pass --model FILE.py:FACTORY."
+            )
+        assign(module, weights or {}, strict_buffers=True)
+        return module.eval()
+
+
+def save_checkpoint(path: str | PathLike[str], checkpoint: Checkpoint) -> None:
+    """Write a checkpoint. A crash or a full disk leaves the file that was there whole."""
+    description = {
+        "format_version": FORMAT_VERSION,
+        "fnrobust": __version__,
+        "spec": None if checkpoint.spec is None else asdict(checkpoint.spec),
+        "preprocess": asdict(checkpoint.preprocess),
+        "classes": list(checkpoint.classes),
+        "prefer_ema": checkpoint.prefer_ema,
+        "info": dict(checkpoint.info),
+    }
+    averaged = {EMA_PREFIX + name: t for name, t in (checkpoint.ema_weights or {}).items()}
+    # The format refuses tensors that share memory or are channels-last.
+    tensors = {
+        name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, t in {**checkpoint.weights, **averaged}.items()
+    }
+    content = save(tensors, {CHECKPOINT_KEY: json.dumps(description)})
+    with atomic(Path(path)) as partial:
+        partial.write_bytes(content)
+
+
+def load_checkpoint(location: str | PathLike[str]) -> Checkpoint:
+    """Read a checkpoint from a path or an fsspec URL. This builds nothing and runs no code."""
+    foreign = InputError(
+        f"{location} is not a checkpoint of fnrobust, or is damaged. "
+        "For other weights, pass --model NAME --weights FILE."
+    )
+    with local_copy(location) as path:
+        if not is_safetensors(path):
+            raise foreign
+        tensors, metadata = read_safetensors(path)
+    if CHECKPOINT_KEY not in metadata:
+        raise foreign
+    saved = read_description(path, metadata)
+    version = saved.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{location} has format {version}, and this fnrobust reads up to {FORMAT_VERSION}. "
+            "Upgrade fnrobust."
+        )
+    try:
+        return _parse(saved, tensors)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"The description in {location} is damaged: {error}") from error
+
+
+@contextmanager
+def local_copy(location: str | PathLike[str]) -> Iterator[Path]:
+    """A path as it is, or a temporary copy of the file at a URL."""
+    if "://" not in str(location):
+        yield Path(location)
+        return
+    import fsspec
+
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, str(location).rpartition("/")[2] or "file")
+        try:
+            store, name = fsspec.url_to_fs(str(location))
+            store.get_file(name, str(path))
+        except (FileNotFoundError, ImportError, ValueError) as error:
+            raise InputError(f"Cannot read {location}: {error!r}") from error
+        yield path
+
+
+def _parse(saved: dict[str, Any], tensors: Weights) -> Checkpoint:
+    from pydantic import TypeAdapter
+
+    spec = saved["spec"]
+    # With no digest, the spec would take that of whatever file it names, and trust it.
+    if spec is not None and is_factory(str(spec["name"])) and not spec["sha256"]:
+        raise ValueError("it names a factory without its SHA-256")
+    return Checkpoint(
+        TypeAdapter(ModelSpec | None).validate_python(spec),
+        TypeAdapter(Preprocess).validate_python(saved["preprocess"]),
+        TypeAdapter(tuple[str, ...]).validate_python(saved["classes"]),
+        *split_ema(tensors),
+        prefer_ema=bool(saved["prefer_ema"]),
+        info=dict(saved["info"]),
+    )
