@@ -1,0 +1,53 @@
+"""Optimisers as gradient transformations, and what surrounds them in a step.
+
+That is weight perturbation, preconditioning, clipping, averaging of weights, and schedules.
+"""
+
+from ._adam import adabelief, adam, adamw, lamb, nadam, radam
+from ._capture import Captures, capture
+from ._decay import decay_mask
+from ._ema import Average, ema, ema_schedule
+from ._kfac import Preconditioner, ekfac, kfac
+from ._momentum import lion, rmsprop, sgd
+from ._perturb import Perturbation, arwp, awp, mixed_rwp, rwp, sam
+from ._rates import Rate, RateSchedule
+from ._schedules import Schedule, noise_schedule, radius_schedule, scale_rate
+from ._transform import Transform, chain, clip_adaptive, clip_by_norm, clip_by_value
+
+__all__ = [
+    "Average",
+    "Captures",
+    "Perturbation",
+    "Preconditioner",
+    "Rate",
+    "RateSchedule",
+    "Schedule",
+    "Transform",
+    "adabelief",
+    "adam",
+    "adamw",
+    "arwp",
+    "awp",
+    "capture",
+    "chain",
+    "clip_adaptive",
+    "clip_by_norm",
+    "clip_by_value",
+    "decay_mask",
+    "ekfac",
+    "ema",
+    "ema_schedule",
+    "kfac",
+    "lamb",
+    "lion",
+    "mixed_rwp",
+    "nadam",
+    "noise_schedule",
+    "radam",
+    "radius_schedule",
+    "rmsprop",
+    "rwp",
+    "sam",
+    "scale_rate",
+    "sgd",
+]

@@ -1,0 +1,40 @@
+"""Gaussian noise for all of a model's weights at once."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import random
+from .._tracing import is_plain_eager
+from .._types import Key
+
+_BLOCK = 2**15
+"""Hashes in a block. Its temporaries fit a CPU core's cache."""
+
+
+def normal_like(key: Key, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Standard normal float32 draws in the shapes of `tensors`, whatever their layout.
+
+    Unlike `random.normal`, this takes four draws from each 64-bit hash, which halves the main
+    cost and cuts the tails off at 4.85, and serves all the tensors with one set of kernels.
+    """
+    sizes = [tensor.numel() for tensor in tensors]
+    hashes = max((sum(sizes) + 3) // 4, 1)
+    blocks = (hashes + _BLOCK - 1) // _BLOCK
+    width = (hashes + blocks - 1) // blocks
+    counters = torch.arange(blocks * width, device=key.device).view(blocks, width)
+    if key.is_cpu and is_plain_eager():
+        draws = torch.cat([half for block in counters for half in _box_muller(key, block)])
+    else:
+        draws = torch.cat(_box_muller(key, counters), -1).flatten()
+    parts = draws[: sum(sizes)].split(sizes)
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def _box_muller(key: Key, counters: Tensor) -> tuple[Tensor, Tensor]:
+    u, v = random.fold(key, counters).view(torch.int16).float().chunk(2, -1)
+    radius = (u + (2**15 + 0.5)).mul_(2**-16).log_().mul_(-2).sqrt_()
+    angle = v * (math.pi / 2**15)
+    return angle.cos().mul_(radius), angle.sin().mul_(radius)
