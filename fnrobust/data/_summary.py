@@ -1,0 +1,67 @@
+"""Facts about a source, taken from an even sample so that they are quick at any size."""
+
+import hashlib
+import json
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ._decode import UnreadableImage, load
+from ._preprocess import Preprocess, default_preprocess, sample_shapes
+from ._source import Source, spread
+
+_SAMPLED_PIXELS = 2**24
+
+
+def channel_stats(
+    source: Source, preprocess: Preprocess | None = None
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Mean and standard deviation of each channel in [0, 1], to four decimals.
+
+    They are taken after `preprocess`, over at most 4,096 images or 16 million pixels. A channel
+    that never varies gets a deviation of 1.
+    """
+    preprocess = preprocess or default_preprocess(source)
+    height, width = preprocess.size or sample_shapes(source, 1)[0][:2]
+    count = min(max(_SAMPLED_PIXELS // (height * width), 1), 4096)
+    histogram = np.zeros((preprocess.channels, 256))
+    for row in spread(len(source), count).tolist():
+        with suppress(UnreadableImage):
+            histogram += np.reshape(preprocess(load(source, row)).histogram(), histogram.shape)
+    if not histogram.any():
+        load(source, 0)  # None could be read, and this says why.
+    shares, levels = histogram / histogram.sum(1, keepdims=True), np.arange(256) / 255
+    mean = shares @ levels
+    std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1)).round(4)
+    return tuple(mean.round(4).tolist()), tuple(np.where(std > 0, std, 1.0).tolist())
+
+
+def fingerprint(source: Source, *, images: int | None = 64) -> str:
+    """A SHA-256 of the labels, the class names and the pixels of an even sample of `images`.
+
+    With None it covers every image. It does not depend on where or in which format they lie.
+    """
+    digest = hashlib.sha256(json.dumps(source.classes).encode())
+    digest.update(np.ascontiguousarray(source.labels, dtype="<i4").data)
+    for row in spread(len(source), images or len(source)).tolist():
+        with suppress(UnreadableImage):
+            image = load(source, row)
+            digest.update(f"{row} {image.size}".encode() + image.convert("RGB").tobytes())
+    return digest.hexdigest()
+
+
+def describe(source: Source) -> dict[str, Any]:
+    """Plain values: `name`, `split`, `images`, `classes`, `counts` (of each class), `channels`,
+    and the `smallest` and `largest` height and width in a sample."""
+    shapes = sorted(sample_shapes(source), key=lambda shape: shape[0] * shape[1])
+    return {
+        "name": source.name,
+        "split": source.split,
+        "images": len(source),
+        "classes": list(source.classes),
+        "counts": np.bincount(source.labels, minlength=len(source.classes)).tolist(),
+        "channels": max(shape[2] for shape in shapes),
+        "smallest": list(shapes[0][:2]),
+        "largest": list(shapes[-1][:2]),
+    }
