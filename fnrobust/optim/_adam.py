@@ -15,7 +15,7 @@ from .. import tree
 from .._errors import check_range
 from .._leaves import Leaves
 from .._types import Scalar, Tree
-from ._arithmetic import add_scaled, average_square, compute
+from ._arithmetic import add_scaled, average_square, compute, scale
 from ._decay import add_decay, decayed, is_zero
 from ._momentum import check_settings, descend
 from ._transform import Transform
@@ -158,7 +158,7 @@ def nadam(
         now = betas[0] * (1 - 0.5 * 0.96 ** (t * momentum_decay))
         coming = betas[0] * (1 - 0.5 * 0.96 ** ((t + 1) * momentum_decay))
         product = state.product * now
-        step = mean * (-lr * coming / (1 - product * coming))
+        step = mean.apply("mul", -lr * coming / (1 - product * coming))
         step = add_scaled(step, Leaves(flat), -lr * (1 - now) / (1 - product), reuse=True)
         step = compute("div", step, _spread(square, _filled(betas[1], t), eps), reuse=True)
         return build(step.tensors), NAdamState(moments, product)
@@ -186,14 +186,14 @@ def lamb(
 
     def update(grads: Tree, state: AdamState, params: Tree) -> tuple[Tree, AdamState]:
         if max_grad_norm is not None:
-            grads = tree.scale(grads, (max_grad_norm / tree.norm(grads)).clamp(max=1))
+            grads = scale(grads, (max_grad_norm / tree.norm(grads)).clamp(max=1))
         mean, square, t, state = _advance(grads, state, betas)
         direction = mean / _spread(square, _filled(betas[1], t), eps)
         direction = compute("div", direction, _filled(betas[0], t), reuse=True)
         direction = add_decay(direction, params, weight_decay, mask, reuse=True)
         weights, build = tree.flatten(params)
         if is_zero(weight_decay):
-            return build((direction * -lr).tensors), state
+            return build(direction.apply("mul", -lr).tensors), state
         w, u = Leaves(weights).norms(), direction.norms()
         sizes = -lr * torch.where((w > 0) & (u > 0) & (weight_decay != 0), w / u, 1.0)
         leaves = zip(direction.tensors, sizes.unbind(), decayed(params, mask), strict=True)

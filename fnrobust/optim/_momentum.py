@@ -41,7 +41,8 @@ def sgd(
     def update(grads: Tree, state: MomentumState, params: Tree) -> tuple[Tree, MomentumState]:
         flat, build = tree.flatten(grads)
         if momentum == 0:
-            return build((add_decay(Leaves(flat), params, weight_decay, mask) * -lr).tensors), state
+            gradient = add_decay(Leaves(flat), params, weight_decay, mask)
+            return build(gradient.apply("mul", -lr).tensors), state
         old = Leaves(tree.leaves(state.momentum))
         if nesterov:
             gradient = add_decay(Leaves(flat), params, weight_decay, mask)
@@ -50,7 +51,7 @@ def sgd(
         else:
             velocity = add_scaled(Leaves(flat), old, momentum)
             velocity = add_decay(velocity, params, weight_decay, mask, reuse=True)
-            step = velocity * -lr
+            step = velocity.apply("mul", -lr)
         return build(step.tensors), MomentumState(build(velocity.tensors), None)
 
     return Transform(init, update)
@@ -85,7 +86,7 @@ def rmsprop(
             old = Leaves(tree.leaves(state.momentum))
             velocity = add_scaled(velocity, old, momentum, reuse=True)
         kept = MomentumState(build(velocity.tensors) if momentum else None, build(square.tensors))
-        return build((velocity * -lr).tensors), kept
+        return build(velocity.apply("mul", -lr).tensors), kept
 
     return Transform(init, update)
 

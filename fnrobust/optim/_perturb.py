@@ -119,7 +119,7 @@ def sam(rho: Scalar = 0.05, *, adaptive: bool = False) -> Perturbation:
         weights, build = tree.flatten(params)
         ascent = Leaves(tree.leaves(grads))
         ascent = ascent * Leaves(weights) if adaptive else ascent
-        ascent = ascent * (rho / (tree.norm(ascent.tensors) + 1e-12))
+        ascent = ascent.apply("mul", rho / (tree.norm(ascent.tensors) + 1e-12))
         ascent = compute("mul", ascent, Leaves(weights), reuse=True) if adaptive else ascent
         moved = [_move(w, step) for w, step in zip(weights, ascent.tensors, strict=True)]
         del grads, ascent
@@ -172,7 +172,7 @@ class _Noise(NamedTuple):
 
     def add(self, params: Tree, state: Tree, key: Key) -> Tree:
         weights, build = tree.flatten(params)
-        spread = Leaves([row_norms(w) for w in weights]) * self.sigma
+        spread = Leaves([row_norms(w) for w in weights]).apply("mul", self.sigma)
         if self.eta:
             spread = (Leaves(tree.leaves(state)) * self.eta + 1.0).apply("rsqrt") * spread
         draws = Leaves(normal_like(key, weights))
