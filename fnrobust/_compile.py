@@ -1,0 +1,29 @@
+"""torch.compile, as this library calls it."""
+
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def compiled(function: F, device: torch.device, backend: str = "inductor") -> F:
+    """`function`, compiled for fixed shapes, with a cache of its own.
+
+    The compiler counts recompilations for each code object, and falls back to eager after
+    eight. Without a new code object, all the models of a process would share that allowance.
+    """
+
+    def region(*args: Any) -> Any:
+        return function(*args)
+
+    code = region.__code__.replace()
+    fresh = types.FunctionType(code, globals(), closure=region.__closure__)
+    options = _options(device) if backend == "inductor" else None
+    return torch.compile(fresh, dynamic=False, backend=backend, options=options)  # type: ignore[return-value]
+
+
+def _options(device: torch.device) -> dict[str, Any]:
+    return {}

@@ -1,0 +1,182 @@
+"""From a model and a method to `init` and `step`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from .. import tree
+from .._compile import compiled
+from .._errors import InputError, check_range, choose, unknown
+from .._types import Key
+from ..models import Model
+from ..parallel import World
+from ._cuda_graph import Graphed
+from ._objectives import Metrics
+from ._precision import PRECISIONS, initial_scale
+from ._stages import Batches, Stages, overwrite
+from ._state import Method, State
+
+Step = Callable[[State, Batches], tuple[State, Metrics]]
+Precision = Literal["float32", "bfloat16", "float16"]
+BatchNorm = Literal["average", "broadcast", "sync"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    """How a step is carried out."""
+
+    precision: Precision = "float32"
+    """The type of convolutions and matrix products, in the attack too. Weights stay in float32.
+    With float16 the loss is scaled, and a step whose gradient overflows is skipped."""
+    accumulate: int = 1
+    """Attack and differentiate each process's batch in this many parts, to save memory."""
+    channels_last: bool = False
+    """Keep images and kernels in the layout that convolutions prefer."""
+    batch_norm: BatchNorm = "average"
+    """On several processes: normalise with each one's own statistics, and "average" the running
+    ones or "broadcast" those of rank 0; or "sync", to normalise over the whole batch."""
+    compile: bool = False
+    """Compile with torch.compile. On a CPU this needs a C++ compiler."""
+    backend: str = "inductor"
+    """The backend of torch.compile."""
+    cuda_graph: bool = False
+    """Launch the whole step as one CUDA graph. Nothing in it may wait for the device."""
+
+    def __post_init__(self) -> None:
+        choose("precision", self.precision, PRECISIONS)
+        check_range("accumulate", self.accumulate, at_least=1)
+        if self.batch_norm not in get_args(BatchNorm):
+            raise unknown("batch_norm", self.batch_norm, get_args(BatchNorm))
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """The pure functions of training.
+
+    Attributes:
+        init: `init(key, **settings) -> state`, on the key's device, sharing no memory with the
+            model.
+        step: `step(state, batch) -> state, metrics`. The metrics are 0-d tensors: means over
+            the examples of all processes.
+        refresh: `refresh(state, batch) -> state`. With a preconditioner, call it before the
+            step at every `period`-th step. It synchronises, which is why it is not in the step.
+    """
+
+    init: Callable[..., State]
+    step: Step
+    refresh: Callable[[State, Batches], State]
+
+
+def make_trainer(
+    model: Model,
+    method: Method | Callable[..., Method],
+    execution: Execution | None = None,
+    *,
+    world: World | None = None,
+    donate: bool = False,
+    stacked: bool = False,
+) -> Trainer:
+    """Compose a step.
+
+    Args:
+        method: A method, or a function that builds one from the state's settings, such as
+            `lambda lr, eps: Method(...)`. It is called inside the step with 0-d tensors, so
+            changing a setting never recompiles, and settings can be vmapped.
+        execution: With `compile`, the attack's pass is compiled once and called many times.
+            `torch.compile(trainer.step, fullgraph=True)` works too, but unrolls the attack.
+        world: The processes that share each batch.
+        donate: Let `step` write the new state into the memory of the old, which must not be
+            used again. CUDA graphs need this.
+        stacked: `step` and `refresh` take states and batches joined by `tree.stack`, and vmap.
+    """
+    execution, world = execution or Execution(), world or World()
+    if execution.cuda_graph and not donate:
+        raise InputError("A CUDA graph works in fixed memory, so it needs donate=True.")
+    if stacked and (execution.precision != "float32" or world.size > 1):
+        raise InputError("Stacked models train in float32, and each on one process.")
+    stages = Stages(
+        model,
+        (lambda: method) if isinstance(method, Method) else method,
+        PRECISIONS[execution.precision.lower()],
+        execution.accumulate,
+        execution.channels_last,
+        execution.batch_norm,
+        world,
+    )
+
+    def init(key: Key, **settings: float) -> State:
+        return _initial_state(stages, key, settings)
+
+    if not (execution.compile or execution.cuda_graph):
+        step = tree.vmap(stages.step) if stacked else stages.step
+    else:
+        step = _for_each_shape(stages, execution, donate, stacked)
+    return Trainer(init, step, tree.vmap(stages.refresh) if stacked else stages.refresh)
+
+
+def _initial_state(stages: Stages, key: Key, settings: dict[str, float]) -> State:
+    def place(t: Tensor) -> Tensor:
+        last = stages.channels_last and t.ndim == 4
+        layout = torch.channels_last if last else torch.preserve_format
+        return torch.empty_like(t, device=key.device, memory_format=layout).copy_(t)
+
+    params, buffers = tree.map(place, (stages.model.params, stages.model.buffers))
+    if not params:
+        raise InputError("The model has no trainable parameters.")
+    method = stages.method(**settings)  # With numbers, which the factories can check.
+    kind = torch.promote_types(tree.leaves(params)[0].dtype, torch.float32)
+    return State(
+        params,
+        buffers,
+        method.optimizer.init(params),
+        None if method.perturbation is None else method.perturbation.init(params),
+        None if method.preconditioner is None else method.preconditioner.init(params),
+        None if method.ema is None else method.ema.init((params, buffers)),
+        initial_scale(key.device) if stages.dtype == torch.float16 else None,
+        torch.zeros_like(key),
+        key.clone(),
+        {name: torch.tensor(v, dtype=kind, device=key.device) for name, v in settings.items()},
+    )
+
+
+def _for_each_shape(stages: Stages, execution: Execution, donate: bool, stacked: bool) -> Step:
+    """A step that is compiled and captured anew for each shape of batch, as in a size ramp."""
+    steps: dict[Any, Step] = {}
+    pools = []
+
+    def step(state: State, batches: Batches) -> tuple[State, Metrics]:
+        shapes = tuple((t.shape, t.dtype) for t in tree.leaves(batches))
+        if shapes not in steps:
+            device = state.key.device
+            if execution.cuda_graph and device.type != "cuda":
+                raise InputError(f"cuda_graph needs a CUDA device, but the state is on {device}.")
+            build = _vmapped if stacked else _by_stage
+            steps[shapes] = build(stages, execution, device, donate)
+            if execution.cuda_graph:
+                pools.append(torch.cuda.graph_pool_handle())
+                steps[shapes] = Graphed(steps[shapes], pools[0])
+        return steps[shapes](state, batches)
+
+    return step
+
+
+def _by_stage(stages: Stages, execution: Execution, device: torch.device, donate: bool) -> Step:
+    stages = replace(stages, in_place=donate)
+    # Compiled whole, accumulation would be unrolled, and the parts might be alive at once.
+    descent = ["descend"] if stages.accumulate == 1 else ["gradient", "update"]
+    for name in ["load", "logits", *descent] if execution.compile else []:
+        setattr(stages, name, compiled(getattr(stages, name), device, execution.backend))
+    return stages.step
+
+
+def _vmapped(stages: Stages, execution: Execution, device: torch.device, donate: bool) -> Step:
+    mapped = tree.vmap(stages.step)
+
+    def step(state: State, batches: Batches) -> tuple[State, Metrics]:
+        new, metrics = mapped(state, batches)
+        return (overwrite(state, new) if donate else new), metrics
+
+    return compiled(step, device, execution.backend) if execution.compile else step
