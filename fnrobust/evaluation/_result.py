@@ -1,0 +1,137 @@
+"""What an evaluation found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..attacks import ThreatModel
+
+
+class StageResult(NamedTuple):
+    """One attack's part in an evaluation.
+
+    Attributes:
+        name: Such as "apgd-t".
+        budget: In words, such as "100 steps, 9 targets".
+        robust_correct: Examples still correct after it and those before it, or in individual
+            mode after it alone.
+        forward_passes: Images that its search sent through the model.
+        backward_passes: Input gradients that its search took.
+    """
+
+    name: str
+    budget: str
+    robust_correct: int
+    seconds: float
+    forward_passes: int
+    backward_passes: int
+
+
+class Audit(NamedTuple):
+    """Extremes over the images as they finally stand, attacked or not."""
+
+    largest_norm: float
+    nan_count: int
+    min_pixel: float
+    max_pixel: float
+
+
+class Progress(NamedTuple):
+    """Where an evaluation stands.
+
+    Attributes:
+        stage: The attack's name, or "clean".
+        done: The finished share of that stage, from 0 to 1.
+        robust_correct: Examples that have not fallen so far, of `n`.
+    """
+
+    eps: float
+    stage: str
+    done: float
+    robust_correct: int
+    n: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Result:
+    """The outcome of `evaluate`. Tensors are on the CPU, with a row for each example.
+
+    Attributes:
+        suite: The suite's name, or "custom".
+        title: What to call the figure, such as "AutoAttack (standard)".
+        autoattack: Whether this is a published version of AutoAttack, with nothing changed.
+        classes: How many logits the model gives.
+        clean_top5: The likeliest classes of each clean image, best first (N×min(5, classes)).
+        predictions: The class given to the adversarial image, or else to the clean one.
+        broken_by: The place in `stages` of the first attack that broke an example, or −1.
+        stages: The attacks in order. At a radius past the first of a curve, the first entry is
+            "smaller radii", for what was found there.
+        adversarial: Float32 images (C×H×W) by example number, for those that an attack broke.
+            With several processes only rank 0 holds them.
+        precision: That of the search. Every verdict is confirmed in float32.
+        weights_hash: SHA-256 of a module's state; None for a plain function.
+        data_hash: SHA-256 of the images and labels.
+        curve: With `radii`, the result at every radius in rising order, this one included.
+    """
+
+    suite: str
+    title: str
+    autoattack: bool
+    threat: ThreatModel
+    classes: int
+    labels: Tensor = field(repr=False)
+    clean_top5: Tensor = field(repr=False)
+    predictions: Tensor = field(repr=False)
+    broken_by: Tensor = field(repr=False)
+    stages: tuple[StageResult, ...]
+    adversarial: Mapping[int, Tensor] = field(repr=False)
+    warnings: tuple[str, ...]
+    audit: Audit
+    seed: int
+    precision: str
+    flip: bool
+    individual: bool
+    weights_hash: str | None
+    data_hash: str
+    curve: tuple["Result", ...] = field(default=(), repr=False)
+
+    @property
+    def n(self) -> int:
+        return len(self.labels)
+
+    @property
+    def clean_predictions(self) -> Tensor:
+        return self.clean_top5[:, 0]
+
+    @property
+    def correct(self) -> Tensor:
+        """Whether each clean image is classified correctly."""
+        return self.clean_predictions == self.labels
+
+    @property
+    def robust(self) -> Tensor:
+        """Whether each example is correct and withstood every attack."""
+        return self.predictions == self.labels
+
+    @property
+    def clean_correct(self) -> int:
+        return int(self.correct.sum())
+
+    @property
+    def robust_correct(self) -> int:
+        return int(self.robust.sum())
+
+    @property
+    def clean_accuracy(self) -> float:
+        return self.clean_correct / self.n
+
+    @property
+    def robust_accuracy(self) -> float:
+        return self.robust_correct / self.n
+
+    @property
+    def seconds(self) -> float:
+        """The time that the attacks took, summed over resumptions."""
+        return sum(stage.seconds for stage in self.stages)
