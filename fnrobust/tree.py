@@ -1,5 +1,7 @@
 """Pure functions over pytrees of tensors, on optree. All of them compile and vmap."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

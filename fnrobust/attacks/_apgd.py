@@ -1,5 +1,7 @@
 """Auto-PGD (Croce & Hein 2020, 2021), for training and for evaluation."""
 
+from __future__ import annotations
+
 import math
 from functools import partial
 from typing import NamedTuple

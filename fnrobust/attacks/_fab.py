@@ -1,5 +1,7 @@
 """The Fast Adaptive Boundary attack (Croce & Hein 2020)."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple

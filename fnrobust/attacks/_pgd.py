@@ -1,5 +1,7 @@
 """Gradient ascent with a fixed step: FGSM and PGD."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import NamedTuple
 

@@ -5,6 +5,8 @@ state has one row for each example. So `run` makes an attack of a search, while 
 engine takes the same search and drops, repacks, compiles and captures between its updates.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias

@@ -4,6 +4,8 @@ Windows are masks over the whole image and their side is a tensor, so one compil
 serves every iteration.
 """
 
+from __future__ import annotations
+
 import math
 from functools import partial
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """Threat models: the points that an attacker may choose from, and how to move among them."""
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

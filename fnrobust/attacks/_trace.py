@@ -1,5 +1,7 @@
 """Watching an attack, pass by pass."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """The augmentation that runs on a whole batch, on its device, as a pure function of a key."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Protocol

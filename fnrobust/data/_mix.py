@@ -1,5 +1,7 @@
 """Mixup (Zhang et al. 2018) and CutMix (Yun et al. 2019), with keyed draws of fixed shape."""
 
+from __future__ import annotations
+
 import math
 
 import torch

@@ -1,5 +1,7 @@
 """From an `nn.Module` to a stateless function, and back."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterator
 from contextlib import nullcontext

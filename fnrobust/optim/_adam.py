@@ -4,6 +4,8 @@ All keep m ← β₁·m + (1 − β₁)·g and v ← β₂·v + (1 − β₂)·g
 bias are m̂ = m/(1 − β₁ᵗ) and v̂ = v/(1 − β₂ᵗ).
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import NamedTuple

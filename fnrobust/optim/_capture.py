@@ -1,5 +1,7 @@
 """Recording what goes into each layer and the gradient that comes back to it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """Weight decay, and which parameters get it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 

@@ -1,5 +1,7 @@
 """An exponential moving average of the weights."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """K-FAC and EKFAC, with the options of TrojanZoo. `_layers` names the axes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 

@@ -1,5 +1,7 @@
 """Optimisers with no bias correction: SGD, RMSprop and Lion."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from .. import tree

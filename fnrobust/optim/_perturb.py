@@ -1,5 +1,7 @@
 """Weight perturbation: the gradient is taken at w + ξ, and the optimiser applies it to w."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,5 +1,7 @@
 """Learning-rate schedules. One description covers those of all the recipes."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields

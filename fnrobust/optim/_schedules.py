@@ -1,5 +1,7 @@
 """Schedules for the attack's radius and the weight noise, and rates scaled by batch size."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 

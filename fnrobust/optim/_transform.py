@@ -1,5 +1,7 @@
 """Gradient transformations: what they are, how they combine, and clipping."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """Training losses. Each maps logits and labels, hard or soft, to a loss for each example."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import torch

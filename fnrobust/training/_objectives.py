@@ -1,5 +1,7 @@
 """What a step minimises: an attack on the batch, and then a loss on what the attack found."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol

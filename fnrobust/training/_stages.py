@@ -1,5 +1,7 @@
 """The step, as a few pure stages that can be compiled together or one by one."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass

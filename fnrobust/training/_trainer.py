@@ -1,5 +1,7 @@
 """From a model and a method to `init` and `step`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
