@@ -8,7 +8,7 @@ import typer
 import fnrobust
 
 from . import compare, evaluate, export, info, pack, recipes, sweep, train
-from ._console import fail
+from ._console import fail, warnings_shown
 
 app = typer.Typer(
     help="Train adversarially robust image classifiers, and measure their robustness.",
@@ -49,7 +49,8 @@ def _options(
 def main(args: list[str] | None = None) -> None:
     """Run a command. A user's mistake exits with status 2, and a failed run with 1."""
     try:
-        app(args, prog_name="fnrobust", obj=sys.argv[1:] if args is None else args)
+        with warnings_shown():
+            app(args, prog_name="fnrobust", obj=sys.argv[1:] if args is None else args)
     except fnrobust.InputError as error:
         fail(str(error), status=2)
     except (fnrobust.RunError, OSError) as error:

@@ -1,5 +1,9 @@
 """The terminal. Markup is off, so users' text is always printed as it is."""
 
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from rich.console import Console
@@ -12,3 +16,28 @@ def fail(message: str, *, status: int) -> NoReturn:
     """Print an error with no traceback, and exit."""
     err.print(f"Error: {message}", style="red")
     raise SystemExit(status)
+
+
+@contextmanager
+def stopping_quietly() -> Iterator[None]:
+    """Say what an interrupted command has saved, and exit as a shell expects of its signal."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        if os.environ.get("RANK", "0") == "0":
+            err.print(str(stop) or "Interrupted.")
+        raise SystemExit(128 + getattr(stop, "signal", 2)) from None
+
+
+@contextmanager
+def warnings_shown() -> Iterator[None]:
+    class Printer(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            err.print(f"Warning: {record.getMessage()}", style="yellow")
+
+    log, handler = logging.getLogger("fnrobust"), Printer(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)

@@ -1,5 +1,8 @@
 """torch.compile, as this library calls it."""
 
+import os
+import shutil
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -27,3 +30,11 @@ def compiled(function: F, device: torch.device, backend: str = "inductor") -> F:
 
 def _options(device: torch.device) -> dict[str, Any]:
     return {}
+
+
+def has_compiler() -> bool:
+    """Whether the C++ compiler that inductor would call is there."""
+    return (
+        shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
+        is not None
+    )

@@ -58,6 +58,17 @@ def check_range(
     raise InputError(f"{name} must be {wanted or 'finite'}, but is {value}.")
 
 
+def check_format(what: object, version: object, newest: int) -> None:
+    """Refuse something stored that a later release wrote."""
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{what} has the format version {version!r}, which is not one.")
+    if version > newest:
+        raise InputError(
+            f"{what} has format {version}, and this fnrobust reads up to {newest}. "
+            "Upgrade fnrobust."
+        )
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

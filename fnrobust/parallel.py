@@ -65,7 +65,10 @@ class World(NamedTuple):
 
     def first(self, value: T) -> T:
         """Rank 0's Python value."""
-        return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, 0)
+        return values[0]
 
     @contextmanager
     def together(self) -> Iterator[None]:

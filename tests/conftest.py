@@ -5,10 +5,9 @@ from types import SimpleNamespace
 import hypothesis
 import pytest
 import torch
+from fnrobust.cli import main
 from safetensors.torch import load_file
 from torch import nn
-
-from fnrobust.cli import main
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None

@@ -154,7 +154,7 @@ def _update(threat: ThreatModel, window: int, state: _Dense, reading: Reading) -
     )
 
 
-def _last(state: "_Dense | _Sparse", reading: Reading) -> "_Dense | _Sparse":
+def _last(state: _Dense | _Sparse, reading: Reading) -> _Dense | _Sparse:
     better, fooled = improves(reading, state.best_loss, state.fooled)
     return state._replace(
         best=pick(better, state.point, state.best),

@@ -47,7 +47,7 @@ Look: TypeAlias = Callable[[Tensor, bool], Reading]
 class Move(NamedTuple):
     """One pass through the model, and then `update(state, reading)`."""
 
-    update: "partial[State]"
+    update: partial[State]
     gradient: bool
 
 

@@ -39,7 +39,7 @@ class Loader:
     Neither the workers nor the number of processes change which examples a step has or how
     they are augmented, and any step can be reached at once. Each epoch is a new permutation,
     less its incomplete last batch. The loader does the crops and policies of `augment` that
-    need one image at a time; pass its batches through `batch_augment` for the rest.
+    need one image at a time. `fit` does the rest; in a loop of your own, call `batch_augment`.
 
     Args:
         batch_size: Examples in a step, over all processes.
@@ -85,7 +85,8 @@ class Loader:
         self.augment = augment or Augment()
         self.skipped: set[str] = set()
         self._key = random.fold(random.key(seed), _STREAM)
-        self._workers, self._skips, self._mean = worker_count(workers), skip_unreadable, mean
+        self._workers, self.skips = worker_count(workers), skip_unreadable
+        self.source, self.mean = source, None if mean is None else tuple(mean)
         self._full_size = self.preprocess.size or sample_shapes(source, 1)[0][:2]
         self.size_at(0)
 
@@ -187,7 +188,7 @@ class Loader:
                 if size != (size := self.size_at(step // self.steps_per_epoch)):
                     views = None
                     if not self._is_ready(size):
-                        views = pipeline(self.preprocess, self.augment, size, self._mean)
+                        views = pipeline(self.preprocess, self.augment, size, self.mean)
                 fill = partial(self._fill, views, origin, row.numpy(), seed.numpy())
                 shape = (self.augment.splits, len(places), *size, channels)
                 yield Job(shape, index, fill, whole=views is None)
@@ -214,7 +215,7 @@ class Loader:
                 y[:, i] = source.labels[row]
 
     def _readable(self, source: Source, row: int, seed: int) -> tuple[int, Image.Image]:
-        for attempt in range(_SUBSTITUTES if self._skips else 0):
+        for attempt in range(_SUBSTITUTES if self.skips else 0):
             try:
                 return row, load(source, row)
             except UnreadableImage as error:

@@ -7,10 +7,8 @@ lanes that remain are repacked. Draws are keyed by example and run, and where tw
 example the earlier counts. So the outcome is that of running each lane alone, in order.
 """
 
-import math
 import time
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -18,14 +16,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import random, tree
 from .._errors import InputError
 from ..attacks import ThreatModel, margin
 from ..attacks._search import Search
 from ..parallel import World
-from ._journal import Journal, Record
+from ._journal import Journal
 from ._runner import Lanes, Runner
-from ._subject import Examples, true_float32
+from ._subject import Examples
 from ._suites import LOSSES, Plan
 
 VOTES = 21

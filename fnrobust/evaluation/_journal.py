@@ -49,7 +49,9 @@ class Journal:
             self.close()
             raise
 
-    def _begin(self, database: sqlite3.Connection, identity: dict[str, Any], logits: Tensor) -> None:
+    def _begin(
+        self, database: sqlite3.Connection, identity: dict[str, Any], logits: Tensor
+    ) -> None:
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
         database.execute("BEGIN EXCLUSIVE")
         if not database.execute("SELECT 1 FROM sqlite_master").fetchone():

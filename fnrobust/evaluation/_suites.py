@@ -209,4 +209,6 @@ def fit(name: str, stages: list[Stage], norm: str, classes: int) -> Suite:
         "short": "APGD-CE and APGD-T",
         "custom": "Custom suite",
     }.get(name, f"{name.capitalize()} suite" if changed else f"AutoAttack ({name})")
-    return Suite(name, title + ", non-standard" * changed, published and not changed, plans, warnings)
+    return Suite(
+        name, title + ", non-standard" * changed, published and not changed, plans, warnings
+    )

@@ -163,7 +163,7 @@ class _Noise(NamedTuple):
     beta: float
 
     @staticmethod
-    def checked(sigma: Scalar, eta: float, beta: float) -> "_Noise":
+    def checked(sigma: Scalar, eta: float, beta: float) -> _Noise:
         check_range("sigma", sigma, at_least=0)
         check_range("eta", eta, at_least=0)
         check_range("beta", beta, at_least=0, at_most=1)

@@ -18,7 +18,7 @@ Advance = Literal["step", "epoch", "half-epoch", "interpolated"]
 WarmupShape = Literal["linear", "constant"]
 
 _CYCLIC = ("cosine", "linear", "polynomial", "tanh")
-_READ_BY = {
+READ_BY = {
     "cycles": _CYCLIC,
     "cycle_growth": _CYCLIC,
     "cycle_decay": _CYCLIC,
@@ -115,7 +115,7 @@ class RateSchedule:
                 f"{list(self.noise)}."
             )
         for field in fields(self):
-            value, shapes = getattr(self, field.name), _READ_BY.get(field.name, (self.shape,))
+            value, shapes = getattr(self, field.name), READ_BY.get(field.name, (self.shape,))
             if self.shape not in shapes and value != field.default:
                 default = list(field.default) if isinstance(field.default, tuple) else field.default
                 raise InputError(

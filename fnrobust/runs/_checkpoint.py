@@ -1,9 +1,7 @@
 """Checkpoints: one safetensors file that reproduces a model's logits."""
 
 import json
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -14,7 +12,7 @@ from safetensors.torch import save
 from torch import nn
 
 from .. import __version__
-from .._errors import InputError
+from .._errors import InputError, check_format
 from .._files import atomic
 from .._types import Weights
 from ..data import Preprocess
@@ -29,6 +27,7 @@ from ..models._weight_files import (
     read_safetensors,
     split_ema,
 )
+from ._remote import local_copy
 
 FORMAT_VERSION = 1
 
@@ -123,34 +122,11 @@ def load_checkpoint(location: str | PathLike[str]) -> Checkpoint:
     if CHECKPOINT_KEY not in metadata:
         raise foreign
     saved = read_description(path, metadata)
-    version = saved.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{location} has format {version}, and this fnrobust reads up to {FORMAT_VERSION}. "
-            "Upgrade fnrobust."
-        )
+    check_format(location, saved.get("format_version"), FORMAT_VERSION)
     try:
         return _parse(saved, tensors)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The description in {location} is damaged: {error}") from error
-
-
-@contextmanager
-def local_copy(location: str | PathLike[str]) -> Iterator[Path]:
-    """A path as it is, or a temporary copy of the file at a URL."""
-    if "://" not in str(location):
-        yield Path(location)
-        return
-    import fsspec
-
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, str(location).rpartition("/")[2] or "file")
-        try:
-            store, name = fsspec.url_to_fs(str(location))
-            store.get_file(name, str(path))
-        except (FileNotFoundError, ImportError, ValueError) as error:
-            raise InputError(f"Cannot read {location}: {error!r}") from error
-        yield path
 
 
 def _parse(saved: dict[str, Any], tensors: Weights) -> Checkpoint:

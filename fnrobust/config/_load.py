@@ -1,0 +1,206 @@
+"""Layers of settings, merged into a `Config`: defaults, a recipe, a file, and overrides."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import fields
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomli_w
+
+from .._errors import InputError, check_format, choose, unknown
+from ..attacks import parse_number
+from ._conditions import CONDITIONS, RIVALS, TIED
+from ._schema import Config
+from ._values import known_key, options, parse
+
+FORMAT_VERSION = 1
+MAX_BYTES = 2**20
+
+Values = dict[str, Any]
+"""Values by their dotted names."""
+
+_RECIPES = Path(__file__).parent / "recipes"
+_MODEL_OPTION = "model.options."
+_FRACTIONS = ("threat.eps", "attack.step_size", "validation.eps", "validation.step_size")
+
+
+class Layer(NamedTuple):
+    values: Values
+    is_recipe: bool = False
+
+
+def recipes() -> dict[str, str]:
+    """The text of each recipe, by name. Its first line says what it is."""
+    return {path.stem: path.read_text("utf-8") for path in sorted(_RECIPES.glob("*.toml"))}
+
+
+def load(
+    source: str | PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """The configuration of a recipe or a TOML file, with overrides such as `{"train.epochs": 3}`.
+
+    A file may name a recipe to build on, as `recipe = "NAME"`. An option that would not act is
+    refused, unless it comes from an earlier layer than the choice that made it idle.
+    """
+    return merge([*layers_of(source), Layer(parsed(overrides or {}))])
+
+
+def layers_of(source: str | PathLike[str] | None) -> list[Layer]:
+    if source is None:
+        return []
+    path, known = Path(source).expanduser(), recipes()
+    if str(source).lower() in known and not path.is_file():
+        return read(known[str(source).lower()].encode(), str(source), is_recipe=True)
+    if not (path.exists() or path.suffix or len(path.parts) > 1):
+        raise unknown("recipe", str(source), known)
+    try:
+        with path.open("rb") as file:
+            return read(file.read(MAX_BYTES + 1), str(source))
+    except OSError as error:
+        raise InputError(f"Cannot read {source}: {error.strerror}.") from error
+
+
+def read(content: bytes, name: str, *, is_recipe: bool = False) -> list[Layer]:
+    """The layers of a file: those of the recipe that it names, and then its own."""
+    if len(content) > MAX_BYTES:
+        raise InputError(
+            f"{name} is past the limit of {MAX_BYTES // 1024} KiB for a configuration."
+        )
+    try:
+        text = content.decode("utf-8-sig")
+        if any(line.count(".") > 1000 for line in text.splitlines()):
+            raise RecursionError  # The parser takes quadratic time over a dotted key.
+        document = tomllib.loads(text)
+    except UnicodeDecodeError:
+        raise InputError(f"{name} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
+    except ValueError as error:
+        hint = 'Text and fractions need quotes, as in eps = "8/255".'
+        raise InputError(f"{name} is not valid TOML: {error}. {hint}") from None
+    except RecursionError:
+        raise InputError(f"{name} is nested too deeply to be a configuration.") from None
+    top = {key.lower(): key for key in document}
+    version, recipe = (
+        document.pop(top.get(key, key), None) for key in ("format_version", "recipe")
+    )
+    check_format(name, FORMAT_VERSION if version is None else version, FORMAT_VERSION)
+    flat = {}
+    for section, entries in document.items():
+        inner = entries.items() if isinstance(entries, dict) else [("", entries)]
+        flat.update({f"{section}.{key}".rstrip("."): value for key, value in inner})
+    try:
+        base = [] if recipe is None else [choose("recipe", str(recipe), recipes()).encode()]
+        below = [layer for text in base for layer in read(text, str(recipe), is_recipe=True)]
+        return [*below, Layer(parsed(flat), is_recipe)]
+    except InputError as error:
+        raise InputError(f"In {name}: {error}") from None
+
+
+def parsed(given: Mapping[str, Any]) -> Values:
+    values: Values = {}
+    for key, value in given.items():
+        if key.lower().startswith(_MODEL_OPTION):
+            values[_MODEL_OPTION + key[len(_MODEL_OPTION) :]] = parse("model.options", {"": value})[
+                ""
+            ]
+        elif (name := known_key(key)) in values:
+            raise InputError(f"{name} is given twice.")
+        else:
+            values[name] = parse(name, value)
+    return values
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    """The two sides of `section.key=value`. The value is TOML, or else plain text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise InputError(f"Write a setting as section.key=value, not {text!r}.")
+    is_text = not key.lower().startswith(_MODEL_OPTION) and options()[known_key(key)].kind in (
+        str,
+        str | None,
+    )
+    try:
+        read = tomllib.loads(f"value = {value}")["value"]
+    except (ValueError, RecursionError):
+        return key, value
+    return key, value if is_text and not isinstance(read, str) else read
+
+
+def merge(layers: list[Layer]) -> Config:
+    values = {key: option.default for key, option in options().items()}
+    origin = dict.fromkeys(values, -1)
+
+    def drop(key: str, depth: int) -> None:
+        values[key], origin[key] = options()[key].default, depth
+
+    for depth, layer in enumerate(layers):
+        for key, tied in TIED.items():
+            if layer.values.get(key, values[key]) != values[key] and not layer.is_recipe:
+                for each in tied:
+                    if origin[each] >= 0 and layers[origin[each]].is_recipe:
+                        drop(each, depth)
+        for pair in RIVALS:
+            given = [k for k in pair if layer.values.get(k) not in (None, options()[k].default)]
+            if len(given) == 2:
+                raise InputError(f"Give either {pair[0]} or {pair[1]}, not both.")
+            for key in set(pair) - set(given) if given else ():
+                drop(key, depth)
+        for key, value in layer.values.items():
+            if key.startswith(_MODEL_OPTION):
+                key, value = (
+                    "model.options",
+                    {**values["model.options"], key[len(_MODEL_OPTION) :]: value},
+                )
+            values[key], origin[key] = value, depth
+    for key, condition in CONDITIONS:
+        if values[key] == options()[key].default or any(
+            condition.holds(values[k]) for k in condition.on
+        ):
+            continue
+        if (cause := max(origin[k] for k in condition.on)) <= origin[key]:
+            raise InputError(f"{key} would have no effect. It acts only when {condition.wording}.")
+        drop(key, cause)
+    return from_values(values)
+
+
+def from_values(values: Values) -> Config:
+    sections = {}
+    for section in fields(Config):
+        prefix = f"{section.name}."
+        own = {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
+        sections[section.name] = type(section.default)(**own)
+    return Config(**sections)  # type: ignore[arg-type]
+
+
+def to_values(config: Config) -> Values:
+    """Every option that acts."""
+    values = {}
+    for key in options():
+        section, _, name = key.partition(".")
+        values[key] = getattr(getattr(config, section), name)
+    idle = {key for key, c in CONDITIONS if not any(c.holds(values[k]) for k in c.on)}
+    return {key: value for key, value in values.items() if key not in idle}
+
+
+def updated(config: Config, changes: Values) -> Config:
+    """A configuration with other values. Changes to idle options are left out."""
+    values = to_values(config)
+    return from_values({key: changes.get(key, value) for key, value in values.items()})
+
+
+def to_toml(config: Config) -> str:
+    """A file with every option that acts, from which `load` gives the same configuration."""
+    document: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    for key, value in to_values(config).items():
+        section, _, name = key.partition(".")
+        if key in _FRACTIONS and isinstance(value, float):
+            value = as_written(value)
+        document.setdefault(section, {})[name] = "none" if value is None else value
+    return tomli_w.dumps(document)
+
+
+def as_written(radius: float) -> str | float:
+    """A radius as so many 255ths, if that is what it is."""
+    text = f"{round(radius * 255)}/255"
+    return text if len(repr(radius)) > 8 and parse_number(text) == radius else radius

@@ -1,0 +1,343 @@
+"""Every option, with its type, default and meaning. docs/configuration.md is made from this."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..data import Augment
+from ..optim import RateSchedule
+from ..runs import Output
+
+SAMPLE = "fashion-mnist-sample"
+
+Auto = Literal["auto"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train:
+    """The run as a whole."""
+
+    epochs: int = 10
+    """The length of the run. m-RWP makes two passes over the data in each epoch."""
+    batch_size: int = 64
+    """Examples in a step, over all devices."""
+    seed: int = 0
+    """Decides the initial weights, the order of the data and every random draw."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """Where the images come from, and how they are brought to the model's size."""
+
+    source: str = SAMPLE
+    """A name, a folder or a file."""
+    val: str | None = None
+    """Another source to validate on."""
+    val_size: int | None = None
+    """Validation examples. With no validation split, a tenth is held out, up to 1,000 or 5 for
+    each class."""
+    limit: int | None = None
+    """Train on only this many examples."""
+    size: int | tuple[int, int] | Auto = "auto"
+    """The side, or the height and width. Small images of one size keep it; others get the
+    model's own size, or 224."""
+    crop_fraction: float | Auto = "auto"
+    """Validation resizes the shorter side to size / crop_fraction, and crops the centre."""
+    interpolation: str = "auto"
+    """Of that resizing: bicubic, bilinear, nearest, lanczos, box or hamming."""
+    squash: bool = False
+    """Resize both sides, whatever that does to the aspect."""
+    channels: int | Auto = "auto"
+    """1 for grey or 3 for RGB."""
+    second: str | None = None
+    """A second source to mix in, such as generated images."""
+    ratio: float = 0.5
+    """The second source's share of each batch."""
+    repeats: int = 1
+    """Passes over the data in an epoch."""
+    epoch_size: int | None = None
+    """Examples in an epoch, in place of `repeats`."""
+    label_noise: float = 0.0
+    """The share of training labels that are drawn anew."""
+    noise_kind: Literal["symmetric", "asymmetric"] = "symmetric"
+    """Any class, or CIFAR-10's usual confusions."""
+    skip_unreadable: bool = False
+    """Replace a damaged training image by another, and count it."""
+    workers: int | None = None
+    """Threads that read images. By default one for each core, up to 16."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """The network and its initial weights."""
+
+    name: str = "small-cnn"
+    """small-cnn, a timm name, torchvision/NAME or FILE.py:FACTORY."""
+    pretrained: bool = False
+    """Download the named model's weights."""
+    weights: str | None = None
+    """A file or URL of weights to start from, with a fresh optimiser. What fits is loaded."""
+    new_head: bool = False
+    """Leave out the classifier in `weights`, even if it fits."""
+    normalization: str = "auto"
+    """auto (that of `weights`, or the model's own), data (measured), none, half, imagenet, cifar10,
+    cifar100, cifar-li, cifar10-trojanzoo, or MEAN/STD."""
+    freeze: tuple[str, ...] = ()
+    """Parts not to train: stem, features, classifier, or names with `*`. `!` in front spares one."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the constructor, such as `drop_path_rate`, `act_layer` or `patch_size`."""
+    blurpool: bool = False
+    """Blur before each strided convolution."""
+    split_bn: bool = False
+    """Give each augmentation split batch-norm layers of its own."""
+    bn_momentum: float | None = None
+    """Replaces that of every batch-norm layer."""
+    bn_eps: float | None = None
+    """Replaces that of every batch-norm layer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Threat:
+    """What the attacker may do, in training and in validation."""
+
+    norm: Literal["linf", "l2", "l1"] = "linf"
+    """The norm that bounds a perturbation."""
+    eps: float | Auto = "auto"
+    """The radius, for pixels in [0, 1]. Under linf the default is 0.1 for grey images, 8/255 for
+    colour ones up to 64 pixels and 4/255 for larger; under l2 1, 0.5 and 2; under l1 10, 12, 75."""
+    schedule: Literal["constant", "linear", "sine"] = "constant"
+    """How the training radius rises from 0."""
+    ramp: float = 0.1
+    """The fraction of the run after which the radius is full."""
+    delay: float = 0.0
+    """The fraction of the run for which the radius stays 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attack:
+    """The attack of training."""
+
+    name: Literal["none", "fgsm", "pgd", "apgd"] = "apgd"
+    """With none, the model trains on clean images."""
+    steps: int | Auto = "auto"
+    """By default 10 for PGD and 2 for APGD."""
+    step_size: float | None = None
+    """By default 1.5·eps/steps for PGD and eps for FGSM, from the final radius."""
+    step_ratio: float | None = None
+    """The step as a multiple of eps, in place of `step_size`."""
+    start: Literal["auto", "uniform", "gaussian", "none"] = "auto"
+    """Where it begins. By default uniform in the ball, but APGD at the image unless under TRADES.
+    gaussian, x + 0.001·N(0, 1), is for PGD."""
+    noise: float = 1.0
+    """The size of FGSM's start, in radii."""
+    project: bool = True
+    """Whether FGSM keeps to the ball and the box."""
+    loss: Literal["ce", "dlr", "margin"] = "ce"
+    """What the attack maximises."""
+    targeted: bool = False
+    """Aim at a random wrong class."""
+    soft_labels: bool = True
+    """Attack mixed labels as they are, and not their largest class."""
+    training_mode: bool = False
+    """Attack with batch statistics and dropout. Running statistics are left alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    """The loss."""
+
+    name: Literal["adversarial", "trades", "mart"] = "adversarial"
+    """What is done with the attacked images."""
+    beta: float = 6.0
+    """The weight of the KL term."""
+    loss: Literal["ce", "bce", "jsd"] = "ce"
+    """Cross-entropy, its binary form, or Jensen–Shannon over augmentation splits."""
+    smoothing: float = 0.0
+    """Label smoothing."""
+    bce_threshold: float | None = None
+    """Turn soft labels into 1 above this and 0 below."""
+    jsd_weight: float = 12.0
+    """The weight of the divergence."""
+    clean_pass: bool = False
+    """Also pass the clean batch, for its accuracy and the running statistics."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizer:
+    """The update."""
+
+    name: Literal[
+        "sgd", "adam", "adamw", "lamb", "lion", "adabelief", "rmsprop", "radam", "nadam"
+    ] = "adamw"
+    """Each follows torch.optim, or timm where torch has none."""
+    lr: float | Auto = "auto"
+    """The peak rate. By default 0.1 for SGD, 0.0003 for Lion and otherwise 0.003, and a tenth of
+    that when starting from trained weights."""
+    base_batch_size: int | None = None
+    """The batch size that `lr` is meant for. The rate is then scaled to the real one."""
+    lr_power: float | None = None
+    """The power of that scaling. By default ½ for the Adam family and otherwise 1."""
+    weight_decay: float = 0.01
+    """Decoupled in adamw, lamb, lion and adabelief; added to the gradient in the others."""
+    decay_mask: Literal["none", "rank", "name", "timm", "batch-norm"] = "rank"
+    """What is not decayed: nothing; biases and vectors; names that contain one of `no_decay`;
+    as rank, plus the model's own list; batch-norm layers."""
+    no_decay: tuple[str, ...] = ("bn", ".bias")
+    """See `decay_mask`."""
+    momentum: float = 0.9
+    """Of SGD and RMSprop."""
+    nesterov: bool = False
+    """Use Nesterov's momentum."""
+    betas: tuple[float, float] | None = None
+    """By default (0.9, 0.999), and for Lion (0.9, 0.99)."""
+    eps: float | None = None
+    """Added to the denominator. By default the optimiser's usual value."""
+    clip: float | None = None
+    """The limit of gradient clipping."""
+    clip_mode: Literal["norm", "value", "adaptive"] = "norm"
+    """One norm over all tensors, each entry, or each unit relative to its weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule(RateSchedule):
+    """The learning rate over time. Times are fractions of the run, so they follow its length."""
+
+    warmup: float = 0.2
+    """The fraction of the run spent warming up."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Perturbation:
+    """Weight perturbation."""
+
+    name: Literal["none", "rwp", "arwp", "m-rwp", "m-arwp", "sam", "awp"] = "none"
+    """Random, adaptive random, their mixed forms, sharpness-aware or adversarial."""
+    sigma: float = 0.01
+    """The level of random noise."""
+    final_sigma: float | None = None
+    """The level to which it rises over the run, along half a cosine."""
+    eta: float = 1.0
+    """How much past gradients damp the noise."""
+    beta: float = 0.9
+    """The decay of their sum."""
+    mix: float = 0.5
+    """The weight of the perturbed gradient."""
+    same_batch: bool = False
+    """Take both gradients on one batch, and not on two as published."""
+    parallel: bool = False
+    """Even processes take the clean gradient and odd ones the perturbed."""
+    rho: float = 0.05
+    """SAM's radius."""
+    adaptive: bool = False
+    """Scale SAM's step by the weights. It then wants a rho of about 2."""
+    gamma: float = 0.01
+    """AWP's radius, relative to each tensor's norm."""
+    delay: float = 0.0
+    """The fraction of the run before the perturbation begins."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preconditioner:
+    """Second-order preconditioning of linear and convolution layers."""
+
+    name: Literal["none", "kfac", "ekfac"] = "none"
+    """K-FAC, or its eigenvalue-corrected form."""
+    damping: float = 0.1
+    """Added to the curvature."""
+    period: int = 1
+    """Steps between refreshes of the factors."""
+    running_average: bool = False
+    """EKFAC averages its scales over steps, and not within the batch."""
+    alpha: float = 1.0
+    """The weight of the new factors in K-FAC, and of the past in EKFAC."""
+    sua: bool = False
+    """Take a convolution's input factor over its channels only."""
+    pi: bool = False
+    """Balance the damping between the two factors."""
+    constrain_norm: bool = False
+    """Scale the preconditioned gradient to unit Fisher norm."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ema:
+    """The moving average of the weights."""
+
+    decay: float | None = 0.995
+    """With none, no average is kept."""
+    kind: Literal["constant", "ramp", "scaled"] = "ramp"
+    """ramp holds the decay below (1 + t)/(10 + t). scaled is TrojanZoo's, by batch and epochs."""
+    every: int = 1
+    """Steps between updates."""
+    warmup: float = 0.0
+    """The fraction of the run for which the average is a copy."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    """Measurement on held-out data."""
+
+    every: int = 1
+    """Epochs between validations. 0 turns them off."""
+    initial: bool = False
+    """Validate before training too."""
+    batch_size: int | Auto = "auto"
+    """By default that of training, and at least 256 for small images."""
+    attack: Literal["none", "pgd", "apgd"] = "pgd"
+    """Both start at random."""
+    steps: int = 10
+    """Of the attack."""
+    step_size: float | None = None
+    """PGD's step. By default eps/4, or 1.5·eps/steps if that is more."""
+    eps: float | None = None
+    """By default the final radius of training."""
+    select: Literal["auto", "robust_accuracy", "accuracy", "top5_accuracy", "loss"] = "auto"
+    """What picks the best. By default robust accuracy, or clean when training has no attack."""
+    flip: bool = False
+    """Average the logits over each image and its mirror."""
+    trace: bool = False
+    """Log the attack's loss and accuracy at each iteration."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    """How the steps are carried out. These may change when a run resumes."""
+
+    device: str | None = None
+    """cpu, cuda or cuda:N. By default CUDA, where there is one."""
+    precision: Literal["float32", "bfloat16", "float16", "mixed"] = "float32"
+    """mixed is bfloat16 on a GPU that has it, float16 on an older one and float32 on a CPU."""
+    accumulate: int = 1
+    """Take each device's batch in this many parts, to save memory."""
+    channels_last: bool | Auto = "auto"
+    """By default on, but off for a factory, whose code may assume a layout."""
+    batch_norm: Literal["average", "broadcast", "sync"] = "average"
+    """On several devices: average the running statistics, take those of the first, or normalise
+    over the whole batch."""
+    compile: bool | Auto = "auto"
+    """By default only if the run is long enough to repay it, and a C++ compiler is there."""
+    cuda_graph: bool | Auto = "auto"
+    """Launch each step as one CUDA graph. By default when compiling on a single GPU."""
+    deterministic: bool = False
+    """Use only deterministic CUDA kernels."""
+    timeout: float = 600.0
+    """Seconds that a process waits for the others before it gives up."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """All the sections."""
+
+    train: Train = Train()
+    data: Data = Data()
+    augment: Augment = Augment()
+    model: Model = Model()
+    threat: Threat = Threat()
+    attack: Attack = Attack()
+    objective: Objective = Objective()
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    perturbation: Perturbation = Perturbation()
+    preconditioner: Preconditioner = Preconditioner()
+    ema: Ema = Ema()
+    validation: Validation = Validation()
+    execution: Execution = Execution()
+    output: Output = Output()

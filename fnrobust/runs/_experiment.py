@@ -1,0 +1,159 @@
+"""What the loop is given, and what it gives back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._errors import InputError, check_range, choose, unknown
+from ..attacks import Attack, ThreatModel
+from ..data import Loader, Source
+from ..models import ModelSpec
+from ..optim import Rate, Schedule
+from ..training import Batch, Execution, Method, State
+from ._trackers import TRACKERS
+
+Row = dict[str, Any]
+"""One epoch's line of `metrics.jsonl`."""
+
+Logits = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Validation:
+    """How the live and the averaged weights are measured on held-out data.
+
+    Attributes:
+        attack: Maximises the cross-entropy. An example is robust if it is classified correctly
+            both before and after. With None, only clean figures are taken.
+        every: Validate after every so many epochs, and after the last. 0 turns it off.
+        initial: Validate before training too, so that the initial weights can be the best.
+        select: What picks the best weights: "robust_accuracy", "accuracy", "top5_accuracy",
+            "loss" (the lowest wins) or a name from `metrics`. By default the robust accuracy,
+            or without an attack the clean one.
+        flip: Average the logits over each image and its mirror, in the attack too.
+        metrics: `metrics(model, batch) -> {name: a value for each example}`. The means are
+            logged, and replace built-in figures of the same name.
+        trace: The attack's threat model. Giving it logs the attack's loss and accuracy at each
+            iteration on the first batch, as `val_trace`.
+    """
+
+    source: Source
+    attack: Attack | None = None
+    batch_size: int = field(default=256, kw_only=True)
+    every: int = field(default=1, kw_only=True)
+    initial: bool = field(default=False, kw_only=True)
+    select: str | None = field(default=None, kw_only=True)
+    flip: bool = field(default=False, kw_only=True)
+    metrics: Callable[[Logits, Batch], Mapping[str, Tensor]] | None = field(
+        default=None, kw_only=True
+    )
+    trace: ThreatModel | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_range("The validation's batch_size", self.batch_size, at_least=1)
+        check_range("The validation's interval", self.every, at_least=0)
+        known = ["accuracy", "top5_accuracy", "loss"] + ["robust_accuracy"] * bool(self.attack)
+        if self.metrics is None and self.criterion not in known:
+            raise unknown("figure to select by", self.criterion, known)
+        if self.trace is not None and self.attack is None:
+            raise InputError("A trace follows the validation's attack, but there is none.")
+
+    @property
+    def criterion(self) -> str:
+        return self.select or ("robust_accuracy" if self.attack else "accuracy")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """What a run keeps, besides its state, its metrics and its last and best checkpoints."""
+
+    keep_best: int = 1
+    """Keep the best so many epochs' checkpoints. With more than 1 they are in `checkpoints/`."""
+    snapshot_every: int = 0
+    """Also keep a checkpoint every so many epochs, in `checkpoints/`. 0 keeps none."""
+    save_minutes: float = 10.0
+    """Save the state this often within an epoch."""
+    trackers: tuple[str, ...] = ()
+    """Any of csv, tensorboard and wandb."""
+    project: str = "fnrobust"
+    """The project in Weights & Biases."""
+    notes: str = ""
+    """Free text, kept in the checkpoints and sent to Weights & Biases."""
+
+    def __post_init__(self) -> None:
+        check_range("keep_best", self.keep_best, at_least=1)
+        check_range("snapshot_every", self.snapshot_every, at_least=0)
+        check_range("save_minutes", self.save_minutes, at_least=0)
+        for name in self.trackers:
+            choose("tracker", name, TRACKERS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """All that one run needs.
+
+    Attributes:
+        module: From [0, 1] images to logits. It is not changed.
+        method: As for `make_trainer`: a method, or a function that builds one from `settings`.
+        loader: The loop applies the loader's `batch_augment` itself, before the method's own
+            `augment`. A method that takes pairs of batches makes two passes in an epoch.
+        settings: Numbers, or functions of the step, which counts from 0. A function with an
+            argument `scores` also gets each finished epoch's validation score.
+        seed: Keys the attack's starts, dropout and weight noise.
+        deterministic: Use only deterministic CUDA kernels, which are slower. A CPU always does.
+        before_epoch: `before_epoch(state, epoch) -> state`, with epochs counted from 0.
+        after_epoch: `after_epoch(state, row)` may return more figures for the epoch's row. Both
+            hooks run on every process. Later steps overwrite the state's tensors, so copy those
+            that you keep.
+        spec: How `module` was built, so that its checkpoints can rebuild it.
+        info: Recorded in the checkpoints. `fnrobust evaluate` reads `threat` and `data`.
+        files: Text files to put in the run's folder, by name.
+        introduction: Lines to print and log at the start.
+    """
+
+    module: nn.Module
+    method: Method | Callable[..., Method]
+    loader: Loader
+    epochs: int
+    settings: Mapping[str, float | Schedule | Rate] = field(default_factory=dict)
+    validation: Validation | None = None
+    execution: Execution = field(default_factory=Execution)
+    output: Output = field(default_factory=Output)
+    seed: int = 0
+    deterministic: bool = False
+    before_epoch: Callable[[State, int], State] | None = None
+    after_epoch: Callable[[State, Row], Mapping[str, float] | None] | None = None
+    spec: ModelSpec | None = None
+    info: Mapping[str, Any] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)
+    introduction: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_range("epochs", self.epochs, at_least=1)
+        if self.settings and isinstance(self.method, Method):
+            raise InputError(
+                "Settings cannot act on a method that is already built. Pass a function, such as "
+                f"`lambda {', '.join(self.settings)}: Method(...)`."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """A finished run.
+
+    Attributes:
+        out: Its folder or URL.
+        state: The last state. A sweep keeps none in memory.
+        history: A row for each epoch, as in `metrics.jsonl`.
+        best: The row of the best epoch, whose `best_weights` is "live" or "ema". It is None if
+            nothing was validated.
+        failure: In a sweep, why this member stopped early.
+    """
+
+    out: str
+    state: State | None = field(repr=False)
+    history: list[Row] = field(repr=False)
+    best: Row | None
+    failure: str | None = None
