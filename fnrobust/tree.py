@@ -31,18 +31,26 @@ __all__ = [
 ]
 
 
+_PLAIN = (Tensor, dict, list, tuple, bool)
+
+
 def map(function: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Apply `function` to corresponding leaves of trees that have one structure."""
-    return optree.tree_map(function, tree, *rest)
+    if not torch.compiler.is_compiling():
+        return optree.tree_map(function, tree, *rest)
+    flat, build = flatten(tree)
+    return build([function(*row) for row in zip(flat, *[leaves(t) for t in rest], strict=True)])
 
 
 def leaves(tree: Tree) -> list[Tensor]:
     """The leaves, with those of a dictionary in the order of its sorted keys."""
-    return optree.tree_leaves(tree)
+    return flatten(tree)[0]
 
 
 def flatten(tree: Tree) -> tuple[list[Tensor], Callable[[Sequence[Any]], Tree]]:
     """The leaves, and a function that builds the same structure from other leaves."""
+    if torch.compiler.is_compiling() and (tree is None or isinstance(tree, _PLAIN)):
+        return _flatten_traced(tree)
     flat, spec = optree.tree_flatten(tree)
     return flat, lambda new: optree.tree_unflatten(spec, new)
 
@@ -167,3 +175,26 @@ def _with_flat_result(
         return flat
 
     return run, lambda flat: builders[-1](flat)
+
+
+def _flatten_traced(tree: Tree) -> tuple[list[Tensor], Callable[[Sequence[Any]], Tree]]:
+    """`flatten` for built-in containers. The compiler traces optree slowly, and fails on some."""
+    if tree is None:
+        return [], lambda new: None
+    if isinstance(tree, (Tensor, bool)):
+        return [tree], lambda new: new[0]  # type: ignore[list-item]
+    names = sorted(tree) if isinstance(tree, dict) else range(len(tree))
+    children = [tree[name] for name in names]
+    parts = None if all(isinstance(c, Tensor) for c in children) else [flatten(c) for c in children]
+
+    def build(new: Sequence[Any]) -> Tree:
+        built, start = list(new) if parts is None else [], 0
+        for flat, rebuild in parts or ():
+            built.append(rebuild(new[start : start + len(flat)]))
+            start += len(flat)
+        if isinstance(tree, dict):
+            by_name = dict(zip(names, built, strict=True))
+            return {name: by_name[name] for name in tree}
+        return type(tree)(*built) if hasattr(tree, "_fields") else type(tree)(built)
+
+    return children if parts is None else [leaf for flat, _ in parts for leaf in flat], build
