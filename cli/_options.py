@@ -49,6 +49,46 @@ Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Any option of the configuration."),
 ]
+Target = Annotated[
+    str | None,
+    typer.Argument(metavar="[RUN_DIR | CHECKPOINT]", help="A path or URL, or a model's name."),
+]
+Which = Annotated[
+    str | None, typer.Option(metavar="best|last", help="Which of a run's checkpoints. [best]")
+]
+Ema = Annotated[
+    bool | None,
+    typer.Option("--ema/--no-ema", help="Averaged or live weights. By default those that won."),
+]
+Size = Annotated[int | None, typer.Option(metavar="N", min=1, help="The side of the images.")]
+Classes = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="The names of foreign weights' outputs, by line."),
+]
+Normalization = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="For foreign weights: none, imagenet, cifar10, …, or MEAN/STD."
+    ),
+]
+ModelOptions = Annotated[
+    list[str] | None,
+    typer.Option("--option", metavar="KEY=VALUE", help="An argument of the model's constructor."),
+]
+Suite = Annotated[
+    str,
+    typer.Option(
+        metavar="NAME",
+        help="clean, pgd, fast, short, standard, plus, rand, or a list such as apgd-ce,square.",
+    ),
+]
+Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Take only so many images.")]
+Json = Annotated[
+    Path | None, typer.Option("--json", metavar="FILE", help="Write the figures here.")
+]
+Device = Annotated[
+    str | None, typer.Option(metavar="cpu|cuda|cuda:N", help="By default CUDA, where there is one.")
+]
 
 KEYS = {
     "data": "data.source",
@@ -78,6 +118,13 @@ def overrides(params: dict[str, Any]) -> dict[str, Any]:
                 raise InputError(f"{key} is given twice: by its own flag, and by --set {text}.")
             values[key] = value
     return values
+
+
+def model_options(texts: list[str] | None) -> dict[str, Any]:
+    from fnrobust.config._load import assignment
+
+    pairs = (assignment(f"model.options.{text}") for text in texts or ())
+    return {key.removeprefix("model.options."): value for key, value in pairs}
 
 
 def resume_mode(out: str | None, resume: bool, if_exists: bool) -> bool | Literal["if-exists"]:

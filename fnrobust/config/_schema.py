@@ -16,7 +16,7 @@ Auto = Literal["auto"]
 class Train:
     """The run as a whole."""
 
-    epochs: int = 10
+    epochs: int = 8
     """The length of the run. m-RWP makes two passes over the data in each epoch."""
     batch_size: int = 64
     """Examples in a step, over all devices."""

@@ -81,6 +81,7 @@ class Engine:
     ranked: Tensor
     exact: Runner
     quick: Runner
+    classes: int
     randomised: bool
     batch_size: int
     seed: int
@@ -134,9 +135,9 @@ class Engine:
         runner.begin(sweep.plan, sweep.threat, search)
         mine, doubtful = cohort[self.world.rank :: self.world.size], [cohort[:0]]
         batches = []
-        for rows in self._batches(len(mine), runner):
+        for rows, count in self._batches(len(mine), runner):
             x, y, target, key = self._inputs(sweep, mine[rows])
-            batches.append((mine[rows], Lanes(y, target, search.start(x, key))))
+            batches.append((mine[rows[:count]], Lanes(y, target, search.start(x, key))))
         for start, stop in _chunks(len(search.iterations)):
             chunk = search.iterations[start:stop]
             for i, (lanes, batch) in enumerate(batches):
@@ -148,7 +149,7 @@ class Engine:
             self._accept(sweep, [find for finds, _, _ in news for find in finds])
             doubtful += [unsure for _, unsure, _ in news]
             running = sum(count for _, _, count in news)
-            sweep.tally[1:3] += running * self._passes(sweep.plan, chunk)
+            sweep.tally[1:3] += running * _passes(sweep.plan, chunk, self.classes)
             left = self._pending(sweep, mine[~torch.isin(mine, unsure)])
             if len(left) < len(mine):
                 batches, mine = self._repack(batches, left, runner), left
@@ -189,3 +190,161 @@ class Engine:
         news = self.world.gather((finds, tally))
         self._accept(sweep, [find for finds, _ in news for find in finds])
         sweep.tally += sum(tally for _, tally in news)
+
+    @torch.no_grad()
+    def logits(self, x: Tensor) -> Tensor:
+        """The exact model's logits. A randomised one's are led by its votes over many passes."""
+        with true_float32(self.world.device):
+            parts = [
+                _voted(self.exact.model, part, self.randomised) for part in x.split(self.batch_size)
+            ]
+        return torch.cat(parts)
+
+    def _inputs(self, sweep: Sweep, lanes: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+        """Each lane's image, label, target and key."""
+        plan, device = sweep.plan, self.world.device
+        example, run = sweep.example[lanes], sweep.run[lanes]
+        stream = random.fold(random.key(self.seed), zlib.crc32(plan.stream.encode()))
+        key = random.fold(random.fold(stream, example), run).to(device)
+        target = self.ranked[example, 1 + run // plan.restarts].to(device) if plan.targets else None
+        return (
+            self.examples.images(example, device),
+            self.examples.y[example].to(device),
+            target,
+            key,
+        )
+
+    def _pending(self, sweep: Sweep, lanes: Tensor) -> Tensor:
+        """The lanes whose example has fallen neither to them nor to an earlier one."""
+        first = torch.full((self.examples.n,), len(sweep.example))
+        if sweep.finds:
+            first[list(sweep.finds)] = torch.tensor([find.lane for find in sweep.finds.values()])
+        return lanes[lanes < first[sweep.example[lanes]]]
+
+    def _batches(self, count: int, runner: Runner) -> Iterator[tuple[Tensor, int]]:
+        """The rows of each batch, and how many of them are not padding."""
+        if not count:
+            return
+        if not runner.capture:
+            parts = torch.arange(count).tensor_split(math.ceil(count / self.batch_size))
+            yield from ((rows, len(rows)) for rows in parts)
+            return
+        for rows in torch.arange(count).split(self.batch_size):
+            grain = math.ceil(self.batch_size / _GRAPH_SIZES)
+            size = min(math.ceil(len(rows) / grain) * grain, self.batch_size)
+            yield rows[torch.arange(size) % len(rows)], len(rows)
+
+    def _repack(self, batches: Batches, left: Tensor, runner: Runner) -> Batches:
+        if not len(left):
+            return []
+        held = torch.cat([lanes for lanes, _ in batches])
+        joined = tree.map(
+            lambda *leaves: torch.cat(
+                [t[: len(b[0])] for t, b in zip(leaves, batches, strict=True)]
+            ),
+            *[batch for _, batch in batches],
+        )
+        places, repacked = torch.isin(held, left).nonzero().flatten(), []
+        for rows, count in self._batches(len(left), runner):
+            chosen = places[rows].to(self.world.device)
+            repacked.append((left[rows[:count]], tree.map(lambda t, i=chosen: t[i], joined)))
+        return repacked
+
+    def _confirm(self, sweep: Sweep, lanes: Tensor, points: Tensor) -> tuple[list[Find], int]:
+        """The points that are allowed and fool the exact model, and how many are not allowed."""
+        if not len(lanes):
+            return [], 0
+        x, y, _, _ = self._inputs(sweep, lanes)
+        z, allowed = _inside(sweep.threat, x, points)
+        predicted = self.logits(z).argmax(1)
+        columns = (
+            lanes,
+            sweep.example[lanes],
+            predicted,
+            sweep.threat.size(z.double() - x.double()),
+            *z.flatten(1).aminmax(dim=1),
+        )
+        good = (allowed & (predicted != y)).cpu()
+        rows = zip(*(column.cpu()[good].tolist() for column in columns), strict=True)
+        images = z.cpu()[good]
+        finds = [Find(*row, image.clone()) for row, image in zip(rows, images, strict=True)]  # type: ignore[call-arg]
+        return finds, int((~allowed).sum())
+
+    def _accept(self, sweep: Sweep, finds: list[Find]) -> None:
+        for find in finds:
+            if find.example not in sweep.finds or find.lane < sweep.finds[find.example].lane:
+                sweep.finds[find.example] = find
+        kept = self.keep if self.world.rank == 0 else 0
+        for example in sorted(sweep.finds)[kept:] if finds and kept is not None else ():
+            if sweep.finds[example].image is not None:
+                sweep.finds[example] = sweep.finds[example]._replace(image=None)
+
+    def _save(self, sweep: Sweep, record: Record) -> None:
+        start, stop = record["span"].tolist()
+        finds = [find for find in sweep.finds.values() if start <= find.lane < stop]
+        record["finds"] = torch.tensor([find[:-1] for find in finds], dtype=torch.float64)
+        record.update({f"image {f.example}": f.image for f in finds if f.image is not None})
+        with self.world.together():
+            self.journal.add(sweep.name, record)
+
+    def _restore(self, sweep: Sweep) -> None:
+        with self.world.together():
+            records = list(self.journal.records(sweep.name))
+        shared = [{k: t for k, t in r.items() if not k.startswith("image")} for r in records]
+        shared = self.world.first(shared)
+        for record in records or shared:
+            start, sweep.cursor = record["span"].tolist()
+            sweep.tally += record["tally"]
+            if sweep.margin is not None:
+                sweep.margin[start : sweep.cursor] = record["margin"]
+            finds = [
+                Find(int(lane), int(i), int(label), norm, low, high, record.get(f"image {int(i)}"))
+                for lane, i, label, norm, low, high in record["finds"].tolist()
+            ]
+            self._accept(sweep, finds)
+
+
+def _voted(model: Logits, x: Tensor, randomised: bool) -> Tensor:
+    if not randomised:
+        return model(x).float()
+    passes = torch.stack([model(x).float() for _ in range(VOTES)])
+    votes = torch.nn.functional.one_hot(passes.argmax(-1), passes.shape[-1]).sum(0)
+    return votes + passes.softmax(-1).mean(0)
+
+
+def _inside(threat: ThreatModel, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+    """Points with their rounding error taken back, and which were allowed but for that."""
+    delta = z.double() - x.double()
+    size = threat.size(delta)
+    allowed = (size <= threat.eps * 1.001 + 1e-6) & ((z >= 0) & (z <= 1)).flatten(1).all(1)
+    exact = x + delta * wide((threat.eps / size).nan_to_num(0).clamp(max=1), x) * (1 - 1e-12)
+    rounded = exact.float()
+    too_far = (rounded.double() - x).abs() > (exact - x).abs()
+    inside = torch.where(too_far, rounded.nextafter(x), rounded)
+    return pick(allowed, pick(size <= threat.eps, z, inside), x), allowed
+
+
+def _chunks(iterations: int) -> Iterator[tuple[int, int]]:
+    """Short at first, when most examples fall, and then a fixed share of the search."""
+    start, longest = 0, max(iterations // 10, 4)
+    while start < iterations:
+        stop = min(start + min(max(start, 2), longest), iterations)
+        yield start, stop
+        start = stop
+
+
+def _passes(plan: Plan, chunk: Sequence[Iteration], classes: int) -> Tensor:
+    """The forward and backward passes that one lane takes."""
+    moves = [move for iteration in chunk for move in iteration]
+    columns = classes if plan.name.startswith("fab") and not plan.targets else 1
+    return plan.eot * torch.tensor([len(moves), columns * sum(move.gradient for move in moves)])
+
+
+def _rows_of(batches: Batches, chosen: Callable[[State], Tensor]) -> tuple[Tensor, Tensor]:
+    """Some lanes, and their best points."""
+    lanes, points = [torch.zeros(0, dtype=torch.int64)], []
+    for own, batch in batches:
+        rows = chosen(batch.state)[: len(own)].nonzero().flatten()
+        lanes.append(own[rows.cpu()])
+        points.append(batch.state.best[rows])
+    return torch.cat(lanes), torch.cat(points) if points else torch.zeros(0)

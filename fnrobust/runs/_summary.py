@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..evaluation._page_charts import Series, line_chart
-from ..evaluation._report_statistics import mean_interval
+from ..evaluation._charts import Series, line_chart
+from ..evaluation._statistics import mean_interval
 from ._experiment import Run
 from ._remote import joined, reached
 

@@ -1,0 +1,35 @@
+"""How alike two models' outputs are."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._errors import InputError
+from ..attacks import cross_entropy
+from ._subject import Examples, Logits, device_of, reference, true_float32
+
+
+@torch.no_grad()
+def agreement(
+    first: Logits,
+    second: Logits,
+    x: Tensor,
+    *,
+    criterion: Callable[[Tensor, Tensor], Tensor] = cross_entropy,
+    batch_size: int = 256,
+) -> float:
+    """The mean over the images of `criterion(first(x), softmax(second(x)))`, in inference mode.
+
+    The default is the soft cross-entropy, so identical models give their entropy, and not zero.
+    """
+    examples = Examples(x, torch.zeros(len(x), dtype=torch.int64))
+    device, total = device_of(first, examples.x), 0.0
+    models = reference(first, device), reference(second, device)
+    with true_float32(device):
+        for rows in torch.arange(examples.n).split(batch_size):
+            a, b = (model(examples.images(rows, device)) for model in models)
+            if a.shape != b.shape:
+                raise InputError(f"The models give {a.shape[1]} and {b.shape[1]} logits.")
+            total += float(criterion(a, b.softmax(-1)).double().sum())
+    return total / examples.n

@@ -1,0 +1,82 @@
+"""Reports side by side. A group holds one report, or one for each seed of a setting."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ._report import Report
+from ._statistics import holm, mcnemar, mean_interval, paired_interval, welch
+
+_PREDICTIONS = {"clean": "clean_predictions", "robust": "predictions"}
+
+
+def row(name: str, reports: Sequence[Report]) -> dict[str, Any]:
+    """A group's figures. The interval is over the images, or for several runs over those."""
+    first = reports[0]
+    figures: dict[str, Any] = {"name": name, "runs": len(reports), "n": first["n"]}
+    figures["attack"] = (
+        f"{first['title']}, {first['threat']['norm']} {first['threat']['eps_as_given']}"
+    )
+    for kind in _PREDICTIONS:
+        mean, half = mean_interval([report[f"{kind}_accuracy"] for report in reports])
+        interval = (
+            first[f"{kind}_interval"]
+            if half is None
+            else [max(mean - half, 0), min(mean + half, 1)]
+        )
+        figures.update({f"{kind}_accuracy": mean, f"{kind}_interval": interval})
+    figures["warnings"] = list(dict.fromkeys(w for report in reports for w in report["warnings"]))
+    return figures
+
+
+def differences(
+    groups: Mapping[str, Sequence[Report]], pairs: Sequence[tuple[str, str]]
+) -> list[dict[str, Any]]:
+    """How b differs from a in each pair, with p-values adjusted for the number of pairs."""
+    found = [{"a": a, "b": b, **_difference(groups[a], groups[b])} for a, b in pairs]
+    for kind in _PREDICTIONS:
+        tests: list[Any] = [each[kind] for each in found if kind in each]
+        for test, p in zip(tests, holm([test["p"] for test in tests]), strict=True):
+            test.update(p=p, significant=p < 0.05)
+    return found
+
+
+def _difference(a: Sequence[Report], b: Sequence[Report]) -> dict[str, Any]:
+    first, second = a[0], b[0]
+    shared = min(first["n"], second["n"])
+    labels = first["examples"]["labels"][:shared]
+    same_data = (
+        first["hashes"]["data"] == second["hashes"]["data"] or first["data"] == second["data"]
+    )
+    if not same_data or labels != second["examples"]["labels"][:shared]:
+        return {"note": "They were evaluated on different examples, so nothing is tested."}
+    result: dict[str, Any] = {"shared_examples": shared}
+    attacks = [(r["suite"], r["threat"]["norm"], r["threat"]["eps"]) for r in (first, second)]
+    kinds = list(_PREDICTIONS) if attacks[0] == attacks[1] else ["clean"]
+    if attacks[0] != attacks[1]:
+        result["note"] = "They were attacked differently, so robust accuracy is not compared."
+    for kind in kinds:
+        if len(a) == len(b) == 1:
+            result[kind] = _paired(
+                labels, *(r["examples"][_PREDICTIONS[kind]] for r in (first, second))
+            )
+            continue
+        samples = [[report[f"{kind}_accuracy"] for report in group] for group in (a, b)]
+        if (p := welch(*samples)) is not None:
+            change = statistics.fmean(samples[1]) - statistics.fmean(samples[0])
+            result[kind] = {"test": "Welch's t over seeds", "difference": change, "p": p}
+    if len(a) == len(b) == 1:
+        pairs = zip(*(r["examples"]["clean_predictions"] for r in (first, second)), strict=False)
+        result["same_predictions"] = sum(u == v for u, v in pairs) / shared
+    return result
+
+
+def _paired(labels: Sequence[int], a: Sequence[int], b: Sequence[int]) -> dict[str, Any]:
+    outcomes = [(u == y, v == y) for y, u, v in zip(labels, a, b, strict=False)]
+    gained, lost = outcomes.count((False, True)), outcomes.count((True, False))
+    return {
+        "test": f"McNemar on {len(labels)} shared examples",
+        "difference": (gained - lost) / len(labels),
+        "interval": list(paired_interval(gained, lost, len(labels))),
+        "p": mcnemar(gained, lost),
+    }

@@ -1,0 +1,100 @@
+"""A report as one HTML page that needs no other file, no script and no network."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ._charts import Series, line_chart
+from ._report import Report, describe, with_interval
+
+SHOWN = 8
+"""Adversarial examples on the page."""
+
+_MOST_CLASSES = 40
+_TRAINING = {
+    "val_accuracy": ("Clean", 0, False),
+    "val_robust_accuracy": ("Robust", 1, False),
+    "ema_val_accuracy": ("Clean, EMA", 0, True),
+    "ema_val_robust_accuracy": ("Robust, EMA", 1, True),
+}
+
+
+def page(
+    report: Report,
+    classes: Sequence[str],
+    x: Tensor,
+    adversarial: Mapping[int, Tensor],
+    history: Sequence[Mapping[str, Any]],
+) -> str:
+    """The page of a report, given the clean uint8 images and the run's rows, if there is a run."""
+    template = Path(__file__).with_name("report.html").read_text("utf-8")
+    bars = report["per_class"]
+    if len(bars) > _MOST_CLASSES:
+        bars = sorted(bars, key=lambda c: c["robust_correct"] / c["n"])[:_MOST_CLASSES]
+    examples = report["examples"]
+    return jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
+        report=report,
+        facts=describe(report),
+        with_interval=with_interval,
+        curve=_curve(report),
+        training=_training(history),
+        bars=bars,
+        pictures=[
+            {
+                "number": i,
+                "label": classes[examples["labels"][i]],
+                "prediction": classes[examples["predictions"][i]],
+                **_triple(x[i] / 255, adversarial[i]),
+            }
+            for i in list(adversarial)[:SHOWN]
+        ],
+    )
+
+
+def _curve(report: Report) -> str | None:
+    if report["suite"] == "clean":
+        return None
+    points = {p["eps"]: p for p in report["curve"]} or {report["threat"]["eps"]: report}
+    figures = {0.0: (report["clean_accuracy"], *report["clean_interval"])}
+    figures.update(
+        {eps: (p["robust_accuracy"], *p["robust_interval"]) for eps, p in points.items()}
+    )
+    series = Series(report["title"], list(figures), *zip(*figures.values(), strict=True), colour=1)  # type: ignore[misc]
+    radius = f"Radius ({report['threat']['norm']})"
+    return line_chart([series], x_label=radius, y_label="Accuracy", percent=True)
+
+
+def _training(history: Sequence[Mapping[str, Any]]) -> list[str]:
+    if not history:
+        return []
+    epochs = [row["epoch"] for row in history]
+    accuracies = [
+        Series(name, epochs, [row.get(key) for row in history], dashed=dashed, colour=colour)
+        for key, (name, colour, dashed) in _TRAINING.items()
+        if any(row.get(key) is not None for row in history)
+    ]
+    loss = Series("Training loss", epochs, [row.get("train_loss") for row in history], colour=2)
+    return [
+        line_chart(accuracies, x_label="Epoch", y_label="Held-out accuracy", percent=True),
+        line_chart([loss], x_label="Epoch", y_label="Loss"),
+    ]
+
+
+def _triple(clean: Tensor, attacked: Tensor) -> dict[str, str]:
+    difference = attacked - clean
+    stretched = 0.5 + difference / (2 * difference.abs().max().clamp(min=1e-12))
+    return {"clean": _png(clean), "adversarial": _png(attacked), "difference": _png(stretched)}
+
+
+def _png(image: Tensor) -> str:
+    pixels = (image * 255).round().to(torch.uint8).permute(1, 2, 0).squeeze(2).numpy()
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
