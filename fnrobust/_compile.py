@@ -12,8 +12,8 @@ import torch
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def compiled(function: F, device: torch.device, backend: str = "inductor") -> F:
-    """`function`, compiled for fixed shapes, with a cache of its own.
+def compiled(function: F, backend: str = "inductor", *, dynamic: bool | None = False) -> F:
+    """`function`, compiled, by default for fixed shapes, with a cache of its own.
 
     The compiler counts recompilations for each code object, and falls back to eager after
     eight. Without a new code object, all the models of a process would share that allowance.
@@ -24,11 +24,11 @@ def compiled(function: F, device: torch.device, backend: str = "inductor") -> F:
 
     code = region.__code__.replace()
     fresh = types.FunctionType(code, globals(), closure=region.__closure__)
-    options = _options(device) if backend == "inductor" else None
-    return torch.compile(fresh, dynamic=False, backend=backend, options=options)  # type: ignore[return-value]
+    options = _options() if backend == "inductor" else None
+    return torch.compile(fresh, dynamic=dynamic, backend=backend, options=options)  # type: ignore[return-value]
 
 
-def _options(device: torch.device) -> dict[str, Any]:
+def _options() -> dict[str, Any]:
     return {}
 
 

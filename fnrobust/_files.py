@@ -1,9 +1,13 @@
 """Writing files so that a crash or a full disk leaves the old one whole."""
 
+import errno
 import os
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+
+from ._errors import InputError
 
 
 @contextmanager
@@ -21,5 +25,27 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     """Replace a file with UTF-8 text, atomically."""
-    with atomic(path) as partial:
+    with nullcontext(path) if _is_device(path) else atomic(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def cache_folder() -> Path:
+    """Where downloads and unfinished work are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fnrobust"
+
+
+def check_writable(path: Path) -> None:
+    """Refuse, before long work, a file that could not be written at its end."""
+    try:
+        if path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, "It is a folder")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not _is_device(path):
+            tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _is_device(path: Path) -> bool:
+    """Such as /dev/stdout, which must be written to, and not replaced."""
+    return path.is_char_device() or path.is_fifo() or path.parent == Path("/dev")

@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import attacks, data, models, runs, training
 from .._compile import has_compiler
-from .._errors import InputError, check_range
+from .._errors import InputError, check_range, choose
 from ..models._factory import is_factory
 from ..models._loading import unwrap
 from ..models._normalize import network_of
@@ -141,6 +141,10 @@ _VALUES = {
 """Options that reach the step only as values, so that runs which differ in them share a graph."""
 
 
+def default_radius(norm: str, channels: int, size: tuple[int, ...]) -> float:
+    return choose("norm", norm, _RADII)[2 if max(size) > _SMALL_SIDE else channels > 1]
+
+
 def _preprocess(
     config: Config, source: data.Source, own: models.ModelDefaults | None
 ) -> data.Preprocess:
@@ -206,7 +210,7 @@ def _choices(config: Config, spec: models.ModelSpec, preprocess: data.Preprocess
     at_image = attack == "apgd" and config.objective.name != "trades"
     clean = attack == "none" or config.validation.attack == "none"
     automatic = {
-        "threat.eps": _RADII[config.threat.norm][2 if not small else spec.channels > 1],
+        "threat.eps": default_radius(config.threat.norm, spec.channels, spec.size),
         "attack.steps": 10 if attack == "pgd" else 2,
         "attack.start": "none" if at_image else "uniform",
         "optimizer.lr": float(f"{rate / 10 if trained else rate:g}"),

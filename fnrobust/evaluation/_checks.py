@@ -87,14 +87,14 @@ def of_gradients(flat: int, saturated: int, correct: int) -> list[str]:
     """`flat` examples have no gradient of the margin, and `saturated` none of the cross-entropy."""
     if flat:
         return [
-            f"Gradient masking is likely: {flat} of {correct} correct examples have a zero "
-            "gradient. Gradient attacks overrate such a model. Look for rounding or another "
+            f"Gradient masking is likely: {flat} of the first {correct} correct examples have a "
+            "zero gradient. Gradient attacks overrate such a model. Look for rounding or another "
             "step with no derivative."
         ]
     if saturated:
         return [
-            f"Gradient masking is likely: the logits are so large that {saturated} of {correct} "
-            "correct examples have a zero gradient of the cross-entropy. PGD and APGD-CE "
+            f"Gradient masking is likely: the logits are so large that {saturated} of the first "
+            f"{correct} correct examples have a zero gradient of the cross-entropy. PGD and APGD-CE "
             "overrate such a model."
         ]
     return []

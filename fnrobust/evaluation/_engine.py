@@ -7,8 +7,10 @@ lanes that remain are repacked. Draws are keyed by example and run, and where tw
 example the earlier counts. So the outcome is that of running each lane alone, in order.
 """
 
+import math
 import time
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -16,19 +18,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import random, tree
 from .._errors import InputError
 from ..attacks import ThreatModel, margin
-from ..attacks._search import Search
+from ..attacks._rows import pick, wide
+from ..attacks._search import Search, State
 from ..parallel import World
-from ._journal import Journal
-from ._runner import Lanes, Runner
-from ._subject import Examples
+from ._journal import Journal, Record
+from ._runner import Iteration, Lanes, Runner
+from ._subject import Examples, Logits, true_float32
 from ._suites import LOSSES, Plan
 
 VOTES = 21
 """Passes over which a randomised model's prediction is the commonest."""
 
 _COHORT = 4  # Batches on each process. More stay fuller, but an interruption loses more.
+_GRAPH_SIZES = 4  # Sizes of batch for which CUDA graphs are recorded.
+
+Batches = list[tuple[Tensor, Lanes]]
+"""Lanes by number, each with their batch, which may be padded beyond them."""
 
 
 class Find(NamedTuple):

@@ -116,6 +116,7 @@ def evaluate(
                 ranked=torch.zeros(0),
                 exact=exact,
                 quick=quick,
+                classes=classes,
                 randomised=traits.randomised,
                 batch_size=batch_size,
                 seed=seed,

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .._errors import InputError, RunError
+from .._errors import InputError, RunError, check_format
 
 FORMAT = 1
 
@@ -65,14 +65,10 @@ class Journal:
         database.execute("COMMIT")
         if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
             raise InputError(f"{self.path} is not the state of an evaluation.")
-        if (version := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-            raise InputError(
-                f"{self.path} has format {version}, but this fnrobust reads only up to {FORMAT}. "
-                "Upgrade fnrobust."
-            )
+        check_format(self.path, database.execute("PRAGMA user_version").fetchone()[0], FORMAT)
         saved = json.loads(database.execute("SELECT json FROM identity").fetchone()[0])
         different = [name for name, value in identity.items() if saved.get(name) != value]
-        if not different and not _alike(list(self.records("model"))[0]["logits"], logits):
+        if not different and not _alike(next(self.records("model"))["logits"], logits):
             different = ["model"]
         if different:
             raise InputError(

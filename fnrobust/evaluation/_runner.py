@@ -4,13 +4,13 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import tree
+from .._compile import compiled
 from ..attacks import ThreatModel
 from ..attacks._fab import nearest_boundary
 from ..attacks._search import Move, Reading, Search, State
@@ -49,7 +49,8 @@ class Runner:
         context: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self.model, self.compile, self.capture, self.context = model, compile, capture, context
-        self.compiled = torch.compile(model) if compile else model
+        self.compiled = compiled(model, dynamic=None) if compile else model
+        self.updates: dict[object, Callable[..., State]] = {}
         self.slots: dict[int, Lanes] = {}
         self.graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
         self.stream: torch.cuda.Stream | None = None
@@ -81,10 +82,16 @@ class Runner:
             reading = self._look(state.point, lanes.y, lanes.target, move.gradient)
             if self.compile and id(moves) in self.hot and len(lanes.y) > 1:
                 _any_size((state, reading))
-                state = _compiled(move.update.func)(*move.update.args, state, reading)
+                state = self._compiled(move)(*move.update.args, state, reading)
             else:
                 state = move.update(state, reading)
         return Lanes(lanes.y, lanes.target, state)
+
+    def _compiled(self, move: Move) -> Callable[..., State]:
+        kind = move.update.func, self.threat.norm
+        if kind not in self.updates:
+            self.updates[kind] = compiled(move.update.func, dynamic=None)
+        return self.updates[kind]
 
     def _look(self, z: Tensor, y: Tensor, target: Tensor | None, gradient: bool) -> Reading:
         readings = [self._look_once(z, y, target, gradient) for _ in range(self.plan.eot)]
@@ -190,6 +197,3 @@ def _any_size(rows: object) -> None:
         torch._dynamo.maybe_mark_dynamic(leaf, 0)
 
 
-@cache
-def _compiled(update: Callable[..., State]) -> Callable[..., State]:
-    return torch.compile(update)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import InputError, RunError
-from .._files import atomic
+from .._files import atomic, cache_folder
 from ._state_file import STATE, read_state
 
 log = logging.getLogger("fnrobust")
@@ -71,8 +71,7 @@ def local_copy(location: str | os.PathLike[str]) -> Iterator[Path]:
 
 def staging(url: str) -> Path:
     """Where this machine keeps a remote run's files until their upload is confirmed."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "fnrobust" / hashlib.sha256(url.rstrip("/").encode()).hexdigest()[:16]
+    return cache_folder() / "runs" / hashlib.sha256(url.rstrip("/").encode()).hexdigest()[:16]
 
 
 class Mirror:

@@ -156,7 +156,7 @@ def _for_each_shape(stages: Stages, execution: Execution, donate: bool, stacked:
             if execution.cuda_graph and device.type != "cuda":
                 raise InputError(f"cuda_graph needs a CUDA device, but the state is on {device}.")
             build = _vmapped if stacked else _by_stage
-            steps[shapes] = build(stages, execution, device, donate)
+            steps[shapes] = build(stages, execution, donate)
             if execution.cuda_graph:
                 pools.append(torch.cuda.graph_pool_handle())
                 steps[shapes] = Graphed(steps[shapes], pools[0])
@@ -165,20 +165,20 @@ def _for_each_shape(stages: Stages, execution: Execution, donate: bool, stacked:
     return step
 
 
-def _by_stage(stages: Stages, execution: Execution, device: torch.device, donate: bool) -> Step:
+def _by_stage(stages: Stages, execution: Execution, donate: bool) -> Step:
     stages = replace(stages, in_place=donate)
     # Compiled whole, accumulation would be unrolled, and the parts might be alive at once.
     descent = ["descend"] if stages.accumulate == 1 else ["gradient", "update"]
     for name in ["load", "logits", *descent] if execution.compile else []:
-        setattr(stages, name, compiled(getattr(stages, name), device, execution.backend))
+        setattr(stages, name, compiled(getattr(stages, name), execution.backend))
     return stages.step
 
 
-def _vmapped(stages: Stages, execution: Execution, device: torch.device, donate: bool) -> Step:
+def _vmapped(stages: Stages, execution: Execution, donate: bool) -> Step:
     mapped = tree.vmap(stages.step)
 
     def step(state: State, batches: Batches) -> tuple[State, Metrics]:
         new, metrics = mapped(state, batches)
         return (overwrite(state, new) if donate else new), metrics
 
-    return compiled(step, device, execution.backend) if execution.compile else step
+    return compiled(step, execution.backend) if execution.compile else step
