@@ -9,6 +9,7 @@ from torch import nn
 
 from fnrobust import InputError, data, models
 from fnrobust._errors import choose
+from fnrobust.data._source import read_lines
 from fnrobust.models._factory import is_factory
 from fnrobust.models._loading import fit_positions, unwrap
 from fnrobust.models._surgery import classifier_names
@@ -147,7 +148,7 @@ def foreign(choice: Choice, images: data.Preprocess | None, *, untrained: bool =
             weights = models.read_weights(path, ema=choice.ema)
     elif choice.ema:
         raise InputError("--ema chooses among the weights in a file, and none is given.")
-    names = tuple(data.read_lines(choice.classes)) if choice.classes else None
+    names = tuple(read_lines(choice.classes)) if choice.classes else None
     preprocess = images or data.Preprocess(size=(32, 32))
     if own is not None:
         preprocess = data.Preprocess(

@@ -9,6 +9,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_SYSTEM_PACKAGES = {
+    "ffcv": " (after: apt-get install libopencv-dev libturbojpeg0-dev libgl1 pkg-config)"
+}
+
 
 class InputError(ValueError):
     """A mistake in what the user gave. The command line exits with status 2."""
@@ -76,5 +80,5 @@ def require(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise InputError(
             f"This needs {module}, which could not be imported ({error}). "
-            f"In a checkout of fnrobust, run: pip install '.[{extra}]'"
+            f"Run: pip install 'fnrobust[{extra}]'" + _SYSTEM_PACKAGES.get(extra, "")
         ) from error

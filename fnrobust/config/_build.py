@@ -12,6 +12,7 @@ from torch import nn
 from .. import attacks, data, models, runs, training
 from .._compile import has_compiler
 from .._errors import InputError, check_range, choose
+from ..data._layout import SAMPLE
 from ..models._factory import is_factory
 from ..models._loading import unwrap
 from ..models._normalize import network_of
@@ -19,7 +20,7 @@ from ..parallel import World, pick_device
 from ..runs._remote import local_copy
 from ._load import Values, as_written, to_toml, to_values, updated
 from ._method import method_of, passes_of, settings_of
-from ._schema import SAMPLE, Config
+from ._schema import Config
 
 _SMALL_SIDE = 64
 _RADII = {"linf": (0.1, 8 / 255, 4 / 255), "l2": (1.0, 0.5, 2.0), "l1": (10.0, 12.0, 75.0)}

@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..data import Augment
+from ..data._layout import SAMPLE
 from ..optim import RateSchedule
 from ..runs import Output
-
-SAMPLE = "fashion-mnist-sample"
 
 Auto = Literal["auto"]
 

@@ -5,7 +5,7 @@ from ._augment import Augment
 from ._batch import batch_augment
 from ._loader import Loader, eval_batches
 from ._noise import with_label_noise
-from ._open import Splits, open_data, open_source, open_test, read_lines
+from ._open import Splits, open_data, open_source, open_test
 from ._preprocess import Preprocess, default_preprocess
 from ._source import Source, match_classes
 from ._summary import channel_stats, describe, fingerprint
@@ -27,6 +27,5 @@ __all__ = [
     "open_data",
     "open_source",
     "open_test",
-    "read_lines",
     "with_label_noise",
 ]

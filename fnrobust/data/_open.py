@@ -13,7 +13,7 @@ from .. import random
 from .._errors import InputError, check_range
 from ._layout import find_splits
 from ._order import shuffled
-from ._source import Source, composed, match_classes, through
+from ._source import Source, composed, match_classes, read_lines, through
 
 log = logging.getLogger("fnrobust")
 
@@ -106,18 +106,6 @@ def open_test(
         data = data.select(_listed_rows(data, Path(files)))
     data = data.limit(limit)
     return data if classes is None else match_classes(data, classes)
-
-
-def read_lines(path: str | Path) -> list[str]:
-    """The lines of a list of classes or files, less blank ones, however an editor saved it."""
-    try:
-        data = Path(path).read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"Cannot read {path} as text: {error}") from error
-    if lines := [composed(line.strip()) for line in text.splitlines() if line.strip()]:
-        return lines
-    raise InputError(f"{path} is empty.")
 
 
 def _hold_out(source: Source, count: int | None) -> tuple[Source, Source]:

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,10 @@ class Source:
             return self
         by_class = self.take is None and np.count_nonzero(np.diff(self.labels)) < len(self.classes)
         return self.select(spread(len(self), count) if by_class else np.arange(count))
+
+
+Found = dict[str, Callable[[], Source]]
+"""A way to open each split of a data set, by its name."""
 
 
 def through(source: Source, row: Callable[[Any], Any], labels: np.ndarray) -> Source:
@@ -111,6 +116,17 @@ def labelled(name: str, labels: Any, classes: Sequence[str] | None, **reading: A
 def composed(text: object) -> str:
     """Text with its accents composed, since macOS stores file names with them apart."""
     return unicodedata.normalize("NFC", str(text))
+
+
+def read_lines(path: str | Path) -> list[str]:
+    """The lines of a list of classes or files, less blank ones."""
+    try:
+        text = Path(path).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from error
+    if lines := [composed(line.strip()) for line in text.splitlines() if line.strip()]:
+        return lines
+    raise InputError(f"{path} is empty.")
 
 
 def match_classes(source: Source, classes: Sequence[str] | int) -> Source:

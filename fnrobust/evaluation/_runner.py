@@ -195,5 +195,3 @@ def _overwrite(slot: Lanes, lanes: Lanes) -> None:
 def _any_size(rows: object) -> None:
     for leaf in tree.leaves(rows):
         torch._dynamo.maybe_mark_dynamic(leaf, 0)
-
-
