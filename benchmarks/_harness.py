@@ -1,12 +1,15 @@
 """What the benchmarks share: interleaved timing, and rows of ratios."""
 
 import argparse
+import itertools
 import json
+import multiprocessing
 import os
 import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +51,51 @@ def interleave(
         for name in names[first:] + names[:first]:
             seconds[name].append(timed(contenders[name], device))
     return seconds
+
+
+def peak_memory(work: Callable[[], object], device: torch.device, *, graphs: bool) -> int:
+    """The most bytes that `work` holds beyond what was there. `graphs` adds CUDA graphs' pools."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        pools = [s["total_size"] for s in torch.cuda.memory_snapshot() if any(s["segment_pool_id"])]
+        return torch.cuda.max_memory_allocated() - before + graphs * sum(pools)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+Job = Callable[[], Callable[[], list[Row]]]
+"""Prepares a workload, and returns the function that times it."""
+
+
+def side_by_side(jobs: Sequence[Job], device: torch.device) -> list[Row]:
+    """The rows of all jobs. For a GPU they compile at once, and are then timed one at a time."""
+    if device.type != "cuda":
+        rows = []
+        for job in jobs:
+            torch.compiler.reset()
+            rows += job()()
+        return rows
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Manager() as manager, ProcessPoolExecutor(len(jobs), spawn) as pool:
+        turns = manager.Barrier(len(jobs)), manager.Lock()
+        futures = [pool.submit(_in_turn, job, *turns) for job in jobs]
+        return [each for future in futures for each in future.result()]
+
+
+def _in_turn(job: Job, ready: Any, alone: Any) -> list[Row]:
+    try:
+        measure = job()
+    finally:
+        ready.wait()
+    with alone:
+        rows = measure()
+        print(json.dumps(rows), flush=True)  # So that a later failure loses nothing.
+    return rows
 
 
 def row(
