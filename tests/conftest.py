@@ -3,9 +3,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import hypothesis
+import numpy as np
 import pytest
+import toys
 import torch
+from fnrobust import config, data, runs
 from fnrobust.cli import main
+from fnrobust.parallel import World
 from safetensors.torch import load_file
 from torch import nn
 
@@ -57,3 +61,54 @@ def cli(capsys):
         return SimpleNamespace(status=stop.value.code or 0, out=out, err=err)
 
     return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Keep fnrobust's cache out of the home folder, and every tracker off the network."""
+    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+    scratch = tmp_path_factory.mktemp("cache")
+    os.environ.update(XDG_CACHE_HOME=str(scratch), HF_DATASETS_CACHE=str(scratch / "datasets"))
+    os.environ.update(WANDB_MODE="offline", WANDB_DIR=str(scratch), WANDB_ERROR_REPORTING="false")
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """A folder with train.npz and test.npz: three classes of 8×8 colour images."""
+    folder = tmp_path_factory.mktemp("toy")
+    for seed, (split, count) in enumerate([("train", 106), ("test", 24)]):
+        images, labels = toys.images(count, seed)
+        np.savez(folder / f"{split}.npz", images=images, labels=labels, classes=toys.CLASSES)
+    return folder
+
+
+@pytest.fixture
+def train(cli, toy, tmp_path):
+    """`fnrobust train` for 2 epochs of 6 steps on the toy data, into `tmp_path / out`."""
+
+    def run(*args, out="run", **settings):
+        result = cli("train", *toys.flags(toy, tmp_path / out, **settings), *args)
+        result.path = tmp_path / out
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, toy):
+    """A finished run on the toy data. Do not change it."""
+    out = tmp_path_factory.mktemp("trained") / "run"
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", *toys.flags(toy, out, train__epochs=4)])
+    return out
+
+
+@pytest.fixture(scope="session")
+def fashion(tmp_path_factory):
+    """A briefly trained robust model, with 100 test images."""
+    settings = {"train.epochs": 1, "validation.every": 0, "execution.device": "cpu"}
+    experiment, out = config.build(config.load(None, settings)), tmp_path_factory.mktemp("fashion")
+    runs.fit(experiment, out, world=World(), progress=False)
+    source = data.open_test("fashion-mnist-sample", limit=100)
+    (batch,) = data.eval_batches(source, experiment.loader.preprocess, 100)
+    return runs.load_checkpoint(out / "last.safetensors").module(), batch.x / 255, batch.y

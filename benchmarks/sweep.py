@@ -1,0 +1,54 @@
+"""Eight small models trained in one stack, beside the same eight trained in turn.
+
+Each side is a whole call of `runs.sweep` with the default configuration: the same epochs,
+validation and checkpoints. The rows named `steps` count only the time of the training steps.
+"""
+
+import itertools
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from _harness import arguments, interleave, report, row
+
+from fnrobust import config, runs
+from fnrobust.config._build import Shared, settle
+from fnrobust.parallel import World
+
+if __name__ == "__main__":
+    parser = arguments(__doc__)
+    parser.add_argument("--batch-size", type=int, default=64)
+    options = parser.parse_args()
+    world, shared, counter = World(device=options.device), Shared(), itertools.count()
+    on_gpu = options.device.type == "cuda"
+    settings = {
+        "train.epochs": 2 if on_gpu else 1,
+        "train.batch_size": options.batch_size,
+        "data.limit": 6000 if on_gpu else 1920,
+        "data.val_size": 128,
+    }
+    stepping: dict[int, list[float]] = {8: [], 1: []}
+    losses = {}
+
+    def make(point: dict) -> runs.Experiment:
+        return settle(config.load(None, {**settings, **point}), world, shared)[1]
+
+    def sweep(scratch: str, stack: int) -> None:
+        out = Path(scratch, str(next(counter)))
+        grid = {"train.seed": range(8)}
+        done = runs.sweep(make, grid, out, max_stack=stack, world=world, progress=False).values()
+        seconds = [sum(settings["data.limit"] / r["images_per_second"] for r in run.history) for run in done]
+        stepping[stack].append(sum(seconds) / stack)
+        losses[stack] = [run.history[-1]["train_loss"] for run in done]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        contenders = {"stacked": partial(sweep, scratch, 8), "in-turn": partial(sweep, scratch, 1)}
+        times = interleave(contenders, rounds=3 if options.quick else 4, device=options.device)
+    gap = max(abs(a / b - 1) for a, b in zip(losses[8], losses[1], strict=True))
+    if gap > 0.05:
+        raise SystemExit(f"The two ways of training disagree: {losses}")
+    rows = [  # The first round warms up.
+        row("8-small-cnn", "in-turn", ours=times["stacked"][1:], theirs=times["in-turn"][1:], loss_gap=gap),
+        row("8-small-cnn", "in-turn-steps", ours=stepping[8][1:], theirs=stepping[1][1:]),
+    ]
+    report(rows, options.json, options.device)
