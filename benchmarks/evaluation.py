@@ -19,7 +19,9 @@ WORKLOADS = {
 }
 
 
-def prepare(name: str, norm: str, count: int, options: argparse.Namespace) -> Callable[[], list[Row]]:
+def prepare(
+    name: str, norm: str, count: int, options: argparse.Namespace
+) -> Callable[[], list[Row]]:
     case = subject(name, options.limit or count, options.device)
     threat, count = attacks.threat_model(norm, RADII[norm]), len(case.x)
     correct: dict[str, int] = {}
@@ -40,7 +42,9 @@ def prepare(name: str, norm: str, count: int, options: argparse.Namespace) -> Ca
 
     def measure() -> list[Row]:
         contenders = {suite: partial(ours, suite) for suite in ("standard", "fast")}
-        seconds = interleave({**contenders, "autoattack": theirs}, rounds=options.rounds, device=options.device)
+        seconds = interleave(
+            {**contenders, "autoattack": theirs}, rounds=options.rounds, device=options.device
+        )
         return [
             row(
                 f"{name}-{norm}",

@@ -56,7 +56,9 @@ def image_folder(root: Path) -> torch.utils.data.DataLoader:
     crop = transforms.RandomResizedCrop(224, interpolation=transforms.InterpolationMode.BICUBIC)
     images = datasets.ImageFolder(root, transforms.Compose([crop, transforms.PILToTensor()]))
     workers = min(os.cpu_count() or 1, 16)
-    return torch.utils.data.DataLoader(images, BATCH, True, num_workers=workers, persistent_workers=True)
+    return torch.utils.data.DataLoader(
+        images, BATCH, True, num_workers=workers, persistent_workers=True
+    )
 
 
 def peak_bytes(folders: Path, copies: int) -> int:
@@ -94,7 +96,9 @@ if __name__ == "__main__":
         contenders["imagefolder"] = lambda: sum(len(x) for x, _ in baseline)
         seconds = {k: v[1:] for k, v in interleave(contenders, rounds=6, device=cpu).items()}
         rows = [
-            row(name, "imagefolder", ours=seconds[name], theirs=seconds["imagefolder"], images=count)
+            row(
+                name, "imagefolder", ours=seconds[name], theirs=seconds["imagefolder"], images=count
+            )
             for name in sources
         ]
         once, tenfold = (peak_bytes(root / "folders", copies) for copies in (1, 10))

@@ -18,7 +18,9 @@ MODELS = ["cnn-apgd", "cnn-trades", "cnn-rounded"]
 ATTACKS = ["apgd-ce", "apgd-t", "fab-t", "square"]
 
 
-def case(name: str, norm: str, only: str | None, seed: int, count: int, device: torch.device) -> Row:
+def case(
+    name: str, norm: str, only: str | None, seed: int, count: int, device: torch.device
+) -> Row:
     """The whole standard suite, or one of its attacks alone."""
     torch.set_num_threads(1)
     model, threat = subject(name, count, device), attacks.threat_model(norm, RADII[norm])

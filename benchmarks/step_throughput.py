@@ -155,7 +155,9 @@ def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Row]]:
             for ours, theirs, baseline in [*pairs, ("uncompiled", "eager", "eager-for-uncompiled")]
         ]
         if work.method == "fgsm" and not options.quick:
-            rows.append(whole_epochs(name, module, batch, partial(steps, contenders["compiled"]), device))
+            rows.append(
+                whole_epochs(name, module, batch, partial(steps, contenders["compiled"]), device)
+            )
         return rows
 
     return measure
@@ -180,7 +182,9 @@ def whole_epochs(
     with tempfile.TemporaryDirectory() as out:
         history = runs.fit(experiment, out, world=World(device=device), progress=False).history
     epochs = [len(images) / each["images_per_second"] for each in history]
-    return row(name, "bare-step-for-epoch", ours=epochs[1:], theirs=bare_seconds[1:], batch_size=batch)
+    return row(
+        name, "bare-step-for-epoch", ours=epochs[1:], theirs=bare_seconds[1:], batch_size=batch
+    )
 
 
 if __name__ == "__main__":

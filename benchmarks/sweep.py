@@ -37,7 +37,10 @@ if __name__ == "__main__":
         out = Path(scratch, str(next(counter)))
         grid = {"train.seed": range(8)}
         done = runs.sweep(make, grid, out, max_stack=stack, world=world, progress=False).values()
-        seconds = [sum(settings["data.limit"] / r["images_per_second"] for r in run.history) for run in done]
+        seconds = [
+            sum(settings["data.limit"] / r["images_per_second"] for r in run.history)
+            for run in done
+        ]
         stepping[stack].append(sum(seconds) / stack)
         losses[stack] = [run.history[-1]["train_loss"] for run in done]
 
@@ -48,7 +51,13 @@ if __name__ == "__main__":
     if gap > 0.05:
         raise SystemExit(f"The two ways of training disagree: {losses}")
     rows = [  # The first round warms up.
-        row("8-small-cnn", "in-turn", ours=times["stacked"][1:], theirs=times["in-turn"][1:], loss_gap=gap),
+        row(
+            "8-small-cnn",
+            "in-turn",
+            ours=times["stacked"][1:],
+            theirs=times["in-turn"][1:],
+            loss_gap=gap,
+        ),
         row("8-small-cnn", "in-turn-steps", ours=stepping[8][1:], theirs=stepping[1][1:]),
     ]
     report(rows, options.json, options.device)

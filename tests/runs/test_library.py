@@ -15,7 +15,9 @@ SOURCE = data.arrays(*toys.images(48), classes=list("abcde"))
 
 def method(lr, eps):
     objective = training.adversarial(attacks.pgd(attacks.l2(eps), steps=1))
-    return training.Method(objective, optim.sgd(lr, momentum=0.9), optim.arwp(0.01), ema=optim.ema(0.5))
+    return training.Method(
+        objective, optim.sgd(lr, momentum=0.9), optim.arwp(0.01), ema=optim.ema(0.5)
+    )
 
 
 def experiment(seed=0, lr=0.05, eps=0.2, **more):
@@ -36,7 +38,9 @@ def fit(out, resume=False, **settings):
 
 
 def sweep(grid, out, world=None, **options):
-    return runs.sweep(lambda point: experiment(**point), grid, out, world=world or World(), **options)
+    return runs.sweep(
+        lambda point: experiment(**point), grid, out, world=world or World(), **options
+    )
 
 
 def test_the_loop_leaves_the_module_alone_and_its_checkpoint_loads_into_one(tmp_path):
@@ -73,8 +77,12 @@ def test_a_metric_of_ones_own_can_choose_the_best(tmp_path):
     def doubt(model, batch):
         return {"doubt": -model(batch.x).softmax(1).amax(1)}
 
-    run = fit(tmp_path, validation=runs.Validation(SOURCE, metrics=doubt, select="doubt", batch_size=7))
-    assert run.best["score"] == max(r[k] for r in run.history for k in ("val_doubt", "ema_val_doubt"))
+    run = fit(
+        tmp_path, validation=runs.Validation(SOURCE, metrics=doubt, select="doubt", batch_size=7)
+    )
+    assert run.best["score"] == max(
+        r[k] for r in run.history for k in ("val_doubt", "ema_val_doubt")
+    )
     assert run.best["val_robust_accuracy"] is None
 
 
@@ -101,11 +109,15 @@ def test_each_member_of_a_stack_matches_the_run_made_alone(tmp_path, capsys):
     assert capsys.readouterr().out.count("Training together") == 1
     for eps, seed in [(0.1, 0), (0.4, 1)]:
         fit(tmp_path / f"{seed}", eps=eps, seed=seed)
-        assert_same_run(tmp_path / "sweep" / f"eps={eps},lr=0.05,seed={seed}", tmp_path / f"{seed}", 1e-4)
+        assert_same_run(
+            tmp_path / "sweep" / f"eps={eps},lr=0.05,seed={seed}", tmp_path / f"{seed}", 1e-4
+        )
     table = json.loads((tmp_path / "sweep" / "summary.json").read_text())["rows"]
     scores = [run.best["score"] for name, run in done.items() if "eps=0.4" in name]
     assert table[1]["robust_accuracy"]["mean"] == pytest.approx(sum(scores) / 2)
-    assert table[1]["robust_accuracy"]["half_width"] == pytest.approx(12.706 * abs(scores[0] - scores[1]) / 2, rel=1e-3)
+    assert table[1]["robust_accuracy"]["half_width"] == pytest.approx(
+        12.706 * abs(scores[0] - scores[1]) / 2, rel=1e-3
+    )
     assert (tmp_path / "sweep" / "summary.svg").read_text().startswith("<svg")
 
 
@@ -130,13 +142,24 @@ def test_a_sweep_resumes_and_is_never_overwritten(tmp_path, monkeypatch):
         assert_same_run(*(tmp_path / name / f"seed={seed}" for name in "ab"))
 
 
-def test_members_that_cannot_share_a_graph_or_memory_are_kept_apart(cli, toy, tmp_path, monkeypatch):
+def test_members_that_cannot_share_a_graph_or_memory_are_kept_apart(
+    cli, toy, tmp_path, monkeypatch
+):
     def stacks(out, *grid):
-        result = cli("sweep", *toys.flags(toy, tmp_path / out, train__epochs=1), *[f"--grid={g}" for g in grid])
+        result = cli(
+            "sweep",
+            *toys.flags(toy, tmp_path / out, train__epochs=1),
+            *[f"--grid={g}" for g in grid],
+        )
         assert result.status == 0, result.err
-        return [line.count(", ") + 1 for line in result.out.splitlines() if line.startswith("Training")]
+        return [
+            line.count(", ") + 1 for line in result.out.splitlines() if line.startswith("Training")
+        ]
 
-    assert stacks("a", "attack=fgsm,apgd", "eps=4/255,8/255", "optimizer.weight_decay=0.1,0.2") == [4, 4]
+    assert stacks("a", "attack=fgsm,apgd", "eps=4/255,8/255", "optimizer.weight_decay=0.1,0.2") == [
+        4,
+        4,
+    ]
     member = tmp_path / "a" / "attack=fgsm,eps=4_255,optimizer.weight_decay=0.2"
     assert (rows(member)[0]["eps"], rows(member)[0]["weight_decay"]) == (4 / 255, 0.2)
     assert cli("train", "--resume", "--out", member, "--epochs", 2).status == 0

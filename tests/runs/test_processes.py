@@ -18,7 +18,9 @@ SYNCED = {**SMOOTH, "execution__batch_norm": "sync", "validation__select": "loss
 
 
 def descendants(pid):
-    children = [int(c) for f in Path(f"/proc/{pid}/task").glob("*/children") for c in f.read_text().split()]
+    children = [
+        int(c) for f in Path(f"/proc/{pid}/task").glob("*/children") for c in f.read_text().split()
+    ]
     return [each for child in children for each in (child, *descendants(child))]
 
 
@@ -32,18 +34,27 @@ def is_running(pid):
 @pytest.mark.parametrize(
     "more",
     [
-        {"augment__pad": 1, "augment__mixup": 1, "model__options__drop_rate": 0.2, "perturbation__name": "arwp"},
+        {
+            "augment__pad": 1,
+            "augment__mixup": 1,
+            "model__options__drop_rate": 0.2,
+            "perturbation__name": "arwp",
+        },
         {"preconditioner__name": "kfac", "objective__name": "trades"},
         {"execution__compile": "true", "attack__name": "fgsm"},
     ],
     ids=["augmented", "kfac", "compiled"],
 )
 def test_two_processes_match_one(train, toy, tmp_path, more):
-    toys.run(*FNROBUST, "train", "--devices=2", *toys.flags(toy, tmp_path / "two", **SYNCED, **more))
+    toys.run(
+        *FNROBUST, "train", "--devices=2", *toys.flags(toy, tmp_path / "two", **SYNCED, **more)
+    )
     alone = train(**SYNCED | more | {"execution__compile": "false"}).path
     assert_same_run(tmp_path / "two", alone, 2e-3)
     for name in ("val_loss", "val_accuracy"):
-        assert toys.rows(tmp_path / "two")[-1][name] == pytest.approx(toys.rows(alone)[-1][name], abs=2e-3)
+        assert toys.rows(tmp_path / "two")[-1][name] == pytest.approx(
+            toys.rows(alone)[-1][name], abs=2e-3
+        )
 
 
 def test_float16_and_the_parallel_mixture_train_on_two_processes(toy, tmp_path):
@@ -84,9 +95,21 @@ def test_torchrun_restarts_a_killed_node_and_ends_on_the_same_bits(toy, tmp_path
 
     def node(host):
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3"]
-        launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
-        launcher += [f"--rdzv-conf=is_host={host}", "-m", "fnrobust.cli", "train", "--resume-if-exists"]
-        return toys.started(*launcher, *toys.flags(toy, tmp_path / "run", **settings), GLOO_SOCKET_IFNAME="lo")
+        launcher += [
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint=127.0.0.1:{port}",
+            "--local-addr=127.0.0.1",
+        ]
+        launcher += [
+            f"--rdzv-conf=is_host={host}",
+            "-m",
+            "fnrobust.cli",
+            "train",
+            "--resume-if-exists",
+        ]
+        return toys.started(
+            *launcher, *toys.flags(toy, tmp_path / "run", **settings), GLOO_SOCKET_IFNAME="lo"
+        )
 
     with node(1) as first, node(0) as second:
         toys.wait_for(lambda: toys.epochs_done(tmp_path / "run") >= 2)
@@ -104,9 +127,20 @@ def test_verdicts_do_not_depend_on_the_number_of_processes(trained, tmp_path, co
     reports = []
     for devices in (1, 2, 3):
         flags = [f"--data={tmp_path}/data.npz", "--eps=0.09", "--suite=fast", "--device=cpu"]
-        toys.run(*FNROBUST, "evaluate", trained, *flags, "--devices", devices, "--json", tmp_path / "r.json")
+        toys.run(
+            *FNROBUST,
+            "evaluate",
+            trained,
+            *flags,
+            "--devices",
+            devices,
+            "--json",
+            tmp_path / "r.json",
+        )
         reports.append(json.loads((tmp_path / "r.json").read_text("utf-8")))
-    assert reports[0]["n"] == count and 0 < reports[0]["robust_correct"] < reports[0]["clean_correct"]
+    assert (
+        reports[0]["n"] == count and 0 < reports[0]["robust_correct"] < reports[0]["clean_correct"]
+    )
     assert reports[0]["examples"] == reports[1]["examples"] == reports[2]["examples"]
 
 
@@ -114,4 +148,8 @@ def test_a_sweep_spreads_over_processes(train, toy, tmp_path):
     flags = toys.flags(toy, tmp_path / "sweep", **SMOOTH)
     toys.run(*FNROBUST, "sweep", "--devices=2", "--grid=seed=0,1,2", *flags)
     for seed in range(3):
-        assert_same_run(tmp_path / "sweep" / f"seed={seed}", train("--seed", seed, out=f"{seed}", **SMOOTH).path, 2e-3)
+        assert_same_run(
+            tmp_path / "sweep" / f"seed={seed}",
+            train("--seed", seed, out=f"{seed}", **SMOOTH).path,
+            2e-3,
+        )

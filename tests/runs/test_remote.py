@@ -22,9 +22,22 @@ class Server:
                 each.bind(("127.0.0.1", 0))
             ports = [each.getsockname()[1] for each in sockets]
         names = itertools.product(("s3", "master", "volume", "filer"), ("port", "port.grpc"))
-        self.command = ["weed", "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
-        self.command += [f"-{part}.{kind}={port}" for (part, kind), port in zip(names, ports, strict=True)]
-        self.command += ["-volume.max=50", "-master.volumeSizeLimitMB=16", "-master.telemetry=false"]
+        self.command = [
+            "weed",
+            "server",
+            "-s3",
+            f"-dir={folder}",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+        ]
+        self.command += [
+            f"-{part}.{kind}={port}" for (part, kind), port in zip(names, ports, strict=True)
+        ]
+        self.command += [
+            "-volume.max=50",
+            "-master.volumeSizeLimitMB=16",
+            "-master.telemetry=false",
+        ]
         self.command += ["-s3.port.iceberg=0"]
         self.url, self.folder = f"http://127.0.0.1:{ports[0]}", folder
 
@@ -105,7 +118,9 @@ def test_what_could_not_be_uploaded_stays_until_it_is(cli, train, toy, tmp_path,
 
 
 @pytest.mark.slow
-def test_training_outlasts_a_server_that_stops_and_comes_back(cli, train, toy, server, tmp_path, monkeypatch):
+def test_training_outlasts_a_server_that_stops_and_comes_back(
+    cli, train, toy, server, tmp_path, monkeypatch
+):
     url, begin = "s3://bucket/outage", _member.Member.begin_epoch
 
     def begin_epoch(self, stopping):
@@ -114,7 +129,9 @@ def test_training_outlasts_a_server_that_stops_and_comes_back(cli, train, toy, s
             toys.wait_for(lambda: _remote.read_file(f"{url}/best.safetensors"))
             server.stop()
         if epoch == 3:
-            toys.wait_for(lambda: "will be retried" in (self.folder.path / "log.txt").read_text("utf-8"))
+            toys.wait_for(
+                lambda: "will be retried" in (self.folder.path / "log.txt").read_text("utf-8")
+            )
             server.start()
         return begin(self, stopping)
 

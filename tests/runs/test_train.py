@@ -45,7 +45,9 @@ def test_the_saved_configuration_repeats_the_run(cli, trained, tmp_path):
     assert "auto" not in (trained / "config.toml").read_text()
 
 
-@pytest.mark.parametrize(("step", "number"), [(3, signal.SIGINT), (6, signal.SIGTERM), (9, signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("step", "number"), [(3, signal.SIGINT), (6, signal.SIGTERM), (9, signal.SIGINT)]
+)
 def test_a_signal_saves_and_resuming_is_exact(train, cli, monkeypatch, step, number):
     settings = {"augment__pad": 2, "augment__mixup": 0.5, "model__options__drop_rate": 0.2}
     with interrupted_at(monkeypatch, step, number):
@@ -67,10 +69,13 @@ _AXES = {
 
 def _covering():
     """Few combinations that hold every pair of choices, greedily chosen."""
+
     def pairs(case):
         return set(itertools.combinations(enumerate(case), 2))
 
-    cases = [c for c in itertools.product(*_AXES.values()) if c[0] != "none" or c[1] == "adversarial"]
+    cases = [
+        c for c in itertools.product(*_AXES.values()) if c[0] != "none" or c[1] == "adversarial"
+    ]
     missing = set().union(*map(pairs, cases))
     while missing:
         yield (best := max(cases, key=lambda case: len(pairs(case) & missing)))
@@ -96,7 +101,10 @@ def test_every_pair_of_methods_trains_and_resumes_exactly(train, monkeypatch, ca
     [
         ({"attack__name": "none", "objective__name": "trades"}, "acts only when attack.name"),
         ({"attack__name": "none", "objective__name": "mart"}, "acts only when attack.name"),
-        ({"objective__name": "trades", "attack__targeted": "true"}, "attack.targeted would have no"),
+        (
+            {"objective__name": "trades", "attack__targeted": "true"},
+            "attack.targeted would have no",
+        ),
         ({"objective__name": "trades", "attack__start": "none"}, "needs a random start"),
         ({"objective__name": "mart", "augment__mixup": 1}, "hard labels"),
         ({"objective__loss": "jsd"}, "augment.splits"),
@@ -123,7 +131,12 @@ def test_what_cannot_work_is_refused_before_anything_is_written(train, settings,
         {"threat__norm": "l1", "threat__eps": 3, "threat__schedule": "sine", "threat__ramp": 1},
         {"threat__norm": "l2", "attack__name": "pgd", "attack__targeted": "true"},
         {"objective__loss": "bce", "augment__cutmix": 1, "augment__mix_off_epoch": 1},
-        {"objective__loss": "jsd", "augment__splits": 2, "augment__policy": "augmix", "model__split_bn": "true"},
+        {
+            "objective__loss": "jsd",
+            "augment__splits": 2,
+            "augment__policy": "augmix",
+            "model__split_bn": "true",
+        },
         {"optimizer__name": "lion", "optimizer__clip": 0.1, "optimizer__clip_mode": "adaptive"},
         {"schedule__shape": "plateau", "validation__initial": "true", "validation__flip": "true"},
         {"augment__min_size": 4, "augment__ramp_epochs": "0,1", "data__label_noise": 0.3},
@@ -168,7 +181,11 @@ def test_generated_names_get_a_suffix(cli, toy, tmp_path, monkeypatch):
 def test_two_processes_cannot_write_one_run(train, toy, tmp_path):
     results = []
     experiment = config.build(config.load(None, {"data.source": str(toy), "train.epochs": 1}))
-    hook = {"after_epoch": lambda *_: results.append(train("--resume-if-exists", train__batch_size=64, execution__device="none"))}
+    hook = {
+        "after_epoch": lambda *_: results.append(
+            train("--resume-if-exists", train__batch_size=64, execution__device="none")
+        )
+    }
     runs.fit(runs.Experiment(**{**vars(experiment), **hook}), tmp_path / "run", progress=False)
     assert results[0].status == 2 and "Another process" in results[0].err
 
@@ -177,7 +194,9 @@ def test_a_non_finite_loss_fails_and_keeps_the_last_good_state(train):
     result = train(optimizer__name="sgd", optimizer__lr=1e30)
     assert result.status == 1 and "non-finite" in result.err
     for name in ("state", "last"):
-        assert all(t.isfinite().all() for t in load_file(result.path / f"{name}.safetensors").values())
+        assert all(
+            t.isfinite().all() for t in load_file(result.path / f"{name}.safetensors").values()
+        )
 
 
 @pytest.mark.parametrize("name", ["state", "last", "best"])
@@ -217,7 +236,9 @@ def test_running_out_of_memory_is_named(train, tmp_path):
 
 def test_the_best_few_snapshots_traces_and_csv_are_kept(train):
     output = {"output__keep_best": 2, "output__snapshot_every": 2, "output__trackers": "csv"}
-    run = train(out="é p", train__epochs=4, validation__select="loss", validation__trace="true", **output).path
+    run = train(
+        out="é p", train__epochs=4, validation__select="loss", validation__trace="true", **output
+    ).path
     history = rows(run)
     best = sorted(history, key=lambda row: min(row["val_loss"], row["ema_val_loss"]))[:2]
     expected = {f"best-{row['epoch']:04}" for row in best} | {"epoch-0002", "epoch-0004"}
@@ -225,7 +246,9 @@ def test_the_best_few_snapshots_traces_and_csv_are_kept(train):
     trace = history[-1]["val_trace"]
     assert len(trace) == 11 and trace[-1]["loss"] > trace[0]["loss"]
     with (run / "metrics.csv").open() as file:
-        assert [float(r["train_loss"]) for r in csv.DictReader(file)] == [r["train_loss"] for r in history]
+        assert [float(r["train_loss"]) for r in csv.DictReader(file)] == [
+            r["train_loss"] for r in history
+        ]
 
 
 def test_with_validation_off_the_last_weights_are_saved(train):
@@ -287,7 +310,12 @@ def test_a_collapsed_model_is_warned_of_once(train):
 @pytest.mark.slow
 def test_a_run_that_is_killed_resumes_to_the_same_bits(train, toy, tmp_path):
     settings = {"train__epochs": 12, "output__save_minutes": 0}
-    command = [*FNROBUST, "train", *toys.flags(toy, tmp_path / "run", **settings), "--resume-if-exists"]
+    command = [
+        *FNROBUST,
+        "train",
+        *toys.flags(toy, tmp_path / "run", **settings),
+        "--resume-if-exists",
+    ]
     for epochs in (2, 5):
         with toys.started(*command) as process:
             toys.wait_for(lambda epochs=epochs: toys.epochs_done(tmp_path / "run") >= epochs)

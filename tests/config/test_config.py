@@ -1,0 +1,175 @@
+import dataclasses
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import toys
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fnrobust import InputError, attacks, config, data
+from fnrobust.config._load import assignment
+from fnrobust.config._values import options
+
+
+@pytest.fixture
+def load(tmp_path):
+    def from_text(content, overrides=None):
+        (tmp_path / "c.toml").write_bytes(content.encode() if isinstance(content, str) else content)
+        return config.load(tmp_path / "c.toml", overrides)
+
+    return from_text
+
+
+def test_a_file_overrides_a_recipe_and_flags_override_both(load):
+    text = 'recipe = "cifar10-pgd"\n[train]\nepochs = 3\nseed = 4\n'
+    found = load(text, {"train.seed": 5})
+    assert dataclasses.astuple(found.train) == (3, 128, 5) and found.threat.eps == 8 / 255
+
+
+def test_files_as_editors_save_them_give_the_same(load):
+    text = '[threat]\nnorm = "l2"\neps = "1/2"\n[perturbation]\nname = "m-arwp"\n'
+    typed = '[Threat]\nNorm = "L2"\neps = 0.5\n[perturbation]\nname = "mARWP"'
+    assert load(text) == load(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()) == load(typed)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("[train]\nepoch = 3", "Did you mean 'train.epochs'"),
+        ("epochs = 3", "Did you mean 'train.epochs'"),
+        ('[attack]\nname = "pdg"', "Did you mean 'pgd'"),
+        ('[train]\nepochs = "many"', "a whole number"),
+        ("[train]\nepochs = 2.5", "a whole number"),
+        ("[train]\nepochs = true", "a whole number"),
+        ("[optimizer]\nlr = nan", "a number"),
+        ("[optimizer]\nbetas = [0.9]", "a list of 2"),
+        ("[optimizer]\nmomentum = 0.5", "acts only when optimizer.name is sgd or rmsprop"),
+        ('[attack]\nname = "pgd"\nstep_size = 0.1\nstep_ratio = 1', "not both"),
+        ("[threat]\neps = 8/255", "need quotes"),
+        ('recipe = "cifar10-pdg"', "Did you mean 'cifar10-pgd'"),
+        ("format_version = 2", "Upgrade"),
+        ("[train]".encode("utf-16"), "UTF-8"),
+        pytest.param("a = " + "[" * 10**5, "nested too deeply", id="arrays"),
+        pytest.param("a" + ".a" * 10**5 + " = 1", "nested too deeply", id="keys"),
+        pytest.param("#" * 2**21, "past the limit", id="huge"),
+    ],
+)
+def test_mistakes_are_named(load, content, message):
+    with pytest.raises(InputError, match=message):
+        load(content)
+
+
+def test_a_recipe_gives_up_what_an_override_makes_idle():
+    fgsm = config.load("cifar10-pgd", {"attack.name": "fgsm", "model.name": "small-cnn"})
+    assert fgsm.attack.step_ratio is None and fgsm.model.options == {}
+    assert (
+        config.load("cifar10-trades-awp", {"attack.name": "none"}).objective.name == "adversarial"
+    )
+    assert config.load("cifar10-pgd", {"threat.norm": "l2"}).threat.eps == "auto"
+    assert config.load("cifar10-pgd", {"attack.step_size": "1/255"}).attack.step_ratio is None
+
+
+def test_a_recipe_follows_other_data_models_and_epochs(toy):
+    changes = {
+        "data.source": str(toy),
+        "model.name": "small-cnn",
+        "train.epochs": 8,
+        "train.batch_size": 32,
+    }
+    built = config.build(config.load("cifar10-pgd", {**changes, "threat.eps": "4/255"}))
+    assert (built.spec.classes, built.spec.size, built.settings["step_size"]) == (
+        3,
+        (8, 8),
+        1 / 255,
+    )
+    assert [built.settings["lr"](3 * epoch) for epoch in (3, 4, 6)] == pytest.approx(
+        [0.1, 0.01, 0.001]
+    )
+
+
+@pytest.mark.parametrize("name", config.recipes())
+def test_a_recipe_survives_printing_and_names_its_paper(cli, load, name):
+    recipe, text = config.load(name), cli("recipes", name).out
+    assert load(text) == recipe == load(config.to_toml(recipe))
+    assert " et al. 20" in text.splitlines()[0] and "Not reproduced" in text
+
+
+_VALUES = st.recursive(
+    st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(list(options())), _VALUES)
+def test_any_value_is_either_refused_or_survives_a_file(key, value):
+    with suppress(InputError):
+        loaded = config.load(None, {key: value})
+        text = config.to_toml(loaded)
+        again = config._load.merge(config._load.read(text.encode(), "file"))
+        assert config.to_toml(again) == text
+
+
+@given(st.text(max_size=20))
+def test_text_given_to_set_stays_text(text):
+    if not set(text) & set("\"'"):
+        assert assignment(f"output.notes={text}") == ("output.notes", text.strip())
+
+
+@given(st.integers(0, 10**6), st.integers(1, 10**6))
+def test_fractions_parse_to_their_quotient(above, below):
+    assert attacks.parse_number(f" {above} / {below}") == above / below
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", config.recipes())
+def test_every_recipe_takes_real_steps_with_its_own_model(tmp_path, cli, name):
+    recipe = config.load(name)
+    images, labels = toys.images(10, side=32)
+    np.savez(tmp_path / "data.npz", images=images, labels=labels)
+    changes = {
+        "train__epochs": 1,
+        "train__batch_size": 4,
+        "data__val_size": 2,
+        "validation__every": 0,
+    }
+    changes.update(
+        {"data__second": tmp_path / "data.npz", "data__epoch_size": 8} if recipe.data.second else {}
+    )
+    changes.update({"model__weights": "none"} if recipe.model.weights else {})
+    changes.update({"attack__steps": 1} if recipe.attack.name == "pgd" else {})
+    flags = toys.flags(tmp_path / "data.npz", tmp_path / "run", **changes)
+    if recipe.perturbation.parallel:
+        toys.run(*toys.FNROBUST, "train", name, "--devices=2", *flags)
+    else:
+        result = cli("train", name, *flags)
+        assert result.status == 0, result.err
+    (row,) = toys.rows(tmp_path / "run")
+    assert row["step"] >= 2 and row["train_loss"] > 0
+    for path in tmp_path.glob("run/*.safetensors"):
+        path.unlink()  # Gigabytes, over all the recipes.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    ["cifar100-arwp", "cifar100-marwp", "cifar10-kfac", "cifar10-fast-fgsm", "cifar10-trades-awp"],
+)
+def test_recipes_learn_with_a_small_model(cli, tmp_path, name):
+    source = data.open_source("fashion-mnist-sample")
+    padded = np.pad(source.take(np.arange(6000)), [(0, 0), (2, 2), (2, 2), (0, 0)]).repeat(3, 3)
+    np.savez(tmp_path / "data.npz", images=padded, labels=source.labels)
+    given = [
+        "--data",
+        tmp_path / "data.npz",
+        "--model=small-cnn",
+        "--epochs=3",
+        "--out",
+        tmp_path / "run",
+    ]
+    assert cli("train", name, *given).status == 0
+    assert toys.rows(tmp_path / "run")[-1]["val_accuracy"] > 0.5

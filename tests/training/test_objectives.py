@@ -1,0 +1,82 @@
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+
+from fnrobust import attacks, random, training, tree
+from fnrobust.training import Batch
+
+KEYS = random.split(random.key(0), 8)
+PGD = attacks.pgd(attacks.linf(0.1), steps=3)
+
+
+def prepared(objective):
+    module = tiny.module().eval()
+
+    def forward(x, train=False):
+        return module(x)
+
+    batch = objective.prepare(forward, tiny.batch(), KEYS)
+    return module(batch.x), module(batch.x_adv), batch, objective.loss(forward, batch, KEYS)[0]
+
+
+def test_criteria_match_timm():
+    from timm import loss
+
+    logits, y = random.normal(random.key(0), (12, 5)), torch.arange(4).repeat(3)
+    soft = random.normal(random.key(1), (12, 5)).softmax(1)
+    cases = [
+        (training.cross_entropy(), 0.1, y, loss.LabelSmoothingCrossEntropy(0.1)),
+        (training.cross_entropy(), 0, soft, loss.SoftTargetCrossEntropy()),
+        (training.binary_cross_entropy(), 0.1, y, loss.BinaryCrossEntropy(0.1)),
+        (training.binary_cross_entropy(threshold=0.2), 0, soft, loss.BinaryCrossEntropy(0, 0.2)),
+        (training.jensen_shannon(splits=3), 0.1, y, loss.JsdCrossEntropy(3, 12, 0.1)),
+    ]
+    for criterion, smoothing, labels, theirs in cases:
+        ours = training.standard(criterion=criterion, smoothing=smoothing)
+        value = ours.loss(lambda x: x, Batch(logits, labels), KEYS)[0].mean()
+        torch.testing.assert_close(value, theirs(logits, labels))
+
+
+def test_trades_and_mart_follow_their_formulas():
+    clean, attacked, batch, loss = prepared(training.trades(PGD, beta=3))
+    divergence = F.kl_div(attacked.log_softmax(1), clean.softmax(1), reduction="none").sum(1)
+    assert divergence.min() > 1e-3
+    torch.testing.assert_close(
+        loss, F.cross_entropy(clean, batch.y, reduction="none") + 3 * divergence
+    )
+
+    clean, attacked, batch, loss = prepared(training.mart(PGD, beta=3))
+    p, q, y = clean.softmax(1)[0], attacked.softmax(1)[0], batch.y[0]
+    rival = max(q[k] for k in range(5) if k != y)
+    expected = -q[y].log() - (1.0001 - rival).log() + 3 * (1 - p[y]) * (p * (p / q).log()).sum()
+    torch.testing.assert_close(loss[0], expected)
+
+
+def test_trades_is_finite_on_huge_logits():
+    def loss(logits):
+        batch = Batch(logits, torch.tensor([1]), x_adv=logits.flip(1))
+        return training.trades(PGD).loss(lambda x: x, batch, KEYS)[0], None
+
+    value, _, grad = tree.value_and_grad(loss, torch.tensor([[200.0, 0, 0]]))
+    assert value.item() == pytest.approx(200 + 6 * 200) and grad.isfinite().all()
+
+
+def test_random_targets_are_uniform_over_the_other_classes():
+    targets = attacks.random_targets(random.key(0), torch.full((4000,), 2), 5)
+    assert (targets.bincount() / 4000).tolist() == pytest.approx(
+        [0.25, 0.25, 0, 0.25, 0.25], abs=0.03
+    )
+
+
+def test_tied_parameters_appear_once_and_get_both_gradients():
+    from fnrobust.models import functional, to_module
+
+    module = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    module[1].weight = module[0].weight
+    (params, buffers, apply), x = functional(module), torch.ones(2, 3)
+    grads = tree.value_and_grad(lambda p: (apply(p, buffers, x)[0], None), params)[2]
+    module(x).sum().backward()
+    torch.testing.assert_close(grads, {name: p.grad for name, p in module.named_parameters()})
+    back = to_module(module, grads, buffers)
+    assert back[1].weight is back[0].weight and torch.equal(back[0].weight, grads["0.weight"])
