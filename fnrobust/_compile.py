@@ -28,13 +28,17 @@ def compiled(function: F, backend: str = "inductor", *, dynamic: bool | None = F
     return torch.compile(fresh, dynamic=dynamic, backend=backend, options=options)  # type: ignore[return-value]
 
 
-def _options() -> dict[str, Any]:
-    return {}
-
-
 def has_compiler() -> bool:
     """Whether the C++ compiler that inductor would call is there."""
-    return (
-        shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
-        is not None
-    )
+    usual = "clang++" if sys.platform == "darwin" else "g++"
+    return shutil.which(os.environ.get("CXX", usual)) is not None
+
+
+def _options() -> dict[str, Any]:
+    from ._rewrite import Rewrite
+
+    return {
+        # Every leaf's update reads the rate, and trying to fuse all such pairs takes minutes.
+        "max_fusion_buffer_group_pairwise_attempts": 16,
+        "post_grad_custom_post_pass": Rewrite(),
+    }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
@@ -24,6 +25,9 @@ from ._state import Method, State
 Step = Callable[[State, Batches], tuple[State, Metrics]]
 Precision = Literal["float32", "bfloat16", "float16"]
 BatchNorm = Literal["average", "broadcast", "sync"]
+
+_MANY_LEAVES = 32
+"""Past this, compiling a CPU's update doubles the time to compile, and saves 2% of a step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +159,7 @@ def _for_each_shape(stages: Stages, execution: Execution, donate: bool, stacked:
             device = state.key.device
             if execution.cuda_graph and device.type != "cuda":
                 raise InputError(f"cuda_graph needs a CUDA device, but the state is on {device}.")
-            build = _vmapped if stacked else _by_stage
+            build = _vmapped if stacked else partial(_by_stage, on_gpu=device.type == "cuda")
             steps[shapes] = build(stages, execution, donate)
             if execution.cuda_graph:
                 pools.append(torch.cuda.graph_pool_handle())
@@ -165,10 +169,12 @@ def _for_each_shape(stages: Stages, execution: Execution, donate: bool, stacked:
     return step
 
 
-def _by_stage(stages: Stages, execution: Execution, donate: bool) -> Step:
-    stages = replace(stages, in_place=donate)
+def _by_stage(stages: Stages, execution: Execution, donate: bool, *, on_gpu: bool) -> Step:
     # Compiled whole, accumulation would be unrolled, and the parts might be alive at once.
     descent = ["descend"] if stages.accumulate == 1 else ["gradient", "update"]
+    if not on_gpu and len(stages.model.params) > _MANY_LEAVES:
+        descent, donate = ["gradient"], False
+    stages = replace(stages, in_place=donate)
     for name in ["load", "logits", *descent] if execution.compile else []:
         setattr(stages, name, compiled(getattr(stages, name), execution.backend))
     return stages.step

@@ -133,7 +133,7 @@ def test_truncated_foreign_and_later_checkpoints_are_named(cli, trained, tmp_pat
 
 
 def test_compare_tests_on_the_shared_examples(cli, report, train, trained, tmp_path):
-    poor = train(optimizer__lr=0).path
+    poor = train(optimizer__lr=0, validation__every=0, train__seed=1).path
     first, second = report(trained, name="a.json"), report(poor, "--limit=20", name="b.json")
     assert (
         cli(

@@ -44,8 +44,9 @@ def truly_robust(model, x, y, eps):
 @pytest.mark.parametrize("classes", [2, 3, 10])
 def test_a_linear_model_gets_exactly_its_true_count(suite, classes):
     model, x, y = linear(classes)
-    result = evaluate(model, x, y, attacks.linf(0.03), suite)
-    assert torch.equal(result.robust, truly_robust(model, x, y, 0.03))
+    eps = 0.1 if classes == 2 else 0.03
+    result = evaluate(model, x, y, attacks.linf(eps), suite)
+    assert torch.equal(result.robust, truly_robust(model, x, y, eps))
     assert 0 < result.robust_correct < result.clean_correct == 36
     assert ("non-standard" in result.title) == (classes < 4) and "AutoAttack" not in result.title
 
