@@ -99,7 +99,7 @@ def trained(tmp_path_factory, toy):
     """A finished run on the toy data. Do not change it."""
     out = tmp_path_factory.mktemp("trained") / "run"
     with pytest.raises(SystemExit, match="0"):
-        main(["train", *toys.flags(toy, out, train__epochs=4)])
+        main(["train", *toys.flags(toy, out, train__epochs=4, optimizer__lr=0.01)])
     return out
 
 
