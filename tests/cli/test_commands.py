@@ -221,3 +221,12 @@ def test_pretrained_weights_fine_tune_on_class_folders_with_one_command(cli, tmp
     history = toys.rows(tmp_path / "run")
     assert history[-1]["train_loss"] < history[0]["train_loss"]
     assert checkpoint.preprocess == data.Preprocess(size=(32, 32))
+
+
+def test_a_vit_is_evaluated_at_another_size_and_blurpool_is_rebuilt(report, tmp_path):
+    folder = toys.write_folders(tmp_path / "images", 3, side=32)
+    for name, blurpool, more in (("test_vit", False, ["--size=64"]), ("test_resnet", True, [])):
+        module = models.create_model(models.ModelSpec(name, 3, size=(160, 160), blurpool=blurpool))
+        torch.save(module.state_dict(), tmp_path / "w.pt")
+        found = report(name, "--weights", tmp_path / "w.pt", "--data", folder, "--suite=clean", *more)
+        assert found["preprocessing"]["size"] == [160 if blurpool else 64] * 2
