@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -37,6 +38,7 @@ class Runner:
 
     Args:
         context: Holds while the model runs, or while its kernels are recorded.
+        kind: Describes the model's structure. Runners of one kind share compiled code.
         capture: Replay hot iterations as CUDA graphs. Batches should then come in few sizes.
     """
 
@@ -45,12 +47,12 @@ class Runner:
         model: Logits,
         *,
         compile: bool = False,
+        kind: str = "",
         capture: bool = False,
         context: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self.model, self.compile, self.capture, self.context = model, compile, capture, context
-        self.compiled = compiled(model, dynamic=None) if compile else model
-        self.updates: dict[object, Callable[..., State]] = {}
+        self.kind = kind
         self.slots: dict[int, Lanes] = {}
         self.graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
         self.stream: torch.cuda.Stream | None = None
@@ -82,16 +84,10 @@ class Runner:
             reading = self._look(state.point, lanes.y, lanes.target, move.gradient)
             if self.compile and id(moves) in self.hot and len(lanes.y) > 1:
                 _any_size((state, reading))
-                state = self._compiled(move)(*move.update.args, state, reading)
+                state = _compiled(move.update.func, self.threat.norm)(*move.update.args, state, reading)
             else:
                 state = move.update(state, reading)
         return Lanes(lanes.y, lanes.target, state)
-
-    def _compiled(self, move: Move) -> Callable[..., State]:
-        kind = move.update.func, self.threat.norm
-        if kind not in self.updates:
-            self.updates[kind] = compiled(move.update.func, dynamic=None)
-        return self.updates[kind]
 
     def _look(self, z: Tensor, y: Tensor, target: Tensor | None, gradient: bool) -> Reading:
         readings = [self._look_once(z, y, target, gradient) for _ in range(self.plan.eot)]
@@ -121,7 +117,7 @@ class Runner:
         if not self.compile or len(z) == 1:  # The compiler would take a batch of one apart.
             return self.model(z)
         _any_size(z)
-        return self.compiled(z)
+        return _compiled(_call, self.kind)(self.model, z)
 
     def _load(self, lanes: Lanes) -> Lanes:
         """Copy lanes to the memory that the graphs of this batch size read and write."""
@@ -195,3 +191,12 @@ def _overwrite(slot: Lanes, lanes: Lanes) -> None:
 def _any_size(rows: object) -> None:
     for leaf in tree.leaves(rows):
         torch._dynamo.maybe_mark_dynamic(leaf, 0)
+
+
+def _call(model: Logits, z: Tensor) -> Tensor:
+    return model(z)
+
+
+@lru_cache(64)
+def _compiled(function: Callable[..., State], kind: str) -> Callable[..., State]:
+    return compiled(function, dynamic=None)

@@ -68,8 +68,9 @@ def runners(
             return form(z).float()
 
     searched = wrap(lowered if dtype else form)
+    kind = f"{form} {flip} {precision} {x.shape[1:]} {device}"
     capture = device.type == "cuda" and plain and can_capture(searched, x)
-    return exact, Runner(searched, compile=compile, capture=capture, context=_tuned)
+    return exact, Runner(searched, compile=compile, kind=kind, capture=capture, context=_tuned)
 
 
 def _seconds(model: Logits, x: Tensor) -> float:
