@@ -7,7 +7,6 @@ crop of 224 pixels as uint8. The images are synthetic, with a photograph's spect
 import importlib.util
 import io
 import os
-import resource
 import subprocess
 import sys
 import tarfile

@@ -28,7 +28,11 @@ def case(
     suite = "standard" if only is None else [s for s in stages if s.attack == only]
     result = evaluation.evaluate(*model, threat, suite, seed=seed, compile=False)
     found = {
-        **{"model": name, "norm": norm, "attack": only or "standard", "seed": seed, "n": count},
+        "model": name,
+        "norm": norm,
+        "attack": only or "standard",
+        "seed": seed,
+        "n": count,
         "clean": result.clean_correct,
         "ours": result.robust_correct,
         "pyautoattack": reference(model, threat, only, seed),

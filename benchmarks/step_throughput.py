@@ -115,7 +115,7 @@ def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Row]]:
     for kind, update in updates.items():
         cosine = torch.cosine_similarity(update.double(), updates["eager"].double(), 0)
         facts[kind]["update_cosine"] = float(cosine)
-        # Signs of tiny gradients differ with rounding. Weight noise and the peer's start are drawn apart.
+        # Rounding flips tiny gradients' signs. Weight noise and the peer's start are drawn apart.
         if abs(facts[kind]["loss"] / facts["eager"]["loss"] - 1) > 0.1 or cosine < 0.5:
             raise SystemExit(f"{name}: {kind} does not compute what eager does: {facts}")
     del updates

@@ -116,7 +116,7 @@ def suite_of(text: str) -> str | list[str]:
 
 
 def automatic_state(case: Case, settings: dict[str, Any]) -> Path:
-    """A file that only this very evaluation would choose, so that repeating a command resumes it."""
+    """A file that only this very evaluation would choose, so repeating a command resumes it."""
     facts = [
         case.subject.name,
         weights_hash(case.subject.module),

@@ -170,7 +170,8 @@ def _print(report: dict[str, Any]) -> None:
     if attacked:
         threat = report["threat"]
         out.print(
-            f"Robust accuracy: {with_interval(report, 'robust')}, {report['robust_correct']} of {n}; "
+            f"Robust accuracy: {with_interval(report, 'robust')}, "
+            f"{report['robust_correct']} of {n}; "
             f"{report['title']}, {threat['norm']} {threat['eps_as_given']}",
             style="bold",
         )

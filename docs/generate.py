@@ -54,9 +54,15 @@ def docstrings(kind: type) -> dict[str, str]:
 
 
 def page() -> str:
-    lines = [INTRODUCTION, "## Recipes\n", "`fnrobust recipes NAME` prints one, with its published figure.\n"]
+    lines = [
+        INTRODUCTION,
+        "## Recipes\n",
+        "`fnrobust recipes NAME` prints one, with its published figure.\n",
+    ]
     lines += ["| Name | What it is |", "|---|---|"]
-    lines += [f"| `{name}` | {text.splitlines()[0][2:]} |" for name, text in config.recipes().items()]
+    lines += [
+        f"| `{name}` | {text.splitlines()[0][2:]} |" for name, text in config.recipes().items()
+    ]
     for section in fields(config.Config):
         kind = type(section.default)
         lines += [f"\n## `[{section.name}]`\n", inspect.getdoc(kind).partition("\n")[0] + "\n"]

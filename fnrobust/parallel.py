@@ -134,6 +134,7 @@ def pick_device(name: str | None, local_rank: int = 0) -> torch.device:
 
 
 def _all_reduce(flat: Tensor) -> Tensor:
+    assert dist.group.WORLD is not None
     return collectives.all_reduce(flat, "sum", dist.group.WORLD)
 
 

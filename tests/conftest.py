@@ -5,13 +5,14 @@ from types import SimpleNamespace
 import hypothesis
 import numpy as np
 import pytest
-import toys
 import torch
+import toys
+from safetensors.torch import load_file
+from torch import nn
+
 from fnrobust import config, data, runs
 from fnrobust.cli import main
 from fnrobust.parallel import World
-from safetensors.torch import load_file
-from torch import nn
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None

@@ -21,7 +21,9 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs_its_commands_parse_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+def test_a_pages_code_runs_its_commands_parse_and_its_links_lead_somewhere(
+    page, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks(page, "python")), page, "exec"), {})
     for text in blocks(page, "toml"):
@@ -55,10 +57,25 @@ def test_an_attack_and_an_optimiser_from_outside_train_compiled():
 @pytest.mark.slow
 def test_a_wheel_holds_only_fnrobust_and_trains_outside_the_checkout(tmp_path, monkeypatch):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "*.safetensors", "build"))
-    toys.run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", site, source)
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "*.safetensors", "build")
+    )
+    toys.run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        site,
+        source,
+    )
     assert {p.name for p in site.iterdir() if p.suffix != ".dist-info"} == {"bin", "fnrobust"}
-    for folder, installed in ((ROOT / "fnrobust", site / "fnrobust"), (ROOT / "cli", site / "fnrobust/cli")):
+    for folder, installed in (
+        (ROOT / "fnrobust", site / "fnrobust"),
+        (ROOT / "cli", site / "fnrobust/cli"),
+    ):
         files = [p for p in folder.rglob("*") if p.is_file() and "__pycache__" not in p.parts]
         assert not [p for p in files if not (installed / p.relative_to(folder)).exists()]
     monkeypatch.chdir(tmp_path)

@@ -26,14 +26,20 @@ def described(name, thing):
     yield name
     if inspect.isclass(thing):
         for member, value in vars(thing).items():
-            if not member.startswith("_") and (inspect.isfunction(value) or isinstance(value, property)):
+            if not member.startswith("_") and (
+                inspect.isfunction(value) or isinstance(value, property)
+            ):
                 yield from described(f"{name}.{member}", value)
-    built = inspect.isclass(thing) and (dataclasses.is_dataclass(thing) or hasattr(thing, "_fields") or thing is data.Loader)
+    built = inspect.isclass(thing) and (
+        dataclasses.is_dataclass(thing) or hasattr(thing, "_fields") or thing is data.Loader
+    )
     if inspect.isfunction(thing) or built:
         for i, each in enumerate(inspect.signature(thing).parameters.values()):
             place = "keyword" if each.kind == each.KEYWORD_ONLY else i
             plain = isinstance(each.default, (int, float, str, tuple, type(None)))
-            default = "" if each.default is each.empty else f" = {each.default!r}" if plain else " = …"
+            default = (
+                "" if each.default is each.empty else f" = {each.default!r}" if plain else " = …"
+            )
             yield f"{name}({place}: {each.name}{default})"
 
 
@@ -43,7 +49,9 @@ def surface():
         for name in module.__all__:
             yield from described(f"{package}.{name}", getattr(module, name))
     for name, command in typer.main.get_command(app).commands.items():
-        yield from (f"fnrobust {name} {flag}" for p in command.params for flag in p.opts + p.secondary_opts)
+        yield from (
+            f"fnrobust {name} {flag}" for p in command.params for flag in p.opts + p.secondary_opts
+        )
     yield from (f"option {key} = {option.default!r}" for key, option in options().items())
     yield from (f"recipe {name}" for name in config.recipes())
 
@@ -61,7 +69,10 @@ def test_what_was_stored_still_opens_and_resumes(cli, stored, tmp_path):
     source = data.open_test("fashion-mnist-sample", limit=report["n"])
     (batch,) = data.eval_batches(source, checkpoint.preprocess, report["n"])
     with torch.no_grad():
-        assert checkpoint.module()(batch.x / 255).argmax(1).tolist() == report["examples"]["clean_predictions"]
+        assert (
+            checkpoint.module()(batch.x / 255).argmax(1).tolist()
+            == report["examples"]["clean_predictions"]
+        )
     compared = cli("compare", stored / "report.json", stored / "run", "--limit", report["n"])
     assert re.search(r"robust \+0.00 points", compared.out)
 
@@ -71,7 +82,9 @@ def test_what_was_stored_still_opens_and_resumes(cli, stored, tmp_path):
     expected = (stored / "finished.jsonl").read_text().splitlines()[-1]
     for folder in (run, tmp_path / "again"):
         last = (folder / "metrics.jsonl").read_text().splitlines()[-1]
-        assert json.loads(last)["train_loss"] == pytest.approx(json.loads(expected)["train_loss"], rel=5e-3)
+        assert json.loads(last)["train_loss"] == pytest.approx(
+            json.loads(expected)["train_loss"], rel=5e-3
+        )
 
 
 if __name__ == "__main__":

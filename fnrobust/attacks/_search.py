@@ -7,7 +7,7 @@ engine takes the same search and drops, repacks, compiles and captures between i
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -55,7 +55,7 @@ class Search(NamedTuple):
     """`start(x, key) -> state`, and the iterations that follow, each of one or more moves."""
 
     start: Callable[[Tensor, Key], State]
-    iterations: list[tuple[Move, ...]]
+    iterations: Sequence[tuple[Move, ...]]
 
 
 def run(search: Search, look: Look, x: Tensor, key: Key) -> State:

@@ -62,7 +62,11 @@ def settle(
     check_range("train.epochs", config.train.epochs, at_least=1, at_most=10**6)
     check_range("train.seed", config.train.seed, at_least=0, below=2**63)
     own = models.model_defaults(config.model.name)
-    opening = {"val": section.val, "val_size": section.val_size, "limit": section.limit}
+    opening: dict[str, Any] = {
+        "val": section.val,
+        "val_size": section.val_size,
+        "limit": section.limit,
+    }
     splits = shared.get(
         [section.source, opening], lambda: data.open_data(section.source, **opening)
     )
@@ -115,8 +119,8 @@ def settle(
             f"Model: {config.model.name}, {counts.parameters:,} parameters, "
             f"{counts.macs:,} multiply-accumulates an image.",
             *notes,
-            f"Data: {config.data.source}, {len(train):,} training and {len(splits.val):,} validation "
-            f"images ({splits.val.split} split), {spec.classes} classes; {preprocess}.",
+            f"Data: {config.data.source}, {len(train):,} training and {len(splits.val):,} "
+            f"validation images ({splits.val.split} split), {spec.classes} classes; {preprocess}.",
             f"Attack: {config.attack.name}, {config.threat.norm} {radius}. "
             f"Device: {world.device}{f' × {world.size}' * (world.size > 1)}, {run.precision}, "
             f"{'compiled' if run.compile else 'not compiled'}.",

@@ -169,8 +169,8 @@ def from_values(values: Values) -> Config:
     for section in fields(Config):
         prefix = f"{section.name}."
         own = {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
-        sections[section.name] = type(section.default)(**own)
-    return Config(**sections)  # type: ignore[arg-type]
+        sections[section.name] = type(getattr(Config, section.name))(**own)
+    return Config(**sections)
 
 
 def to_values(config: Config) -> Values:

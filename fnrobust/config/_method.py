@@ -9,6 +9,7 @@ from torch import nn
 
 from .. import attacks, optim, training
 from .._errors import InputError, check_range
+from .._types import Weights
 from ..parallel import World
 from ._schema import Config
 
@@ -89,7 +90,7 @@ def method_of(config: Config, module: nn.Module, world: World) -> Callable[..., 
     """The function from settings to a method, which the step calls as it runs."""
     _check_combination(config)
     section = config.optimizer
-    params = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    params: Weights = {name: p for name, p in module.named_parameters() if p.requires_grad}
     mask = optim.decay_mask(params, section.decay_mask, names=section.no_decay, module=module)
     preconditioner = _preconditioner(config, module, world)
     optimizer, constants = getattr(optim, section.name), _optimizer_constants(config)
@@ -152,7 +153,7 @@ def _objective(config: Config, settings: Settings) -> training.Objective:
         search,
         criterion=criterion,
         smoothing=section.smoothing,
-        attack_loss=_LOSSES[attack.loss],  # type: ignore[arg-type]
+        attack_loss=_LOSSES[attack.loss],
         soft_labels=attack.soft_labels,
         targeted=attack.targeted,
         attack_in_training_mode=mode,

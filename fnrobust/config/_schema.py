@@ -81,7 +81,7 @@ class Model:
     """auto (that of `weights`, or the model's own), data (measured), none, half, imagenet, cifar10,
     cifar100, cifar-li, cifar10-trojanzoo, or MEAN/STD."""
     freeze: tuple[str, ...] = ()
-    """Parts not to train: stem, features, classifier, or names with `*`. `!` in front spares one."""
+    """Parts not to train: stem, features, classifier, or names with `*`. `!name` spares one."""
     options: dict[str, Any] = field(default_factory=dict)
     """Arguments of the constructor, such as `drop_path_rate`, `act_layer` or `patch_size`."""
     blurpool: bool = False

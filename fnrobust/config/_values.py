@@ -27,7 +27,7 @@ def options() -> dict[str, Option]:
     for section, kind in get_type_hints(Config).items():
         hints = get_type_hints(kind)
         for each in fields(kind):
-            default = each.default_factory() if each.default is MISSING else each.default  # type: ignore[misc]
+            default = each.default_factory() if each.default is MISSING else each.default  # type: ignore[operator]
             table[f"{section}.{each.name}"] = Option(hints[each.name], default)
     return table
 

@@ -31,8 +31,10 @@ _FASHION = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
-_INSIDE = ("", "raw", "MNIST/raw", "FashionMNIST/raw")
-_INSIDE += ("cifar-10-batches-py", "cifar-10-batches-bin", "cifar-100-python", "cifar-100-binary")
+_INSIDE = (
+    *("", "raw", "MNIST/raw", "FashionMNIST/raw"),
+    *("cifar-10-batches-py", "cifar-10-batches-bin", "cifar-100-python", "cifar-100-binary"),
+)
 
 
 def known_name(text: str) -> str | None:

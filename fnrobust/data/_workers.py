@@ -35,7 +35,7 @@ class Job(NamedTuple):
     """
 
     shape: tuple[int, int, int, int, int]
-    index: Tensor
+    index: Tensor  # type: ignore[assignment]
     fill: Callable[[np.ndarray, np.ndarray, np.ndarray], None]
     whole: bool
 
@@ -61,7 +61,7 @@ def prefetched(
         batch, tasks = pending.popleft()
         for task in tasks:
             task.result()
-        x, y, index = (upload(t, device) for t in (batch.x, batch.y, batch.index))
+        x, y, index = (upload(t, device) for t in batch if t is not None)
         return Batch(channels_first(x.flatten(0, 1)), y.flatten(), index)
 
     try:

@@ -94,8 +94,8 @@ def of_gradients(flat: int, saturated: int, correct: int) -> list[str]:
     if saturated:
         return [
             f"Gradient masking is likely: the logits are so large that {saturated} of the first "
-            f"{correct} correct examples have a zero gradient of the cross-entropy. PGD and APGD-CE "
-            "overrate such a model."
+            f"{correct} correct examples have a zero gradient of the cross-entropy. PGD and "
+            "APGD-CE overrate such a model."
         ]
     return []
 

@@ -66,7 +66,8 @@ def _curve(report: Report) -> str | None:
     figures.update(
         {eps: (p["robust_accuracy"], *p["robust_interval"]) for eps, p in points.items()}
     )
-    series = Series(report["title"], list(figures), *zip(*figures.values(), strict=True), colour=1)  # type: ignore[misc]
+    accuracy, low, high = zip(*figures.values(), strict=True)
+    series = Series(report["title"], list(figures), accuracy, low, high, colour=1)
     radius = f"Radius ({report['threat']['norm']})"
     return line_chart([series], x_label=radius, y_label="Accuracy", percent=True)
 

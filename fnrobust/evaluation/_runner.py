@@ -84,7 +84,9 @@ class Runner:
             reading = self._look(state.point, lanes.y, lanes.target, move.gradient)
             if self.compile and id(moves) in self.hot and len(lanes.y) > 1:
                 _any_size((state, reading))
-                state = _compiled(move.update.func, self.threat.norm)(*move.update.args, state, reading)
+                state = _compiled(move.update.func, self.threat.norm)(
+                    *move.update.args, state, reading
+                )
             else:
                 state = move.update(state, reading)
         return Lanes(lanes.y, lanes.target, state)

@@ -157,7 +157,7 @@ def _tapped(call: Call, name: str, layer: nn.Module, forward: Any, x: Tensor) ->
 
 
 def _copies(tensors: Weights) -> Weights:
-    copies = {}
+    copies: Weights = {}
     for floating in (True, False):  # A foreach kernel wants one type.
         names = [name for name, t in tensors.items() if t.is_floating_point() == floating]
         originals = Leaves([tensors[name] for name in names])

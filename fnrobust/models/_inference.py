@@ -41,7 +41,7 @@ def _response(module: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _channels_last(module: nn.Module, x: Tensor) -> nn.Module:
-    return module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return module.to(memory_format=torch.channels_last)
 
 
 class _Uses(TorchFunctionMode):

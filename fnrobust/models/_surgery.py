@@ -129,7 +129,8 @@ def classifier_names(network: nn.Module) -> set[str]:
 
 def _stem_names(network: nn.Module) -> set[str]:
     names = [name for name, _ in network.named_parameters()]
-    pattern = getattr(network, "group_matcher", dict)().get("stem")  # timm's models know theirs.
+    groups: dict[str, object] = getattr(network, "group_matcher", dict)()
+    pattern = groups.get("stem")  # timm's models know theirs.
     if isinstance(pattern, str):
         return {name for name in names if re.match(pattern, name) or name in _TOKENS}
     leaves = [

@@ -75,7 +75,7 @@ class _Mean(torch.autograd.Function):
         ctx.size = inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _Mean.apply(grad, ctx.size), None
 
 

@@ -25,7 +25,7 @@ def _xcit(*, patch_size: int = 16, **options: Any) -> nn.Module:
 
 def _resnet_for_32(**options: Any) -> nn.Module:
     network = ResNet(**options)
-    network.conv1 = nn.Conv2d(options["in_chans"], 64, 3, 1, 1, bias=False)
+    network.conv1 = nn.Conv2d(options["in_chans"], 64, 3, 1, 1, bias=False)  # type: ignore[assignment]
     network.maxpool = nn.Identity()  # type: ignore[assignment]
     return network
 

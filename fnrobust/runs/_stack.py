@@ -1,7 +1,7 @@
 """Taking steps, for one run or for several that share a graph."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 
 import torch
@@ -123,7 +123,7 @@ class Stack:
                         member.save()
                     saved_at = time.monotonic()
 
-    def _batches(self, start: int, stop: int, tally: "_Tally") -> Iterator[Batches]:
+    def _batches(self, start: int, stop: int, tally: "_Tally") -> Generator[Batches, None, None]:
         with ExitStack() as stack:
             streams = [stack.enter_context(closing(m.batches(start, stop))) for m in self.members]  # type: ignore[type-var]
             for _ in range(start, stop):

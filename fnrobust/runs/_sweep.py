@@ -85,7 +85,7 @@ def _points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
     count = torch.Size(map(len, grid.values())).numel()
     if not grid or not 1 <= count <= MAX_MEMBERS:
         raise InputError(
-            f"A sweep must have 1 to {MAX_MEMBERS} members, but the grid gives {count * bool(grid)}."
+            f"A sweep must have 1 to {MAX_MEMBERS} members, but this grid has {count * bool(grid)}."
         )
     points = {}
     for values in itertools.product(*grid.values()):

@@ -64,7 +64,9 @@ def _wandb(experiment: Experiment, folder: Path, out: str) -> Tracker:
     import wandb
 
     link = folder / "wandb.json"
-    known = json.loads(link.read_bytes()) if link.exists() else {"id": uuid.uuid4().hex, "epoch": 0}
+    known: dict[str, Any] = (
+        json.loads(link.read_bytes()) if link.exists() else {"id": uuid.uuid4().hex, "epoch": 0}
+    )
     run: Any = wandb.init(
         project=experiment.output.project,
         id=known["id"],

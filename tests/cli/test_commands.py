@@ -228,5 +228,7 @@ def test_a_vit_is_evaluated_at_another_size_and_blurpool_is_rebuilt(report, tmp_
     for name, blurpool, more in (("test_vit", False, ["--size=64"]), ("test_resnet", True, [])):
         module = models.create_model(models.ModelSpec(name, 3, size=(160, 160), blurpool=blurpool))
         torch.save(module.state_dict(), tmp_path / "w.pt")
-        found = report(name, "--weights", tmp_path / "w.pt", "--data", folder, "--suite=clean", *more)
+        found = report(
+            name, "--weights", tmp_path / "w.pt", "--data", folder, "--suite=clean", *more
+        )
         assert found["preprocessing"]["size"] == [160 if blurpool else 64] * 2

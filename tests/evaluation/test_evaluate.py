@@ -104,7 +104,8 @@ def test_all_wrong_all_broken_and_a_single_image_are_handled():
         (
             "plus",
             "l2",
-            "apgd-ce 100 5 0|apgd-dlr 100 5 0|fab 100 5 0|square 5000 1 0|apgd-t 100 1 9|fab-t 100 1 9",
+            "apgd-ce 100 5 0|apgd-dlr 100 5 0|fab 100 5 0|square 5000 1 0|"
+            "apgd-t 100 1 9|fab-t 100 1 9",
         ),
         ("rand", "l2", "apgd-ce 100 1 0|apgd-dlr 100 1 0"),
         ("pgd", "linf", "pgd 50 1 0"),

@@ -46,7 +46,8 @@ def rates_of_timm(scores=None, **options):
             {"cycles": 2, "cycle_growth": 3, "cycle_decay": 0.1},
         ),
         ({"sched": "tanh", "num_epochs": 100}, {"shape": "tanh"}),
-        ({"sched": "poly", "num_epochs": 100, "decay_rate": 2}, {"shape": "polynomial", "power": 2}),
+        (
+{"sched": "poly", "num_epochs": 100, "decay_rate": 2}, {"shape": "polynomial", "power": 2},),
         ({"sched": "step", "num_epochs": 100, "decay_epochs": 30}, {"shape": "step"}),
         (
             {"sched": "multistep", "num_epochs": 100, "decay_milestones": [30, 60]},
