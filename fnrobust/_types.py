@@ -4,6 +4,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from ._tracing import replaceable
+
 Tree: TypeAlias = Any
 """Tensors nested in dictionaries, lists, tuples and named tuples. None is an empty tree."""
 
@@ -17,6 +19,7 @@ Scalar: TypeAlias = float | Tensor
 """A setting. As a 0-d tensor it can change with no recompilation, and be vmapped."""
 
 
+@replaceable
 class Batch(NamedTuple):
     """Examples for one step.
 

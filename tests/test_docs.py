@@ -10,7 +10,8 @@ import toys
 import typer
 
 from fnrobust import config
-from fnrobust.cli import _options, app
+from fnrobust.cli import app
+from fnrobust.cli._options import overrides
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,7 +35,7 @@ def test_a_pages_code_runs_its_commands_parse_and_its_links_lead_somewhere(
             name, *args = shlex.split(line, comments=True)[1:]
             params = typer.main.get_command(app).commands[name].make_context(name, args).params
             if name == "train":
-                config.load(params["recipe"], _options.overrides(params))
+                config.load(params["recipe"], overrides(params))
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / link).exists(), link
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import random
 from .._errors import check_range
+from .._tracing import replaceable
 from .._types import Key
 from ._rows import keys_for, pick, total, wide
 from ._search import Attack, Move, Reading, Score, Search, improves, read, run
@@ -77,6 +78,7 @@ def shrinking_search(threat: ThreatModel, steps: int) -> Search:
     )
 
 
+@replaceable
 class _Dense(NamedTuple):
     region: Region
     point: Tensor
@@ -163,6 +165,7 @@ def _last(state: _Dense | _Sparse, reading: Reading) -> _Dense | _Sparse:
     )
 
 
+@replaceable
 class _Sparse(NamedTuple):
     x: Tensor
     point: Tensor

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import tree
 from .._errors import check_range
-from .._tracing import is_plain_eager
+from .._tracing import is_plain_eager, replaceable
 from .._types import Key
 from ._rows import TINY, largest, pick, total, wide
 from ._search import Attack, Move, Reading, Score, Search, read, run
@@ -50,6 +50,7 @@ def fab(threat: ThreatModel, *, steps: int = 100, random_start: bool = False) ->
     return attack
 
 
+@replaceable
 class _State(NamedTuple):
     x: Tensor
     point: Tensor

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import random
 from .._errors import InputError, check_range
+from .._tracing import replaceable
 from .._types import Key
 from ._rows import TINY, keys_for, pick, wide
 from ._search import Attack, Move, Reading, Score, Search, State, improves, read, run
@@ -45,6 +46,7 @@ def square(
     return attack
 
 
+@replaceable
 class _State(NamedTuple):
     region: Region
     key: Key

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import tree
 from .._errors import InputError, check_range
+from .._tracing import replaceable
 from .._types import Tree, Weights
 from ..parallel import World
 from ._capture import Call, Captures
@@ -64,6 +65,7 @@ class KfacState(NamedTuple):
     factors: tuple[Tensor, Tensor] | None
 
 
+@replaceable
 class EkfacState(NamedTuple):
     """One layer's eigenvectors, and for a running average its second moments and batch size."""
 

@@ -26,15 +26,18 @@ def normal_like(key: Key, tensors: Sequence[Tensor]) -> list[Tensor]:
     width = (hashes + blocks - 1) // blocks
     counters = torch.arange(blocks * width, device=key.device).view(blocks, width)
     if key.is_cpu and is_plain_eager():
-        draws = torch.cat([half for block in counters for half in _box_muller(key, block)])
-    else:
-        draws = torch.cat(_box_muller(key, counters), -1).flatten()
+        quarters = (random.fold(key, block).view(torch.int16) for block in counters)
+        draws = torch.cat([half for block in quarters for half in _box_muller(block)])
+    else:  # The same numbers, by shifts, which vmap and fuse where a view of the bits does not.
+        shifts = torch.arange(48, -1, -16, device=key.device)
+        shifted = (random.fold(key, counters).unsqueeze(-1) << shifts) >> 48
+        draws = torch.cat(_box_muller(shifted.flatten(-2)), -1).flatten()
     parts = draws[: sum(sizes)].split(sizes)
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
-def _box_muller(key: Key, counters: Tensor) -> tuple[Tensor, Tensor]:
-    u, v = random.fold(key, counters).view(torch.int16).float().chunk(2, -1)
+def _box_muller(quarters: Tensor) -> tuple[Tensor, Tensor]:
+    u, v = quarters.float().chunk(2, -1)
     radius = (u + (2**15 + 0.5)).mul_(2**-16).log_().mul_(-2).sqrt_()
     angle = v * (math.pi / 2**15)
     return angle.cos().mul_(radius), angle.sin().mul_(radius)

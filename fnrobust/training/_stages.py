@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import random, tree
 from .._errors import InputError
+from .._tracing import replaceable
 from .._types import Batch, Key, Scalar, Tree, Weights
 from ..models import Model
 from ..models._keyed import Tap
@@ -39,6 +40,7 @@ class Keys(NamedTuple):
     noise: Key
 
 
+@replaceable
 class Pass(NamedTuple):
     """What a gradient's pass gives besides the gradient. `buffers` has only those it wrote."""
 

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from .._errors import unknown
+from .._tracing import replaceable
 from .._types import Batch, Key, Tree, Weights
 from ..optim import Average, Perturbation, Preconditioner, Transform
 from ._objectives import Metrics, Objective
 from ._precision import LossScale
 
 
+@replaceable
 class State(NamedTuple):
     """Everything that changes in training, as one tree of tensors.
 

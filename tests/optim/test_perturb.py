@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from fnrobust import InputError, optim, random, tree
+from fnrobust._tracing import replaceable
 from fnrobust.models import functional
 from fnrobust.optim import _noise, _perturb
 from fnrobust.parallel import World
@@ -22,6 +23,7 @@ METHODS = {
 }
 
 
+@replaceable
 class Aux(NamedTuple):
     buffers: dict
     metrics: dict
