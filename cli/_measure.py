@@ -61,6 +61,11 @@ def case_of(
     if eps is not None:
         attacks.threat_model(norm, eps)
     if (source := source or trained.get("source")) is None:
+        if choice.target and not saved:
+            raise InputError(
+                f"There is no run or checkpoint at {choice.target}. If that is a model's name, "
+                "give the images to evaluate it on, with --data."
+            )
         raise InputError("Name the images to evaluate on, with --data.")
     same = trained.get("source") in (source, str(Path(source).resolve()))
     held_out = same and trained.get("validated_on") == "held-out"
