@@ -14,8 +14,9 @@ from ._tracing import is_plain_eager
 class Leaves:
     """A list of tensors that does arithmetic like one tensor, and never in place.
 
-    The other operand is a number, a 0-d tensor or another `Leaves`. Run eagerly, an operation
-    is one foreach kernel. Those have no batching rule, and the compiler fuses single
+    The other operand is a number or another `Leaves`. A 0-d tensor must go through `apply`,
+    because the compiler takes an operator beside a tensor for the tensor's. Run eagerly, an
+    operation is one foreach kernel. Those have no batching rule, and the compiler fuses single
     operations better, so under either it is a loop.
     """
 
@@ -35,16 +36,16 @@ class Leaves:
             ]
         )
 
-    def __add__(self, other: Leaves | Tensor | float) -> Leaves:
+    def __add__(self, other: Leaves | float) -> Leaves:
         return self.apply("add", other)
 
     def __sub__(self, other: Leaves | float) -> Leaves:
         return self.apply("sub", other)
 
-    def __mul__(self, other: Leaves | Tensor | float) -> Leaves:
+    def __mul__(self, other: Leaves | float) -> Leaves:
         return self.apply("mul", other)
 
-    def __truediv__(self, other: Leaves | Tensor | float) -> Leaves:
+    def __truediv__(self, other: Leaves | float) -> Leaves:
         return self.apply("div", other)
 
     def copy(self) -> Leaves:

@@ -1,6 +1,7 @@
 """One process for each device, on torch.distributed: NCCL between GPUs, gloo between CPUs."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -106,6 +107,7 @@ def join(device: str | None = None, *, timeout: float = TIMEOUT) -> Iterator[Wor
         dist.rendezvous(os.environ.get("FNROBUST_STORE", "env://"), timeout=limit)
     )
     backend = "cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo"
+    store = _unused_part(store, rank, timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     try:
         yield World(rank, size, chosen)
@@ -131,6 +133,20 @@ def pick_device(name: str | None, local_rank: int = 0) -> torch.device:
     if index >= count:
         raise InputError(f"This needs cuda:{index}, but the machine has {count} CUDA devices.")
     return torch.device("cuda", index)
+
+
+def _unused_part(store: dist.Store, rank: int, timeout: float) -> dist.Store:
+    """torchrun keeps its store over a restart, with the addresses of the dead still in it.
+
+    So rank 0 numbers each attempt, and the others wait for a number that they have not used.
+    """
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        attempt = store.add("fnrobust/attempt", int(rank == 0))
+        if attempt and store.add(f"fnrobust/{attempt}/joined/{rank}", 1) == 1:
+            return dist.PrefixStore(f"fnrobust/{attempt}", store)
+        time.sleep(0.05)
+    raise RunError(f"Process {rank} waited {timeout:g} s for process 0 to start.")
 
 
 def _all_reduce(flat: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ def add(a: Tree, b: Tree) -> Tree:
 def scale(tree: Tree, factor: Scalar) -> Tree:
     """Every leaf times one number."""
     flat, build = flatten(tree)
-    return build((Leaves(flat) * factor).tensors)
+    return build(Leaves(flat).apply("mul", factor).tensors)
 
 
 def norm(tree: Tree) -> Tensor:

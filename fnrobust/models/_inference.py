@@ -11,16 +11,17 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
 
 from .. import tree
+from ._stem import Stem
 
 
 def for_inference(module: nn.Module, x: Tensor) -> nn.Module:
-    """A frozen copy, with batch norm folded into convolutions, and in channels-last layout.
+    """A frozen copy: batch norm folded, in channels-last layout, with a quicker first layer.
 
     Each change is kept only if the logits and the gradient for the images `x` stay the same.
     """
     best = copy.deepcopy(module).requires_grad_(False)
     expected = _response(best, x)
-    for change in (_fold, _channels_last):
+    for change in (_fold, _channels_last, _quick_stem):
         try:
             candidate = change(copy.deepcopy(best), x)
             found = _response(candidate, x)
@@ -42,6 +43,13 @@ def _response(module: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _channels_last(module: nn.Module, x: Tensor) -> nn.Module:
     return module.to(memory_format=torch.channels_last)
+
+
+def _quick_stem(module: nn.Module, x: Tensor) -> nn.Module:
+    for layer in module.modules() if x.is_cpu else ():
+        if type(layer) is nn.Conv2d and Stem.suits(layer):
+            layer.__class__ = Stem
+    return module
 
 
 class _Uses(TorchFunctionMode):

@@ -17,7 +17,7 @@ from .. import tree
 from .._errors import check_range
 from .._leaves import Leaves
 from .._types import Scalar, Tree
-from ._arithmetic import add_scaled, average_square, compute, scale
+from ._arithmetic import add_scaled, average_square, compute
 from ._decay import add_decay, decayed, is_zero
 from ._momentum import check_settings, descend
 from ._transform import Transform
@@ -188,7 +188,7 @@ def lamb(
 
     def update(grads: Tree, state: AdamState, params: Tree) -> tuple[Tree, AdamState]:
         if max_grad_norm is not None:
-            grads = scale(grads, (max_grad_norm / tree.norm(grads)).clamp(max=1))
+            grads = tree.scale(grads, (max_grad_norm / tree.norm(grads)).clamp(max=1))
         mean, square, t, state = _advance(grads, state, betas)
         direction = mean / _spread(square, _filled(betas[1], t), eps)
         direction = compute("div", direction, _filled(betas[0], t), reuse=True)

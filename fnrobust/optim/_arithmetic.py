@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import tree
 from .._leaves import Leaves
 from .._tracing import is_plain_eager
-from .._types import Scalar, Tree
+from .._types import Scalar
 
 
 def compute(op: str, first: Leaves, *rest: Any, reuse: bool = False, **constants: float) -> Leaves:
@@ -35,12 +34,6 @@ def add_scaled(a: Leaves, b: Leaves, factor: Scalar, *, reuse: bool = False) -> 
     if factor.is_cuda:  # Two launches in all, where broadcasting would take one for each leaf.
         return compute("add", a, b.apply("mul", factor), reuse=reuse)
     return compute("addcmul", a, b, Leaves([factor] * len(a.tensors)), reuse=reuse)
-
-
-def scale(values: Tree, factor: Scalar) -> Tree:
-    """Every leaf of a tree times one number."""
-    flat, build = tree.flatten(values)
-    return build(Leaves(flat).apply("mul", factor).tensors)
 
 
 def average_square(average: Leaves, values: Leaves, decay: float) -> Leaves:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import tree
 from .._errors import check_range
 from .._types import Scalar, Tree
-from ._arithmetic import row_norms, scale
+from ._arithmetic import row_norms
 
 
 class Transform(NamedTuple):
@@ -48,7 +48,7 @@ def clip_by_norm(limit: Scalar) -> Transform:
     check_range("The clipping limit", limit, above=0)
 
     def clip(grads: Tree, params: Tree) -> Tree:
-        return scale(grads, (limit / (tree.norm(grads) + 1e-6)).clamp(max=1))
+        return tree.scale(grads, (limit / (tree.norm(grads) + 1e-6)).clamp(max=1))
 
     return _stateless(clip)
 

@@ -40,7 +40,8 @@ class Execution:
     accumulate: int = 1
     """Attack and differentiate each process's batch in this many parts, to save memory."""
     channels_last: bool = False
-    """Keep images and kernels in the layout that convolutions prefer."""
+    """Keep images and kernels in the layout that convolutions prefer. In a stack, `vmap` joins
+    the members' channels and so decides the layout."""
     batch_norm: BatchNorm = "average"
     """On several processes: normalise with each one's own statistics, and "average" the running
     ones or "broadcast" those of rank 0; or "sync", to normalise over the whole batch."""
@@ -108,7 +109,7 @@ def make_trainer(
         (lambda: method) if isinstance(method, Method) else method,
         PRECISIONS[execution.precision.lower()],
         execution.accumulate,
-        execution.channels_last,
+        execution.channels_last and not stacked,
         execution.batch_norm,
         world,
     )

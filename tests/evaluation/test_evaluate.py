@@ -258,6 +258,15 @@ def test_batch_norm_is_folded_only_where_it_is_the_one_reader():
     torch.testing.assert_close(quick(x), module(x))
 
 
+@pytest.mark.parametrize("geometry", [(4, 2, 1), (3, 1, 0), ((3, 2), (2, 3), (0, 1))])
+def test_the_quick_first_layer_has_the_gradient_of_a_convolution(geometry):
+    plain, x = nn.Conv2d(3, 5, *geometry), tiny.batch().x.requires_grad_()
+    quick = for_inference(plain, x)
+    assert type(quick) is not nn.Conv2d
+    gradients = [torch.autograd.grad(layer(x).square().sum(), x) for layer in (quick, plain)]
+    torch.testing.assert_close(*gradients)
+
+
 def test_identical_models_agree_to_their_entropy():
     model, x, _ = linear()
     entropy = torch.distributions.Categorical(logits=model(x)).entropy().mean().item()
