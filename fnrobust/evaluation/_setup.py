@@ -26,7 +26,7 @@ _COMPILE_SECONDS = 300
 def default_batch_size(examples: Examples, device: torch.device) -> int:
     """On a CPU, small enough to stay in its caches. On a GPU, large enough to fill it."""
     if device.type != "cuda":
-        return min(max(2**17 // examples.pixels, 8), 128)
+        return min(max(2**18 // examples.pixels, 8), 256)
     memory = torch.cuda.get_device_properties(device).total_memory
     return min(max(memory // (4096 * examples.pixels), 8), 512)
 

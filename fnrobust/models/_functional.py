@@ -122,6 +122,8 @@ class _Shell:
                     setattr(layer, name, replacement)
             if train and isinstance(layer, (nn.Linear, nn.Conv2d)):
                 layer.forward = partial(_tapped, self.call, path, layer, layer.forward)  # type: ignore[method-assign]
+            if not train and type(layer) is nn.BatchNorm2d and layer.affine:
+                layer.forward = partial(_normalized, layer, layer.forward)  # type: ignore[method-assign]
             for table in (layer._parameters, layer._buffers):
                 self.slots += [(table, k, names[id(t)]) for k, t in table.items() if t is not None]
         self.module.train(train)
@@ -154,6 +156,16 @@ class _Shell:
 def _tapped(call: Call, name: str, layer: nn.Module, forward: Any, x: Tensor) -> Tensor:
     output = forward(x)
     return output if call.tap is None else call.tap(name, layer, x, output)
+
+
+def _normalized(layer: nn.BatchNorm2d, forward: Any, x: Tensor) -> Tensor:
+    """Batch norm in inference. Under eager vmap, torch's takes five passes over `x`, not one."""
+    mean, variance = layer.running_mean, layer.running_var
+    if torch.compiler.is_compiling() or is_plain_eager() or mean is None or variance is None:
+        return forward(x)
+    scale = layer.weight * (variance + layer.eps).rsqrt()
+    shift = layer.bias - mean * scale
+    return torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype)
 
 
 def _copies(tensors: Weights) -> Weights:
