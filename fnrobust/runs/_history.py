@@ -45,8 +45,8 @@ def scored(row: Row, criterion: str) -> Row:
     return {"score": scores[winner], "best_weights": winner}
 
 
-def diagnose(rows: list[Row]) -> dict[str, str]:
-    """Warnings about the last epoch, by kind."""
+def diagnose(rows: list[Row], held_out: int) -> dict[str, str]:
+    """Warnings about the last epoch, by kind, from figures on so many held-out examples."""
     last, warnings = rows[-1], {}
     if (last.get("val_commonest_share") or 0) >= _COLLAPSE:
         warnings["collapse"] = (
@@ -59,6 +59,8 @@ def diagnose(rows: list[Row]) -> dict[str, str]:
         return warnings
     peak = max(validated, key=lambda row: row["val_robust_accuracy"])
     best = peak["val_robust_accuracy"]
+    if best - robust <= 2 * math.sqrt(best * (1 - best) / held_out):  # Within sampling error.
+        return warnings
     fall = f"held-out robust accuracy fell from {best:.1%} in epoch {peak['epoch']} to {robust:.1%}"
     kept = "The best weights are kept in best.safetensors."
     if robust < best / 2 and own > robust + 0.3 and own >= peak["train_robust_accuracy"]:

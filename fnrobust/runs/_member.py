@@ -165,8 +165,9 @@ class Member:
             )
         if hook := self.experiment.after_epoch:
             row.update({k: float(v) for k, v in (hook(self.state, dict(row)) or {}).items()})
-        warned = {kind for earlier in history.rows[-1:] for kind in earlier.get("warnings", ())}
-        if warnings := diagnose([*history.rows, row]):
+        warned = {kind for earlier in history.rows for kind in earlier.get("warnings", ())}
+        validation = self.experiment.validation
+        if warnings := diagnose([*history.rows, row], len(validation.source) if validation else 0):
             row["warnings"] = list(warnings)
         self.history = History(history.step, [*history.rows, row], history.initial)
         self._scores.append(row["score"])

@@ -299,7 +299,8 @@ def test_tensorboard_and_wandb_get_every_epoch_once(train, monkeypatch):
 def test_failures_of_training_are_diagnosed(figures, kinds):
     names = ("train_robust_accuracy", "val_robust_accuracy", "val_commonest_share")
     history = [dict(zip(names, f, strict=True), epoch=i) for i, f in enumerate(figures, 1)]
-    assert list(diagnose(history)) == kinds
+    assert list(diagnose(history, 1000)) == kinds
+    assert "overfitting" not in diagnose(history, 20)  # So few images prove nothing.
 
 
 def test_a_collapsed_model_is_warned_of_once(train):
