@@ -10,13 +10,14 @@ from fnrobust._files import cache_folder
 from fnrobust.parallel import World
 
 RADII = {"linf": 0.1, "l2": 1.5, "l1": 10.0}
+"""At 28 pixels."""
 
 _RESNET = {"model.name": "preact_resnet18", "data.size": 32, "data.channels": 3}
 MODELS = {
     "cnn-apgd": {"train.epochs": 3},
     "cnn-trades": {"train.epochs": 2, "train.seed": 1, "objective.name": "trades"},
     "cnn-l2": {"train.epochs": 3, "train.seed": 2, "threat.norm": "l2", "threat.eps": 1.5},
-    "cnn-rounded": {"train.epochs": 3},
+    "cnn-rounded": {"train.epochs": 3, "train.seed": 3},
     "resnet18-apgd": {"train.epochs": 4, **_RESNET},
 }
 
@@ -39,12 +40,13 @@ class Subject(NamedTuple):
     y: Tensor
 
 
-def subject(name: str, count: int, device: torch.device) -> Subject:
+def subject(name: str, count: int, device: torch.device, size: int = 28) -> Subject:
     """A trained model and the first test images, all on the device."""
     world = World(device=device)
-    settings = {"validation.every": 0, "execution.compile": False, **MODELS[name]}
+    settings = {"validation.every": 0, "execution.compile": False, "data.size": size}
+    settings |= MODELS[name]
     experiment = config.build(config.load(None, settings), world=world)
-    out = cache_folder() / "benchmarks" / f"{name}-{device.type}"
+    out = cache_folder() / "benchmarks" / f"{name}-{size}-{device.type}"
     if not (out / "model.safetensors").exists():
         runs.fit(experiment, out, resume="if-exists", world=world, progress=False)
         (out / "best.safetensors").rename(out / "model.safetensors")

@@ -3,6 +3,7 @@
 Nothing is timed, so the cases run in as many processes as there are cores.
 """
 
+import argparse
 import json
 import multiprocessing
 import os
@@ -18,12 +19,13 @@ MODELS = ["cnn-apgd", "cnn-trades", "cnn-rounded"]
 ATTACKS = ["apgd-ce", "apgd-t", "fab-t", "square"]
 
 
-def case(
-    name: str, norm: str, only: str | None, seed: int, count: int, device: torch.device
-) -> Row:
+def case(name: str, norm: str, only: str | None, seed: int, options: argparse.Namespace) -> Row:
     """The whole standard suite, or one of its attacks alone."""
     torch.set_num_threads(1)
-    model, threat = subject(name, count, device), attacks.threat_model(norm, RADII[norm])
+    model = subject(name, options.limit, options.device, options.size)
+    # The radius of the same change to each pixel.
+    eps = RADII[norm] * (options.size / 28) ** {"linf": 0, "l2": 1, "l1": 2}[norm]
+    threat = attacks.threat_model(norm, eps)
     stages = evaluation._suites.stages_of("standard", norm)[1]
     suite = "standard" if only is None else [s for s in stages if s.attack == only]
     result = evaluation.evaluate(*model, threat, suite, seed=seed, compile=False)
@@ -32,7 +34,8 @@ def case(
         "norm": norm,
         "attack": only or "standard",
         "seed": seed,
-        "n": count,
+        "eps": eps,
+        "n": options.limit,
         "clean": result.clean_correct,
         "ours": result.robust_correct,
         "pyautoattack": reference(model, threat, only, seed),
@@ -49,6 +52,7 @@ def case(
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--limit", type=int, default=300)
+    parser.add_argument("--size", type=int, default=28, help="side of the images")
     parser.add_argument("--model", action="append", choices=MODELS)
     parser.add_argument("--norm", action="append", choices=RADII)
     parser.add_argument("--seeds", type=int, default=1)
@@ -56,14 +60,14 @@ if __name__ == "__main__":
     given = parser.parse_args()
     names = given.model or MODELS[: 1 if given.quick else None]
     cases = [
-        (name, norm, only, seed, given.limit, given.device)
+        (name, norm, only, seed, given)
         for name in names
         for norm in given.norm or RADII
         for only in (ATTACKS if given.alone else [None])
         for seed in range(given.seeds)
     ]
     for name in names:
-        subject(name, 1, given.device)  # Trains it, once.
+        subject(name, 1, given.device, given.size)  # Trains it, once.
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
         rows = list(pool.map(case, *zip(*cases, strict=True)))
     if given.json:
