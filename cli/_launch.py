@@ -89,7 +89,8 @@ def _work(args: list[str], rank: int, count: int, store: str) -> None:
 
     os.setsid()  # So that Ctrl-C arrives once, through the supervisor.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    for prefix in ("", "LOCAL_"):
+        os.environ.update({f"{prefix}RANK": str(rank), f"{prefix}WORLD_SIZE": str(count)})
     os.environ["FNROBUST_STORE"] = f"{store}?rank={rank}&world_size={count}"
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // count, 1)))

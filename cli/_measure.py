@@ -16,7 +16,9 @@ from fnrobust import InputError, attacks, data, evaluation, models
 from fnrobust._files import cache_folder
 from fnrobust.config._build import default_radius
 from fnrobust.config._load import as_written
+from fnrobust.data._layout import find_splits
 from fnrobust.data._preprocess import sample_shapes
+from fnrobust.data._source import read_lines
 from fnrobust.evaluation._report import Report, report_of
 from fnrobust.evaluation._subject import weights_hash
 from fnrobust.evaluation._suites import stages_of
@@ -28,7 +30,11 @@ from ._subject import Choice, Subject, foreign, from_checkpoint, saved_checkpoin
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """A model, with the images and the threat model to test it on."""
+    """A model, with the images and the threat model to test it on.
+
+    Attributes:
+        listed: A digest of the list that chose the images, if one did.
+    """
 
     subject: Subject
     source: data.Source
@@ -38,6 +44,7 @@ class Case:
     threat: attacks.ThreatModel
     eps: str
     warnings: list[str]
+    listed: str | None
 
 
 def case_of(
@@ -67,14 +74,10 @@ def case_of(
                 "give the images to evaluate it on, with --data."
             )
         raise InputError("Name the images to evaluate on, with --data.")
-    same = trained.get("source") in (source, str(Path(source).resolve()))
-    held_out = same and trained.get("validated_on") == "held-out"
-    test = data.open_test(
-        source, limit=limit, files=files, held_out=held_out, val_size=trained.get("val_size")
-    )
+    test, warnings = _test_images(source, trained, limit, files)
     images = data.default_preprocess(test)
     subject = from_checkpoint(choice, *saved) if saved else foreign(choice, images)
-    preprocess, warnings = subject.preprocess or images, []
+    preprocess = subject.preprocess or images
     if crop_fraction is not None:
         preprocess = replace(preprocess, crop_fraction=crop_fraction)
     shapes = {shape[:2] for shape in sample_shapes(test)}
@@ -84,11 +87,6 @@ def case_of(
         warnings.append(
             "The images already have the model's size, and were enlarged and cropped again. "
             "To take them as they are, use --no-preprocess."
-        )
-    if same and test.split == trained.get("validated_on"):
-        warnings.append(
-            "The data has no test split, so these are the images that chose the best checkpoint. "
-            "The figures may be a little optimistic."
         )
     size = preprocess.size or min(shapes)
     outputs = models.count_outputs(subject.module, (preprocess.channels, *size))
@@ -108,7 +106,35 @@ def case_of(
         threat=attacks.threat_model(norm, eps),
         eps=eps,
         warnings=warnings,
+        listed=hashlib.sha256(repr(read_lines(files)).encode()).hexdigest() if files else None,
     )
+
+
+def _test_images(
+    source: str, trained: dict[str, Any], limit: int | None, files: Path | None
+) -> tuple[data.Source, list[str]]:
+    """The images to evaluate on, and a warning if the model has seen them.
+
+    Args:
+        trained: What the checkpoint recorded of its data.
+    """
+    same = trained.get("source") in (source, str(Path(source).resolve()))
+    if "fingerprint" in trained and not find_splits(source).keys() & {"test", "val"}:
+        same = data.fingerprint(data.open_source(source)) == trained["fingerprint"]
+    held_out = same and trained.get("validated_on") == "held-out"
+    test = data.open_test(
+        source, limit=limit, files=files, held_out=held_out, val_size=trained.get("val_size")
+    )
+    if same and test.split == trained.get("validated_on") != "all":
+        return test, [
+            "The data has no test split, so these are the images that chose the best checkpoint. "
+            "The figures may be a little optimistic."
+        ]
+    if same and test.split in ("all", "train"):
+        return test, ["The model was trained on these images, so the figures are too high."]
+    if test.split == "train":
+        return test, ["These are training images. If the model saw them, the figures are too high."]
+    return test, []
 
 
 def suite_of(text: str) -> str | list[str]:
@@ -150,7 +176,8 @@ def measure(case: Case, world: World, **settings: Any) -> tuple[evaluation.Resul
             "weights": subject.weights,
             "normalization": subject.normalization,
         },
-        data={"name": case.source.name, "split": case.source.split},
+        data={"name": case.source.name, "split": case.source.split}
+        | ({"list": case.listed} if case.listed else {}),
         preprocessing={"description": str(case.preprocess), **asdict(case.preprocess)},
     )
     return result, report

@@ -3,6 +3,7 @@
 import itertools
 import re
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -149,3 +150,18 @@ def new_folder(label: str) -> str:
             if not path.exists():
                 raise InputError(f"Cannot make {path}: {error.strerror}. Choose --out.") from error
     return str(path)
+
+
+_READ_IN_FOLDERS = re.compile(
+    r"config\.toml|metrics\.jsonl|log\.txt|summary\.json|.*\.safetensors"
+    r"|(train|val|test)[./].*(?<!\.json)(?<!\.html)"
+)
+
+
+def spare_inputs(outputs: Iterable[Path | None], inputs: Iterable[str | Path | None]) -> None:
+    """Refuse an output that would replace an input, or a file of a run or a data set."""
+    sources = [Path(given).expanduser().resolve() for given in inputs if given]
+    for path in (path.resolve() for path in outputs if path and path.is_file()):
+        inside = [path.relative_to(s).as_posix() for s in sources if path.is_relative_to(s)]
+        if any(name == "." or _READ_IN_FOLDERS.fullmatch(name) for name in inside):
+            raise InputError(f"{path} is part of the input, so it cannot be an output too.")

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from fnrobust import InputError, data, models
-from fnrobust._errors import choose
+from fnrobust._errors import choose, reading
 from fnrobust.data._source import read_lines
 from fnrobust.models._factory import is_factory
 from fnrobust.models._loading import fit_positions, unwrap
@@ -122,7 +122,10 @@ def from_checkpoint(choice: Choice, location: str, checkpoint: Checkpoint) -> Su
             module = models.load_weights(resized, weights).eval()
     kind, epoch = "EMA" if checkpoint.uses_ema(choice.ema) else "live", checkpoint.info.get("epoch")
     in_run = location not in (choice.target, choice.weights)
-    lines = read_file(joined(str(choice.target), METRICS)) if in_run else None
+    log = joined(str(choice.target), METRICS)
+    with reading(log, "a whole log (delete it, or mend it with train --resume)"):
+        lines = (in_run and read_file(log)) or b""
+        history = [json.loads(line) for line in lines.splitlines() if line.strip()]
     return Subject(
         module=module,
         name=name or (checkpoint.spec.name if checkpoint.spec else "a module"),
@@ -130,7 +133,7 @@ def from_checkpoint(choice: Choice, location: str, checkpoint: Checkpoint) -> Su
         preprocess=preprocess,
         classes=tuple(checkpoint.classes),
         info=dict(checkpoint.info),
-        history=[json.loads(line) for line in (lines or b"").splitlines() if line.strip()],
+        history=history,
     )
 
 

@@ -61,6 +61,7 @@ def compare(
         raise InputError("These options say how to evaluate a run, but only reports were given.")
     if json_file is not None:
         check_writable(json_file)
+        option.spare_inputs([json_file], [*items, *names, data])
     attacks, world = suite_of(suite or "pgd"), parallel.World(device=parallel.pick_device(device))
     cases: dict[str, Case] = {}
     with stopping_quietly():
@@ -95,15 +96,17 @@ def compare(
 
 def _groups(items: list[str]) -> dict[str, list[str]]:
     """The runs or reports behind each row. A sweep gives a row for each of its settings."""
+    from fnrobust.runs._summary import read_settings
+
     groups: dict[str, list[str]] = {}
     for item in items:
         if not (summary := Path(item, "summary.json")).is_file():
             groups[item if item not in groups else f"{item} ({len(groups) + 1})"] = [item]
             continue
-        for row in json.loads(summary.read_bytes())["rows"]:
-            if row["runs"]:
-                label = f"{Path(item).name}: {row['setting']}" if len(items) > 1 else row["setting"]
-                groups[label] = [str(Path(item, name)) for name in row["runs"]]
+        for setting, names in read_settings(summary).items():
+            label = f"{Path(item).name}: {setting}" if len(items) > 1 else setting
+            label = label if label not in groups else f"{item}: {setting}"
+            groups[label] = [str(Path(item, name)) for name in names]
     return groups
 
 

@@ -100,6 +100,14 @@ def evaluate(
         "precision": precision.lower(),
         "keep_images": None if adversarial or state else SHOWN,
     }
+    for_attacks = {
+        "--radii": radii,
+        "--adversarial": adversarial,
+        "--individual": individual,
+        "--precision": precision.lower() != "float32",
+    }
+    if settings["suite"] == "clean" and (idle := [k for k, v in for_attacks.items() if v]):
+        raise InputError(f"{idle[0]} would have no effect, as the clean suite makes no attack.")
     choice = Choice(
         target=target,
         model=model,
@@ -115,6 +123,8 @@ def evaluate(
         with world.together():
             reading = {"files": files, "resize": preprocess, "crop_fraction": crop_fraction}
             case = case_of(choice, source=data, norm=norm, eps=eps, limit=limit, **reading)  # type: ignore[arg-type]
+            code = (model or target or "").rpartition(":")[0]
+            option.spare_inputs(outputs, [target, code, weights, files, classes, case.source.name])
         journal = state or automatic_state(case, settings)
         if world.rank == 0 and journal.exists():
             err.print(f"Resuming from {journal}.")

@@ -57,9 +57,12 @@ def sweep(
     flags, axes, shared = option.overrides(context.params), _axes(grid), Shared()
     layers = [*layers_of(recipe), Layer(flags)]
 
-    def configured(point: dict[str, Any]) -> Any:
+    def values_at(point: dict[str, Any]) -> dict[str, Any]:
         settings = (f"{option.KEYS.get(key, key)}={value}" for key, value in point.items())
-        values = parsed(dict(map(assignment, settings)))
+        return parsed(dict(map(assignment, settings)))
+
+    def configured(point: dict[str, Any]) -> Any:
+        values = values_at(point)
         if twice := values.keys() & flags.keys():
             raise InputError(f"{min(twice)} is given twice: as an axis, and by a flag.")
         return merge([*layers, Layer(values)])
@@ -67,7 +70,7 @@ def sweep(
     def make(point: dict[str, Any]) -> runs.Experiment:
         config, experiment = settle(configured(point), parallel.World(device=world.device), shared)
         if mode and out and (saved := saved_layers(folder := joined(out, folder_name(point)))):
-            check_unchanged(saved, config, folder)
+            check_unchanged(saved, config, {**flags, **values_at(point)}, folder)
         return experiment
 
     execution = configured({key: values[0] for key, values in axes.items()}).execution
@@ -88,7 +91,8 @@ def _axes(grid: list[str]) -> dict[str, list[str]]:
     axes: dict[str, list[str]] = {}
     for text in grid:
         key, _, values = (part.strip() for part in text.partition("="))
-        if not values or key.lower() in axes:
+        key = key.lower().replace("-", "_")
+        if not values or option.KEYS.get(key, key) in {option.KEYS.get(k, k) for k in axes}:
             raise InputError(f"Write each axis once, as KEY=A,B,…, not {text!r}.")
-        axes[key.lower().replace("-", "_")] = [value.strip() for value in values.split(",")]
+        axes[key] = [value.strip() for value in values.split(",")]
     return axes

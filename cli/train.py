@@ -56,7 +56,7 @@ def train(
         with world.together():
             config, experiment = settle(merge([*(given or saved), flags]), world, fresh=not saved)
             if saved and out:
-                check_unchanged(saved, config, out)
+                check_unchanged(saved, config, flags.values, out)
             if out is None and world.rank == 0:
                 out = option.new_folder(Path(recipe or config.model.name.partition(":")[0]).stem)
         run = runs.fit(experiment, world.first(out or ""), resume=mode, world=world)

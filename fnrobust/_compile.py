@@ -4,7 +4,8 @@ import os
 import shutil
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -42,3 +43,22 @@ def _options() -> dict[str, Any]:
         "max_fusion_buffer_group_pairwise_attempts": 16,
         "post_grad_custom_post_pass": Rewrite(),
     }
+
+
+@contextmanager
+def tf32_products(allowed: bool) -> Iterator[None]:
+    """Allow or forbid TF32 in a GPU's matrix products.
+
+    Torch has an old switch and a new one, and raises if the old is read while they disagree.
+    Inductor reads it. Setting the old one sets both.
+    """
+    matmul = torch.backends.cuda.matmul
+    if ((before := matmul.fp32_precision) == "tf32") == allowed:
+        yield
+        return
+    matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = not allowed
+        matmul.fp32_precision = before

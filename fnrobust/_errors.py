@@ -3,7 +3,8 @@
 import difflib
 import importlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import ModuleType
 from typing import TypeVar
 
@@ -82,3 +83,14 @@ def require(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which could not be imported ({error}). "
             f"Run: pip install 'fnrobust[{extra}]'" + _SYSTEM_PACKAGES.get(extra, "")
         ) from error
+
+
+@contextmanager
+def reading(path: object, kind: str) -> Iterator[None]:
+    """Turn a failure to parse a JSON file in the block, or to find its fields, into a message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is not {kind}: {error!r}") from error

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 
 from . import tree
-from ._errors import InputError, RunError
+from ._errors import InputError, RunError, check_range
 from ._types import Tree
 
 __all__ = ["World", "join"]
@@ -95,6 +95,7 @@ def join(device: str | None = None, *, timeout: float = TIMEOUT) -> Iterator[Wor
         device: "cpu", "cuda" or "cuda:N". By default CUDA, where there is one.
         timeout: Seconds to wait for another process before failing with a `RunError`.
     """
+    check_range("The timeout, in seconds,", timeout, above=0, at_most=10**8)
     size = int(os.environ.get("WORLD_SIZE", 1))
     chosen = pick_device(device, int(os.environ.get("LOCAL_RANK", 0)))
     if chosen.type == "cuda":

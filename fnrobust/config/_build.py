@@ -112,6 +112,9 @@ def settle(
                 "source": config.data.source,
                 "val_size": section.val_size,
                 "validated_on": splits.val.split,
+                "fingerprint": shared.get(
+                    ["fingerprint", section.source], lambda: data.fingerprint(splits.whole)
+                ),
             },
         },
         files={"config.toml": to_toml(config)},
@@ -293,16 +296,13 @@ def _execution(
         compile = passes * each > _COMPILE_SECONDS / (3 if on_gpu else 1) and has_compiler()
     if graph is True and not on_gpu:
         raise InputError("execution.cuda_graph needs a CUDA device.")
-    layout = section.channels_last
+    layout, known = section.channels_last, not is_factory(config.model.name)
+    capture = compile and on_gpu and world.size == 1 and known
     return {
         "execution.precision": precision,
         "execution.compile": compile,
-        "execution.cuda_graph": compile and on_gpu and world.size == 1
-        if graph == "auto"
-        else graph,
-        "execution.channels_last": not is_factory(config.model.name)
-        if layout == "auto"
-        else layout,
+        "execution.cuda_graph": capture if graph == "auto" else graph,
+        "execution.channels_last": known if layout == "auto" else layout,
     }
 
 

@@ -14,9 +14,13 @@ class Condition(NamedTuple):
     wording: str
 
 
+def _where(key: str, holds: Callable[[Any], bool], wording: str) -> Condition:
+    return Condition((key,), holds, f"{key} {wording}")
+
+
 def _one_of(key: str, *values: Any) -> Condition:
     listed = " or ".join(str(value).lower() for value in values)
-    return Condition((key,), lambda value: value in values, f"{key} is {listed}")
+    return _where(key, lambda value: value in values, f"is {listed}")
 
 
 def _set(*keys: str) -> Condition:
@@ -41,13 +45,12 @@ _TABLE: list[tuple[str, str, Condition]] = [
     ("augment", "fill", _set("augment.policy", "augment.cutout")),
     ("augment", "cutout_size", _set("augment.cutout")),
     ("augment", "erase_count erase_fill erase_clean_split", _set("augment.erase")),
-    ("augment", "mix_probability mix_mode mix_off_epoch cutmix_share", _MIXING),
+    ("augment", "erase_clean_split", _where("augment.splits", lambda n: n > 1, "is 2 or more")),
+    ("augment", "mix_probability mix_mode mix_off_epoch", _MIXING),
+    ("augment", "cutmix_share", _set("augment.mixup")),
+    ("augment", "cutmix_share", _set("augment.cutmix", "augment.cutmix_sides")),
     ("augment", "magnitude_std", _one_of("augment.policy", "randaugment", "randaugment-original")),
-    (
-        "augment",
-        "operations",
-        Condition(("augment.policy",), lambda p: "rand" in p, "augment.policy is a RandAugment"),
-    ),
+    ("augment", "operations", _where("augment.policy", lambda p: "rand" in p, "is a RandAugment")),
     (
         "augment",
         "magnitude",
@@ -71,7 +74,9 @@ _TABLE: list[tuple[str, str, Condition]] = [
     ("attack", "steps", _one_of("attack.name", "pgd", "apgd")),
     ("attack", "step_size step_ratio", _one_of("attack.name", "fgsm", "pgd")),
     ("attack", "noise project", _one_of("attack.name", "fgsm")),
+    ("attack", "noise", _set("attack.start")),
     ("optimizer", "lr_power", _set("optimizer.base_batch_size")),
+    ("optimizer", "decay_mask no_decay", _set("optimizer.weight_decay")),
     ("optimizer", "no_decay", _one_of("optimizer.decay_mask", "name")),
     ("optimizer", "momentum", _one_of("optimizer.name", "sgd", "rmsprop")),
     ("optimizer", "nesterov", _one_of("optimizer.name", "sgd")),
@@ -90,21 +95,11 @@ _TABLE: list[tuple[str, str, Condition]] = [
     ("preconditioner", "damping period alpha sua constrain_norm", _set("preconditioner.name")),
     ("preconditioner", "pi", _one_of("preconditioner.name", "kfac")),
     ("preconditioner", "running_average", _one_of("preconditioner.name", "ekfac")),
-    (
-        "ema",
-        "kind every warmup",
-        Condition(("ema.decay",), lambda d: d is not None, "ema.decay is set"),
-    ),
+    ("ema", "kind every warmup", _where("ema.decay", lambda decay: decay is not None, "is set")),
     ("validation", "batch_size attack steps step_size eps select flip trace initial", _VALIDATED),
     ("validation", "steps eps trace", _set("validation.attack")),
     ("validation", "step_size", _one_of("validation.attack", "pgd")),
-    (
-        "output",
-        "project",
-        Condition(
-            ("output.trackers",), lambda names: "wandb" in names, "output.trackers has wandb"
-        ),
-    ),
+    ("output", "project", _where("output.trackers", lambda names: "wandb" in names, "has wandb")),
     ("output", "keep_best", _VALIDATED),
 ]
 

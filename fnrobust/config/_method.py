@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ from .._errors import InputError, check_range
 from .._types import Weights
 from ..parallel import World
 from ._schema import Config
+
+log = logging.getLogger("fnrobust")
 
 Settings = dict[str, Any]
 
@@ -49,7 +52,7 @@ def settings_of(config: Config, steps_per_epoch: int) -> Settings:
         check_range("perturbation.delay, a fraction of the run,", noise.delay, at_least=0, below=1)
         start = {"sam": noise.rho, "awp": noise.gamma}.get(noise.name, noise.sigma)
         end = start if noise.final_sigma is None else noise.final_sigma
-        delay = round(noise.delay * train.epochs) * steps_per_epoch
+        delay = min(round(noise.delay * train.epochs), train.epochs - 1) * steps_per_epoch
         settings["noise"] = optim.noise_schedule(start, end, steps=steps, delay=delay)
     if (ema := config.ema).decay is not None:
         check_range("ema.warmup, a fraction of the run,", ema.warmup, at_least=0, at_most=1)
@@ -69,6 +72,8 @@ def _attack_settings(config: Config, eps: float, steps_per_epoch: int) -> Settin
     threat, attack, epochs = config.threat, config.attack, config.train.epochs
     check_range("threat.ramp, a fraction of the run,", threat.ramp, at_least=0, at_most=1)
     check_range("threat.delay", threat.delay, at_least=0, at_most=threat.ramp)
+    if threat.schedule != "constant" and round(threat.ramp * epochs) == 0:
+        log.warning("threat.ramp rounds to 0 of %d epochs, so the radius starts full.", epochs)
     settings: Settings = {
         "eps": optim.radius_schedule(
             eps,

@@ -298,7 +298,7 @@ class Validation:
 
 @dataclass(frozen=True, kw_only=True)
 class Execution:
-    """How the steps are carried out. These may change when a run resumes."""
+    """How the steps are carried out. Resuming may change these, except to or from float16."""
 
     device: str | None = None
     """cpu, cuda or cuda:N. By default CUDA, where there is one."""
@@ -314,7 +314,8 @@ class Execution:
     compile: bool | Auto = "auto"
     """By default only if the run is long enough to repay it, and a C++ compiler is there."""
     cuda_graph: bool | Auto = "auto"
-    """Launch each step as one CUDA graph. By default when compiling on a single GPU."""
+    """Launch each step as one CUDA graph. By default when compiling on a single GPU, but not for
+    a factory, whose code may wait for the device."""
     deterministic: bool = False
     """Use only deterministic CUDA kernels."""
     timeout: float = 600.0

@@ -104,7 +104,10 @@ def _checked(name: str, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, .
     if 0 in shape:
         raise InputError(f"{name} is empty: its images have the shape {shape}.")
     if dtype != np.uint8:
-        advice = " If they are in [0, 1], store (images * 255).round().astype('uint8')."
+        advice = (
+            " If they are in [0, 1], store (images * 255).round().astype('uint8'). Rounding alters "
+            "adversarial images, so give those to evaluation.evaluate in Python."
+        )
         raise InputError(
             f"The images of {name} must be uint8, from 0 to 255, but are {dtype}."
             + (advice if dtype.kind == "f" else "")

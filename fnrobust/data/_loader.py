@@ -86,7 +86,8 @@ class Loader:
         self.skipped: set[str] = set()
         self._key = random.fold(random.key(seed), _STREAM)
         self._workers, self.skips = worker_count(workers), skip_unreadable
-        self.source, self.mean = source, None if mean is None else tuple(mean)
+        self.source, self.second = source, second
+        self.mean = None if mean is None else tuple(mean)
         self._full_size = self.preprocess.size or sample_shapes(source, 1)[0][:2]
         self.size_at(0)
 

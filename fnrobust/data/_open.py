@@ -19,12 +19,17 @@ log = logging.getLogger("fnrobust")
 
 
 class Splits(NamedTuple):
-    """A data set for training. The splits share one list of classes."""
+    """A data set for training. The splits share one list of classes.
+
+    Attributes:
+        whole: The training split as it is stored, with nothing held out and no limit.
+    """
 
     train: Source
     val: Source
     test: Source | None
     classes: tuple[str, ...]
+    whole: Source
 
 
 def open_source(source: str | Path, split: str = "train") -> Source:
@@ -62,7 +67,7 @@ def open_data(
             f"Training needs at least two classes, but {train.name} has only one class, "
             f"{train.classes[train.labels[0]]!r}."
         )
-    classes = train.classes
+    whole, classes = train, train.classes
     if val is not None:
         held = match_classes(open_source(val, "val").limit(val_size), classes)
     elif "val" in found:
@@ -72,7 +77,7 @@ def open_data(
     test = None
     if "test" in found:
         test = match_classes(replace(found["test"](), split="test"), classes)
-    return Splits(train.limit(limit), held, test, classes)
+    return Splits(train.limit(limit), held, test, classes, whole)
 
 
 def open_test(

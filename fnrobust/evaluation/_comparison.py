@@ -51,7 +51,7 @@ def _difference(a: Sequence[Report], b: Sequence[Report]) -> dict[str, Any]:
     if not same_data or labels != second["examples"]["labels"][:shared]:
         return {"note": "They were evaluated on different examples, so nothing is tested."}
     result: dict[str, Any] = {"shared_examples": shared}
-    attacks = [(r["suite"], r["threat"]["norm"], r["threat"]["eps"]) for r in (first, second)]
+    attacks = [_attack(first), _attack(second)]
     kinds = list(_PREDICTIONS) if attacks[0] == attacks[1] else ["clean"]
     if attacks[0] != attacks[1]:
         result["note"] = "They were attacked differently, so robust accuracy is not compared."
@@ -69,6 +69,12 @@ def _difference(a: Sequence[Report], b: Sequence[Report]) -> dict[str, Any]:
         pairs = zip(*(r["examples"]["clean_predictions"] for r in (first, second)), strict=False)
         result["same_predictions"] = sum(u == v for u, v in pairs) / shared
     return result
+
+
+def _attack(report: Report) -> tuple[Any, ...]:
+    """A named suite is one attack, even where it ran other stages for another model."""
+    stages = [(s["name"], s["budget"]) for s in report["stages"] if report["suite"] == "custom"]
+    return report["suite"], stages, report["threat"]["norm"], report["threat"]["eps"]
 
 
 def _paired(labels: Sequence[int], a: Sequence[int], b: Sequence[int]) -> dict[str, Any]:

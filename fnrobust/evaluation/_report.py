@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import __version__
-from .._errors import InputError, check_format
+from .._errors import check_format, reading
 from ._result import Result
 from ._statistics import wilson_interval
 
@@ -83,7 +83,7 @@ def report_of(result: Result, *, eps: str, classes: list[str], **origin: Any) ->
 
 
 def read_report(path: Path) -> Report:
-    try:
+    with reading(path, "a report of fnrobust evaluate"):
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is past the limit of {MAX_BYTES >> 20} MiB")
         report = json.loads(path.read_bytes())
@@ -94,10 +94,10 @@ def read_report(path: Path) -> Report:
         if lengths != {report["n"]} or not report["n"]:
             raise ValueError("its examples are not as many as it says")
         describe(report)
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is not a report of fnrobust evaluate: {error!r}") from error
+        for name in ("clean", "robust"):
+            with_interval(report, name)
+        if missing := {"stages", "warnings"} - report.keys():
+            raise KeyError(min(missing))
     return report
 
 

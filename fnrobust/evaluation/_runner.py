@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import tree
 from .._compile import compiled
+from .._memory import overwrite
 from ..attacks import ThreatModel
 from ..attacks._fab import nearest_boundary
 from ..attacks._search import Move, Reading, Search, State
@@ -68,7 +69,7 @@ class Runner:
 
     def advance(self, lanes: Lanes, iterations: Sequence[Iteration]) -> Lanes:
         slot = None
-        with self.context():
+        with self.context(), torch.cuda.device_of(lanes.y):
             for moves in iterations:
                 if self.capture and id(moves) in self.hot:
                     if lanes is not slot:
@@ -125,7 +126,7 @@ class Runner:
         """Copy lanes to the memory that the graphs of this batch size read and write."""
         size = len(lanes.y)
         if size in self.slots:
-            _overwrite(self.slots[size], lanes)
+            overwrite(self.slots[size], lanes)
         else:
             self.slots[size] = tree.map(
                 lambda leaf: leaf.clone(memory_format=torch.contiguous_format), lanes
@@ -151,7 +152,7 @@ class Runner:
                 torch.cuda.empty_cache()
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
-                _overwrite(slot, iterate())
+                overwrite(slot, iterate())
             finally:
                 graph.capture_end()
         torch.cuda.synchronize()
@@ -175,19 +176,6 @@ def can_capture(model: Logits, x: Tensor) -> bool:
     finally:
         torch.cuda.set_sync_debug_mode(before)
     return True
-
-
-def _overwrite(slot: Lanes, lanes: Lanes) -> None:
-    olds = tree.leaves(slot)
-    held = {old.data_ptr() for old in olds}
-    # A field may pass to another, as the point does to the previous point. Those are read first.
-    pairs = [
-        (old, new.clone() if new.data_ptr() in held else new)
-        for old, new in zip(olds, tree.leaves(lanes), strict=True)
-        if new is not old
-    ]
-    for old, new in pairs:
-        old.copy_(new)
 
 
 def _any_size(rows: object) -> None:

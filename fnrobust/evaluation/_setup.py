@@ -1,15 +1,13 @@
 """Choosing how to run the search: the model's form, its precision, the batch, compilation."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from .._compile import has_compiler
+from .._compile import has_compiler, tf32_products
 from .._errors import InputError, choose
 from ..models._inference import for_inference
 from ._checks import Traits
@@ -70,7 +68,8 @@ def runners(
     searched = wrap(lowered if dtype else form)
     kind = f"{form} {flip} {precision} {x.shape[1:]} {device}"
     capture = device.type == "cuda" and plain and can_capture(searched, x)
-    return exact, Runner(searched, compile=compile, kind=kind, capture=capture, context=_tuned)
+    context = partial(tf32_products, True)
+    return exact, Runner(searched, compile=compile, kind=kind, capture=capture, context=context)
 
 
 def _seconds(model: Logits, x: Tensor) -> float:
@@ -79,14 +78,3 @@ def _seconds(model: Logits, x: Tensor) -> float:
         model(x[:1])
     flops = counter.get_total_flops()
     return flops / 5e13 if x.is_cuda else flops / 8e10 + x[0].numel() * 1e-8
-
-
-@contextmanager
-def _tuned() -> Iterator[None]:
-    """Let a GPU's matrix products use TF32, as its convolutions do by default."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compile import tf32_products
 from .._errors import InputError
 
 Logits = Callable[[Tensor], Tensor]
@@ -82,14 +83,14 @@ def true_float32(device: torch.device) -> Iterator[None]:
     """Turn off autocast, and the TF32 and bfloat16 arithmetic that can stand in for float32."""
     backends: Any = torch.backends
     if device.type == "cuda":
-        switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        switches = [backends.cudnn.conv, backends.cudnn.rnn]
     else:
         switches = [backends.mkldnn.matmul, backends.mkldnn.conv]
     before = [switch.fp32_precision for switch in switches]
     try:
         for switch in switches:
             switch.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False), tf32_products(False):
             yield
     finally:
         for switch, value in zip(switches, before, strict=True):

@@ -52,6 +52,8 @@ def run_factory(name: str, sha256: str | None) -> nn.Module:
         raise InputError(f"{name} failed{where}: {type(error).__name__}: {error}") from error
     if not isinstance(built, nn.Module):
         raise InputError(f"{name} must return an nn.Module, but gave {type(built).__name__}.")
+    if any(map(nn.parameter.is_lazy, built.parameters())):
+        raise InputError(f"{name} has lazy layers. Call the model once before you return it.")
     return built
 
 

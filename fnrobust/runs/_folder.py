@@ -7,6 +7,7 @@ publishing the saved state again makes the folder whole.
 import copy
 import json
 import math
+import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +21,7 @@ from ..training import State
 from ._checkpoint import Checkpoint, save_checkpoint
 from ._experiment import Experiment, Row
 from ._history import History
-from ._remote import Mirror, is_remote, local_path
+from ._remote import RANKED, Mirror, is_remote, local_path
 from ._state_file import STATE, Saved, on_host, read_state, write_state
 from ._trackers import Trackers
 
@@ -28,6 +29,7 @@ CONFIG, METRICS, LOG = "config.toml", "metrics.jsonl", "log.txt"
 LAST, BEST = "last.safetensors", "best.safetensors"
 
 _LOCK = ".lock"
+_NUMBERED = re.compile(r"checkpoints/(best|epoch)-\d{4,}\.safetensors")
 
 
 class Folder:
@@ -65,7 +67,7 @@ class Folder:
             raise
 
     def _check(self, resume: bool | str) -> None:
-        present = {path.name for path in self.path.glob("*")}
+        present = {path.name for path in self.path.glob("*")} | self._kept_files()
         present |= self._mirror.names() if self._mirror else set()
         if resume is True and STATE not in present:
             raise InputError(f"There is nothing to resume in {self.out}: it has no {STATE}.")
@@ -76,11 +78,15 @@ class Folder:
                 f"{self.out} already holds a run. Continue it with --resume, or choose another "
                 "--out."
             )
-        if taken := present & {METRICS, LAST, BEST, *self.experiment.files}:
+        numbered = filter(_NUMBERED.fullmatch, present)
+        if taken := present & {METRICS, LAST, BEST, *numbered, *self.experiment.files}:
             raise InputError(
                 f"{self.out} already holds {min(taken)}, which a new run would overwrite, and no "
                 f"{STATE} to resume from. Choose another --out."
             )
+
+    def _kept_files(self) -> set[str]:
+        return {f"checkpoints/{path.name}" for path in self.path.glob("checkpoints/*")}
 
     def note(self, line: str) -> None:
         """Add to the console's transcript. A full disk is for the next save to report."""
@@ -133,9 +139,9 @@ class Folder:
         for name in self._names(history, row) if at_boundary else [LAST]:
             (self.path / name).parent.mkdir(exist_ok=True)
             save_checkpoint(self.path / name, checkpoint)
-        wanted = {self.path / _ranked_name(row) for row in self._kept(history)}
-        for path in set(self.path.glob("checkpoints/best-*.safetensors")) - wanted:
-            path.unlink()
+        wanted = {_ranked_name(row) for row in self._kept(history)}
+        for name in filter(RANKED.fullmatch, self._kept_files() - wanted):
+            (self.path / name).unlink()
         lines = [json.dumps(_plain(row), ensure_ascii=False) + "\n" for row in history.rows]
         write_text(self.path / METRICS, "".join(lines))
         self._trackers.log([_plain(row) for row in history.rows])

@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from .._compile import tf32_products
 from .._errors import InputError
 from ..parallel import World, pick_device
 from ._console import Console, transcribed
@@ -77,13 +78,13 @@ def opened(members: Sequence[Member], resume: Resume) -> Iterator[None]:
 @contextmanager
 def _kernels(*, deterministic: bool) -> Iterator[None]:
     """TF32, and either tuned kernels or only those that give the same bits each time."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.benchmark, matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()
+    cudnn = torch.backends.cudnn
+    tuned, strict = cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
     cudnn.benchmark = not deterministic
-    matmul.fp32_precision = "tf32"
-    torch.use_deterministic_algorithms(deterministic or before[2])
+    torch.use_deterministic_algorithms(deterministic or strict)
     try:
-        yield
+        with tf32_products(True):
+            yield
     finally:
-        cudnn.benchmark, matmul.fp32_precision = before[:2]
-        torch.use_deterministic_algorithms(before[2])
+        cudnn.benchmark = tuned
+        torch.use_deterministic_algorithms(strict)

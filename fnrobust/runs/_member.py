@@ -9,10 +9,12 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+import torch
+
 from .. import random, tree
 from .._errors import InputError
 from ..data import batch_augment, fingerprint, match_classes
-from ..models import count_outputs, functional
+from ..models import Model, count_outputs, functional
 from ..parallel import World
 from ..training import Batch, Method, State, make_trainer
 from ..training._stages import Batches
@@ -53,7 +55,7 @@ class Member:
             self.validation = replace(self.validation, source=source)
         self.parts = self.method(**self.settings(0))
         self._width = self.parts.perturbation.batches if self.parts.perturbation else 1
-        _check(experiment, world)
+        _check(experiment, self.model, world)
 
     def open(self, resume: bool | str) -> None:
         """Claim the folder, and take up the saved state or else a new one."""
@@ -63,6 +65,8 @@ class Member:
         self.state = trainer.init(random.key(experiment.seed, world.device), **self.settings(0))
         self.identity: dict[str, Any] = {
             "the training data": fingerprint(loader.source),
+            "the second source": loader.second and fingerprint(loader.second),
+            "the validation data": self.validation and fingerprint(self.validation.source),
             "the batch size": loader.batch_size,
             "the steps in an epoch": self.steps_per_epoch,
             "the seed": experiment.seed,
@@ -236,7 +240,7 @@ def _augmented(experiment: Experiment) -> Callable[..., Method]:
     return method
 
 
-def _check(experiment: Experiment, world: World) -> None:
+def _check(experiment: Experiment, model: Model, world: World) -> None:
     """Refuse what would otherwise fail at the first step, after the folder has been made."""
     loader, parts = experiment.loader, experiment.execution.accumulate
     loader.batches(0, 0, world).close()
@@ -249,6 +253,26 @@ def _check(experiment: Experiment, world: World) -> None:
     outputs, classes = count_outputs(experiment.module, shape), len(loader.source.classes)
     if outputs != classes:
         raise InputError(f"The model gives {outputs} logits, but the data has {classes} classes.")
+    share = loader.batch_size // (world.size * parts) * loader.augment.splits
+    _try_training(model, shape, min(share, 2 * loader.augment.splits))
+
+
+def _try_training(model: Model, shape: tuple[int, ...], count: int) -> None:
+    like = next(iter(model.params.values()), torch.empty(0))
+    if like.dtype in (torch.float16, torch.bfloat16):
+        raise InputError(
+            f"The model's weights are {like.dtype}. Make them float32, and set the precision."
+        )
+    x, key = like.new_zeros((count, *shape)), random.key(0, like.device)
+    try:
+        with torch.no_grad(), random.forked(key, like.device):
+            logits = model.apply(model.params, model.buffers, x, train=True, key=key)[0]
+    except ValueError as error:
+        raise InputError(f"The model cannot train on {count} image at a time: {error}") from error
+    if not isinstance(logits, torch.Tensor):
+        raise InputError(
+            f"In training mode the model must give logits alone, but gave {type(logits).__name__}."
+        )
 
 
 def _copied(values: State, into: State) -> State:

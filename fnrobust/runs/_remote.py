@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -22,7 +23,9 @@ PATIENCE = 300.0
 """Seconds for which the last upload is retried."""
 
 _LONGEST_PAUSE = 30.0
-_PRUNED = "checkpoints/best-"  # The only files that a run ever deletes.
+
+RANKED = re.compile(r"checkpoints/best-\d{4,}\.safetensors")
+"""The only files that a run ever deletes."""
 
 
 def is_remote(location: str) -> bool:
@@ -173,7 +176,7 @@ class Mirror:
             if self._sent.get(STATE) != (version := _version(os.fstat(state.fileno()))):
                 send(STATE, state.read(), version)
             for name in self.names() - versions.keys():
-                if name.startswith(_PRUNED):
+                if RANKED.fullmatch(name):
                     store.rm_file(joined(root, name))
 
     def _versions(self) -> dict[str, tuple[int, int]]:

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from .._errors import check_format, reading
 from ..evaluation._charts import Series, line_chart
 from ..evaluation._statistics import mean_interval
 from ._experiment import Run
@@ -42,7 +44,17 @@ def summarise(points: Mapping[str, Mapping[str, Any]], runs: Mapping[str, Run], 
         lines.append(
             f"{row['setting']:{width}}  {len(row['runs']):4}  {clean:14}  {robust}{failed}"
         )
-    return "\n".join([*lines, "Held-out accuracy of the best checkpoints: mean ± 95% interval."])
+    lines.append("Held-out accuracy of the best checkpoints: mean ± 95% interval.")
+    lines.append("Each is under its own validation attack and radius; `compare` attacks all alike.")
+    return "\n".join(lines)
+
+
+def read_settings(path: Path) -> dict[str, list[str]]:
+    """The folders of each setting's finished runs, from a `summary.json`."""
+    with reading(path, "the summary of a sweep"):
+        summary = json.loads(path.read_bytes())
+        check_format(path, summary["format_version"], FORMAT_VERSION)
+        return {row["setting"]: [*map(str, row["runs"])] for row in summary["rows"] if row["runs"]}
 
 
 def _row(label: str, runs: Mapping[str, Run]) -> dict[str, Any]:

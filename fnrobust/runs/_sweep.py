@@ -99,8 +99,11 @@ def _points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
 def _check_folders(out: str, names: list[str], resume: Resume) -> None:
     with reached(out) as (store, root):
         started = [name for name in names if store.exists(joined(joined(root, name), STATE))]
+        summarised = store.exists(joined(root, "summary.json"))
     if resume is True and not started:
         raise InputError(f"There is nothing to resume in {out}: it holds none of these runs.")
+    if summarised and not started:
+        raise InputError(f"{out} already holds the summary of another sweep. Choose another --out.")
     if started and not resume:
         raise InputError(
             f"{out} already holds a sweep. Continue it with --resume, or choose another --out."

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import tree
+from .._memory import overwrite
 from .._types import Tree
-from ._stages import overwrite
 
 _WARM_UP_STEPS = 2
 
@@ -25,10 +25,11 @@ class Graphed:
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, state: Tree, batch: Tree) -> tuple[Any, Any]:
-        if self.graph is None:
-            self.graph = self._capture(state, batch)
-        overwrite(self.inputs, (state, batch))
-        self.graph.replay()
+        with torch.cuda.device_of(tree.leaves(batch)[0]):
+            if self.graph is None:
+                self.graph = self._capture(state, batch)
+            overwrite(self.inputs, (state, batch))
+            self.graph.replay()
         return self.inputs[0], tree.map(Tensor.clone, self.metrics)
 
     def _capture(self, state: Tree, batch: Tree) -> torch.cuda.CUDAGraph:
@@ -38,7 +39,7 @@ class Graphed:
         saved = tree.map(Tensor.cpu, state)
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), torch.random.fork_rng([stream.device]):
             for _ in range(_WARM_UP_STEPS):
                 self.step(*self.inputs)
             overwrite(state, saved)

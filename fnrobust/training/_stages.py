@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import random, tree
 from .._errors import InputError
+from .._memory import overwrite
 from .._tracing import replaceable
 from .._types import Batch, Key, Scalar, Tree, Weights
 from ..models import Model
@@ -269,11 +270,3 @@ class Stages:
         # `contiguous` takes no memory format under vmap.
         last = self.channels_last and x.ndim == 4
         return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2) if last else x
-
-
-def overwrite(old: Tree, new: Tree) -> Tree:
-    """Write the values of `new` into the memory of `old`, and return `old`."""
-    for target, value in zip(tree.leaves(old), tree.leaves(new), strict=True):
-        if target is not value:
-            target.copy_(value)
-    return old

@@ -13,13 +13,14 @@ from torch import Tensor
 from .. import tree
 from .._compile import compiled
 from .._errors import InputError, check_range, choose, unknown
+from .._memory import overwrite
 from .._types import Key
 from ..models import Model
 from ..parallel import World
 from ._cuda_graph import Graphed
 from ._objectives import Metrics
 from ._precision import PRECISIONS, initial_scale
-from ._stages import Batches, Stages, overwrite
+from ._stages import Batches, Stages
 from ._state import Method, State
 
 Step = Callable[[State, Batches], tuple[State, Metrics]]

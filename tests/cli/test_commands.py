@@ -106,6 +106,7 @@ def test_preprocessing_can_be_turned_off_and_the_class_count_follows_the_weights
     [
         (["--eps=8"], "8/255"),
         (["--suite=standrad"], "Did you mean 'standard'"),
+        (["--suite=clean", "--radii=0.1"], "--radii would have no effect"),
         (["--norm=l3"], "Unknown norm"),
         (["--checkpoint=first"], "Unknown checkpoint"),
         (["--normalization=half"], "carries its own"),
@@ -232,3 +233,52 @@ def test_a_vit_is_evaluated_at_another_size_and_blurpool_is_rebuilt(report, tmp_
             name, "--weights", tmp_path / "w.pt", "--data", folder, "--suite=clean", *more
         )
         assert found["preprocessing"]["size"] == [160 if blurpool else 64] * 2
+
+
+def test_training_images_are_known_wherever_they_lie(train, report, toy, tmp_path):
+    copy = shutil.copy(toy / "train.npz", tmp_path / "copy.npz")
+    assert report(train(out="a").path, "--data", copy)["data"]["split"] == "held-out"
+    run = train(out="b", data__source=copy, data__val=toy / "test.npz").path
+    assert "trained on these images" in report(run)["warnings"][0]
+    assert "trained on" not in str(report(run, "--data", toy / "test.npz")["warnings"])
+
+
+@pytest.mark.parametrize("name", ["run/best.safetensors", "run/metrics.jsonl", "data/test.npz"])
+def test_an_output_never_replaces_an_input(cli, trained, toy, tmp_path, name):
+    run, source = (
+        shutil.copytree(trained, tmp_path / "run"),
+        shutil.copytree(toy, tmp_path / "data"),
+    )
+    before = (tmp_path / name).read_bytes()
+    result = cli("evaluate", run, "--data", source, "--adversarial", tmp_path / name)
+    assert "part of the input" in result.err and (tmp_path / name).read_bytes() == before
+
+
+def test_compare_tests_only_like_against_like(cli, report, trained, tmp_path):
+    toys.write_folders(tmp_path / "images", names=("café",) * 3)
+    files = sorted(tmp_path.glob("images/*/*"))
+    for name, file, suite in (("a", 0, "apgd-ce"), ("b", 1, "apgd-ce"), ("c", 0, "apgd-dlr")):
+        (tmp_path / "list.txt").write_text(str(files[file]))
+        chosen = ["--data", tmp_path / "images", "--files", tmp_path / "list.txt"]
+        report(trained, *chosen, f"--suite={suite}", name=f"{name}.json")
+    assert "different examples" in cli("compare", tmp_path / "a.json", tmp_path / "b.json").out
+    assert "attacked differently" in cli("compare", tmp_path / "a.json", tmp_path / "c.json").out
+
+
+def test_damaged_and_foreign_json_is_named(cli, report, trained, tmp_path):
+    found = report(trained)
+    del found["clean_accuracy"]
+    (tmp_path / "report.json").write_text(json.dumps(found))
+    (tmp_path / "summary.json").write_text("[]")
+    run = shutil.copytree(trained, tmp_path / "run")
+    (run / "metrics.jsonl").write_text('{"epo')
+    for item in (tmp_path / "report.json", tmp_path, run):
+        result = cli("compare", item, trained)
+        assert result.status == 2 and " is not " in result.err
+
+
+def test_a_sweep_refuses_an_axis_given_twice_and_the_folder_of_another(cli, toy, tmp_path):
+    command = ["sweep", "--data", toy, "--out", tmp_path, "--grid=seed=0,1"]
+    assert "each axis once" in cli(*command, "--grid=train.seed=2,3").err
+    (tmp_path / "summary.json").write_text("{}")
+    assert "another sweep" in cli(*command).err

@@ -112,6 +112,12 @@ def test_every_pair_of_methods_trains_and_resumes_exactly(train, monkeypatch, ca
         ({"perturbation__name": "m-rwp", "perturbation__parallel": "true"}, "even number"),
         ({"execution__accumulate": 3}, "equal parts"),
         ({"threat__eps": 8}, "8/255"),
+        ({"validation__attack": "none", "validation__select": "robust_accuracy"}, "select"),
+        ({"augment__mixup": 1, "augment__cutmix_share": 0.2}, "cutmix_share would have no"),
+        ({"augment__erase": 1, "augment__erase_clean_split": "false"}, "augment.splits"),
+        ({"attack__name": "fgsm", "attack__start": "none", "attack__noise": 2}, "noise would"),
+        ({"optimizer__weight_decay": 0, "optimizer__decay_mask": "timm"}, "decay_mask would"),
+        ({"execution__timeout": 0}, "timeout"),
         ({"train__epochs": 0}, "epochs must be"),
         ({"model__name": "resnet1"}, "Did you mean"),
         ({"model__freeze": "nothing"}, "nothing"),
@@ -342,3 +348,51 @@ def test_a_captured_run_on_a_gpu_resumes_exactly(train, monkeypatch, precision):
     with interrupted_at(monkeypatch, 8):
         assert train(**settings).status == 130
     assert_same_run(train("--resume", **settings).path, train(out="whole", **settings).path)
+
+
+@pytest.mark.parametrize(
+    ("last", "flags", "reason"),
+    [
+        ("nn.BatchNorm1d(3)", ["--batch-size=1"], "1 image at a time"),
+        ("Auxiliary()", [], "logits alone"),
+        ("nn.Identity()).half(", [], "float16"),
+        ("nn.LazyLinear(3)", [], "lazy"),
+    ],
+)
+def test_a_factory_that_cannot_train_is_refused(cli, toy, tmp_path, last, flags, reason):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\nclass Auxiliary(nn.Module):\n"
+        "    def forward(self, x): return (x, x) if self.training else x\n"
+        f"def make(): return nn.Sequential(nn.Flatten(), nn.Linear(192, 3), {last})"
+    )
+    out, model = tmp_path / "run", f"{tmp_path}/net.py:make"
+    result = cli("train", "--data", toy, "--model", model, "--out", out, *flags)
+    assert result.status == 2 and reason in result.err and not out.exists()
+
+
+def test_resuming_with_the_file_alone_loses_nothing_that_a_flag_set(cli, toy, tmp_path):
+    (tmp_path / "c.toml").write_text(f"[data]\nsource = '{toy}'\n[train]\nepochs = 3")
+    command = ["train", tmp_path / "c.toml", "--out", tmp_path / "run"]
+    assert cli(*command, "--epochs=2", "--set=output.keep_best=2").status == 0
+    refused = cli(*command, "--resume")
+    assert refused.status == 2 and "epochs is 3, but was 2" in refused.err
+    assert "keep_best is 1" in refused.err and len([*tmp_path.glob("run/checkpoints/*")]) == 2
+    assert cli(*command, "--resume", "--epochs=3", "--set=output.keep_best=2").status == 0
+
+
+def test_a_run_deletes_no_checkpoint_that_it_did_not_write(train, tmp_path):
+    (folder := tmp_path / "run/checkpoints").mkdir(parents=True)
+    (folder / "best-0001.safetensors").write_text("mine")
+    assert "best-0001" in train().err
+    kept = (folder / "best-0001.safetensors").rename(folder / "best-of-paper.safetensors")
+    assert train().status == 0 and kept.read_text() == "mine"
+
+
+@pytest.mark.parametrize(("key", "name"), [("val", "validation data"), ("second", "second source")])
+def test_other_sources_may_move_but_not_change(train, tmp_path, key, name):
+    for file, seed in (("a", 5), ("moved", 5), ("other", 6)):
+        images, labels = toys.images(24, seed)
+        np.savez(tmp_path / f"{file}.npz", images=images, labels=labels, classes=toys.CLASSES)
+    assert train(**{f"data__{key}": tmp_path / "a.npz"}).status == 0
+    assert train("--resume", **{f"data__{key}": tmp_path / "moved.npz"}).status == 0
+    assert name in train("--resume", **{f"data__{key}": tmp_path / "other.npz"}).err

@@ -5,6 +5,7 @@ from tiny import assert_close, run, start
 from torch._dynamo.utils import counters
 
 from fnrobust import attacks, optim, random, training, tree
+from fnrobust._compile import tf32_products
 from fnrobust.models import ModelSpec, create_model
 from fnrobust.training import Batch, Method
 
@@ -40,6 +41,27 @@ def test_a_compiled_step_leaves_its_input_alone_unless_it_is_donated():
         new, _ = trainer.step(state, tiny.batch())
         assert (new.step, state.step) == (1, donate)
         assert (new.params["0.weight"] is state.params["0.weight"]) == donate
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_donating_spares_an_optimiser_that_keeps_the_previous_weights(backend):
+    def update(grads, previous, params):
+        return tree.map(
+            lambda g, old, w: 0.9 * (w - old) - 0.1 * g, grads, previous, params
+        ), params
+
+    heavy_ball = optim.Transform(lambda params: tree.map(torch.clone, params), update)
+    method = Method(training.standard(), heavy_ball)
+    trainer, state = start(method, compile=True, backend=backend, options={"donate": True})
+    reference, same = start(Method(training.standard(), optim.sgd(0.1, momentum=0.9)))
+    assert_close(run(trainer.step, state)[0].params, run(reference.step, same)[0].params)
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_both_of_torchs_tf32_switches_stay_readable(allowed):
+    with tf32_products(not allowed), tf32_products(allowed):
+        assert torch.get_float32_matmul_precision() == ("high" if allowed else "highest")
+    assert torch.get_float32_matmul_precision() == "highest"
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
