@@ -35,7 +35,8 @@ def test_a_pages_code_runs_its_commands_parse_and_its_links_lead_somewhere(
             name, *args = shlex.split(line, comments=True)[1:]
             params = typer.main.get_command(app).commands[name].make_context(name, args).params
             if name == "train":
-                config.load(params["recipe"], overrides(params))
+                file = ROOT / str(params["recipe"])
+                config.load(file if file.exists() else params["recipe"], overrides(params))
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / link).exists(), link
 
