@@ -31,7 +31,7 @@ class Rounded(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         steps = (7 * x).floor()
-        return self.model((steps + torch.sigmoid(40 * (7 * x - steps - 0.5))) / 7)
+        return self.model((steps + torch.sigmoid(80 * (7 * x - steps - 0.5))) / 7)
 
 
 class Subject(NamedTuple):

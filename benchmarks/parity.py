@@ -52,7 +52,7 @@ def case(name: str, norm: str, only: str | None, seed: int, options: argparse.Na
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--limit", type=int, default=300)
-    parser.add_argument("--size", type=int, default=28, help="side of the images")
+    parser.add_argument("--size", type=int, default=15, help="side of the images")
     parser.add_argument("--model", action="append", choices=MODELS)
     parser.add_argument("--norm", action="append", choices=RADII)
     parser.add_argument("--seeds", type=int, default=1)
