@@ -12,8 +12,14 @@ from toys import FNROBUST, assert_same_run, interrupted_at
 
 pytestmark = pytest.mark.slow
 
-# The sign of a gradient, and Adam's division by one, would magnify rounding.
-SMOOTH = {"threat__norm": "l2", "optimizer__name": "sgd", "optimizer__lr": 0.02}
+# The sign of a gradient, Adam's division by one and the jump in ReLU's would magnify rounding,
+# which depends on the processor.
+SMOOTH = {
+    "threat__norm": "l2",
+    "optimizer__name": "sgd",
+    "optimizer__lr": 0.02,
+    "model__options__act_layer": "silu",
+}
 SYNCED = {**SMOOTH, "execution__batch_norm": "sync", "validation__select": "loss"}
 
 
