@@ -137,12 +137,17 @@ def _test_images(
     return test, []
 
 
-def suite_of(text: str) -> str | list[str]:
-    """A suite's name, or the attacks of a list such as `apgd-ce,square`."""
+def suite_of(text: str, **for_attacks: object) -> str | list[str]:
+    """A suite's name, or the attacks of a list such as `apgd-ce,square`.
+
+    `for_attacks` are the options that only an attack reads, which the clean suite refuses.
+    """
     names = [name.strip().lower() for name in text.split(",") if name.strip()]
     alone = len(names) == 1 and not names[0].startswith(("apgd", "fab", "square"))
     suite = names[0] if alone else names
     stages_of(suite, "linf")
+    if suite == "clean" and (idle := [name for name, given in for_attacks.items() if given]):
+        raise InputError(f"--{idle[0]} would have no effect, as the clean suite makes no attack.")
     return suite
 
 

@@ -62,7 +62,8 @@ def compare(
     if json_file is not None:
         check_writable(json_file)
         option.spare_inputs([json_file], [*items, *names, data])
-    attacks, world = suite_of(suite or "pgd"), parallel.World(device=parallel.pick_device(device))
+    attacks = suite_of(suite or "pgd", norm=norm, eps=eps)
+    world = parallel.World(device=parallel.pick_device(device))
     cases: dict[str, Case] = {}
     with stopping_quietly():
         for name in (name for name in names if name not in reports):
@@ -112,6 +113,8 @@ def _groups(items: list[str]) -> dict[str, list[str]]:
 
 def _print(rows: list[dict[str, Any]], differences: list[dict[str, Any]]) -> None:
     def figure(row: dict[str, Any], name: str) -> str:
+        if row[f"{name}_accuracy"] is None:
+            return "unmeasured"
         low, high = row[f"{name}_interval"]
         return f"{row[f'{name}_accuracy']:.2%} ({low:.1%} to {high:.1%})"
 

@@ -92,7 +92,15 @@ def evaluate(
 
     check_range("--batch-size", batch_size, at_least=1)
     settings: dict[str, Any] = {
-        "suite": suite_of(suite),
+        "suite": suite_of(
+            suite,
+            norm=norm,
+            eps=eps,
+            radii=radii,
+            adversarial=adversarial,
+            individual=individual,
+            precision=precision.lower() != "float32",
+        ),
         "radii": [attacks.parse_number(text) for text in radii.split(",")] if radii else [],
         "flip": flip,
         "individual": individual,
@@ -100,14 +108,6 @@ def evaluate(
         "precision": precision.lower(),
         "keep_images": None if adversarial or state else SHOWN,
     }
-    for_attacks = {
-        "--radii": radii,
-        "--adversarial": adversarial,
-        "--individual": individual,
-        "--precision": precision.lower() != "float32",
-    }
-    if settings["suite"] == "clean" and (idle := [k for k, v in for_attacks.items() if v]):
-        raise InputError(f"{idle[0]} would have no effect, as the clean suite makes no attack.")
     choice = Choice(
         target=target,
         model=model,

@@ -11,7 +11,10 @@ _PREDICTIONS = {"clean": "clean_predictions", "robust": "predictions"}
 
 
 def row(name: str, reports: Sequence[Report]) -> dict[str, Any]:
-    """A group's figures. The interval is over the images, or for several runs over those."""
+    """A group's figures. The interval is over the images, or for several runs over those.
+
+    Without an attack, the robust figures are None.
+    """
     first = reports[0]
     figures: dict[str, Any] = {"name": name, "runs": len(reports), "n": first["n"]}
     figures["attack"] = (
@@ -25,6 +28,8 @@ def row(name: str, reports: Sequence[Report]) -> dict[str, Any]:
             else [max(mean - half, 0), min(mean + half, 1)]
         )
         figures.update({f"{kind}_accuracy": mean, f"{kind}_interval": interval})
+    if _attack(first) is None:
+        figures.update(attack=first["title"], robust_accuracy=None, robust_interval=None)
     figures["warnings"] = list(dict.fromkeys(w for report in reports for w in report["warnings"]))
     return figures
 
@@ -52,7 +57,7 @@ def _difference(a: Sequence[Report], b: Sequence[Report]) -> dict[str, Any]:
         return {"note": "They were evaluated on different examples, so nothing is tested."}
     result: dict[str, Any] = {"shared_examples": shared}
     attacks = [_attack(first), _attack(second)]
-    kinds = list(_PREDICTIONS) if attacks[0] == attacks[1] else ["clean"]
+    kinds = list(_PREDICTIONS) if attacks[0] and attacks[0] == attacks[1] else ["clean"]
     if attacks[0] != attacks[1]:
         result["note"] = "They were attacked differently, so robust accuracy is not compared."
     for kind in kinds:
@@ -71,8 +76,10 @@ def _difference(a: Sequence[Report], b: Sequence[Report]) -> dict[str, Any]:
     return result
 
 
-def _attack(report: Report) -> tuple[Any, ...]:
+def _attack(report: Report) -> tuple[Any, ...] | None:
     """A named suite is one attack, even where it ran other stages for another model."""
+    if report["suite"] == "clean":
+        return None
     stages = [(s["name"], s["budget"]) for s in report["stages"] if report["suite"] == "custom"]
     return report["suite"], stages, report["threat"]["norm"], report["threat"]["eps"]
 

@@ -107,6 +107,8 @@ def test_preprocessing_can_be_turned_off_and_the_class_count_follows_the_weights
         (["--eps=8"], "8/255"),
         (["--suite=standrad"], "Did you mean 'standard'"),
         (["--suite=clean", "--radii=0.1"], "--radii would have no effect"),
+        (["--suite=clean", "--eps=0.1"], "--eps would have no effect"),
+        (["--suite=clean", "--norm=l2"], "--norm would have no effect"),
         (["--norm=l3"], "Unknown norm"),
         (["--checkpoint=first"], "Unknown checkpoint"),
         (["--normalization=half"], "carries its own"),
@@ -150,6 +152,19 @@ def test_compare_tests_on_the_shared_examples(cli, report, train, trained, tmp_p
     assert "not significant" in same and "100.00% of images; soft cross-entropy" in same
     report(trained, "--eps=0.2", name="b.json")
     assert "attacked differently" in cli("compare", tmp_path / "a.json", tmp_path / "b.json").out
+
+
+def test_compare_gives_no_robust_figure_without_an_attack(cli, report, trained, tmp_path):
+    report(trained, name="pgd.json")
+    for other, unmeasured in ((trained, 2), (tmp_path / "pgd.json", 1)):
+        result = cli("compare", trained, other, "--suite=clean", "--json", tmp_path / "c.json")
+        found = json.loads((tmp_path / "c.json").read_text("utf-8"))
+        row, (difference,) = found["rows"][0], found["differences"]
+        assert (row["attack"], row["robust_accuracy"]) == ("No attack", None)
+        assert "clean" in difference and "robust" not in difference
+        assert result.out.count("unmeasured") == unmeasured
+    refused = cli("compare", trained, trained, "--suite=clean", "--eps=0.1")
+    assert refused.status == 2 and "--eps would have no effect" in refused.err
 
 
 def test_compare_averages_a_sweep_over_its_seeds(cli, toy, tmp_path):
