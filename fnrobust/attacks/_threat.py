@@ -218,12 +218,20 @@ def parse_number(text: str | float) -> float:
 def sparse_sign(grad: Tensor, count: Tensor | int) -> Tensor:
     """The signs of the `count` largest entries of each example, scaled to unit L1 norm."""
     grad = grad.nan_to_num(0.0)
-    length = grad.abs()
+    height = _log_height(grad.abs())
     level, _ = bisect(
-        lambda at: total(exceeds(length, at)), count - 0.5, largest(length), halvings=16
+        lambda at: total(exceeds(height, at)), count - 0.5, largest(height), halvings=20
     )
-    chosen = exceeds(length, level)
+    chosen = exceeds(height, level)
     return grad.sign() * chosen / (total(chosen) + 1e-10)
+
+
+def _log_height(length: Tensor) -> Tensor:
+    """How far each length lies above float32's least, on a log scale.
+
+    A masked gradient spans many orders of magnitude, which a linear bisection cannot tell apart.
+    """
+    return (length.log() - math.log(torch.finfo(torch.float32).tiny)).relu()
 
 
 def _fill(weight: Tensor, limit: Tensor, gap: Tensor) -> Tensor:

@@ -234,3 +234,12 @@ def test_trace_follows_an_attack_without_changing_it(network):
 def test_bad_settings_are_refused(build, message):
     with pytest.raises(InputError, match=message):
         build()
+
+
+@pytest.mark.parametrize("decades", [1, 8, 30])
+def test_l1_ascent_takes_the_largest_entries_however_widely_they_range(decades):
+    sizes = torch.logspace(0, -decades, 60) * torch.tensor([1, -1]).repeat(30)
+    grad = torch.cat([sizes, torch.zeros(940)])[None]
+    expected = grad.sign() * (torch.arange(1000) < 50) / 50
+    torch.testing.assert_close(attacks.l1(1).ascend(grad), expected)
+    assert not attacks.l1(1).ascend(torch.zeros_like(grad)).any()
