@@ -1,11 +1,14 @@
-"""torch.compile, as this library calls it."""
+"""torch.compile as this library calls it, and the switches that decide float32's precision."""
 
+import importlib.util
 import os
 import shutil
 import sys
+import sysconfig
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -29,10 +32,38 @@ def compiled(function: F, backend: str = "inductor", *, dynamic: bool | None = F
     return torch.compile(fresh, dynamic=dynamic, backend=backend, options=options)  # type: ignore[return-value]
 
 
+def cannot_compile(device: torch.device) -> str | None:
+    """What inductor lacks to build code for `device`, with the remedy, or None if nothing.
+
+    This only looks for the tools, so it is quick, and a build can still fail.
+    """
+    if not shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")):
+        return "Compiling needs a C++ compiler. Install g++, or name another in the variable CXX."
+    # Inductor's CPU kernels and Triton's launchers are both built as extensions of Python.
+    folders = [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""]
+    if not any(Path(folder, "Python.h").is_file() for folder in folders):
+        return (
+            f"Compiling needs Python's headers, but {folders[0]} has no Python.h. Install them: "
+            "on Debian and Ubuntu, the package is python3-dev."
+        )
+    return _triton_lacks(device) if device.type == "cuda" else None
+
+
+def _triton_lacks(device: torch.device) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Compiling for a GPU needs Triton. Install the version that came with this torch."
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton needs a C compiler. Install gcc, or name another in the variable CC."
+    if (found := torch.cuda.get_device_properties(device)).major < 7:
+        return (
+            f"Compiling needs a GPU of compute capability 7.0 or more, but the {found.name} has "
+            f"{found.major}.{found.minor}."
+        )
+    return None
+
+
 def has_compiler() -> bool:
-    """Whether the C++ compiler that inductor would call is there."""
-    usual = "clang++" if sys.platform == "darwin" else "g++"
-    return shutil.which(os.environ.get("CXX", usual)) is not None
+    return cannot_compile(torch.device("cpu")) is None
 
 
 def _options() -> dict[str, Any]:
@@ -45,20 +76,52 @@ def _options() -> dict[str, Any]:
     }
 
 
+# Torch has an old switch for each group of operations, and newer ones for each backend. Reading
+# an old one raises while the new ones disagree with it, and inductor and `cudnn.flags()` read
+# them. Setting an old one also sets the new ones, so both kinds are saved, set and restored.
+
+
 @contextmanager
 def tf32_products(allowed: bool) -> Iterator[None]:
-    """Allow or forbid TF32 in a GPU's matrix products.
+    """Allow or forbid TF32 in a GPU's matrix products. A CPU's stay in true float32."""
+    backends: Any = torch.backends
+    with _ieee(backends.cuda.matmul, backends.mkldnn.matmul):
+        before = torch.get_float32_matmul_precision()  # It never disagrees with "ieee".
+        torch.set_float32_matmul_precision("high" if allowed else "highest")
+        backends.mkldnn.matmul.fp32_precision = "ieee"
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
 
-    Torch has an old switch and a new one, and raises if the old is read while they disagree.
-    Inductor reads it. Setting the old one sets both.
-    """
-    matmul = torch.backends.cuda.matmul
-    if ((before := matmul.fp32_precision) == "tf32") == allowed:
-        yield
-        return
-    matmul.allow_tf32 = allowed
+
+@contextmanager
+def ieee_float32() -> Iterator[None]:
+    """Forbid the TF32 and bfloat16 arithmetic that can stand in for float32, on every device."""
+    cudnn: Any = torch.backends.cudnn
+    mkldnn: Any = torch.backends.mkldnn
+    with tf32_products(False), _ieee(cudnn.conv, cudnn.rnn, mkldnn.conv, mkldnn.rnn):
+        try:
+            before = cudnn.allow_tf32
+        except RuntimeError:  # It disagrees with "ieee".
+            before = True
+        cudnn.allow_tf32 = False
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+        try:
+            yield
+        finally:
+            cudnn.allow_tf32 = before
+
+
+@contextmanager
+def _ieee(*switches: Any) -> Iterator[None]:
+    before = [switch.fp32_precision for switch in switches]
     try:
+        for switch in switches:
+            switch.fp32_precision = "ieee"
         yield
     finally:
-        matmul.allow_tf32 = not allowed
-        matmul.fp32_precision = before
+        for switch, value in zip(switches, before, strict=True):
+            switch.fp32_precision = "none"  # One that followed its backend's setting still does.
+            if switch.fp32_precision != value:
+                switch.fp32_precision = value
