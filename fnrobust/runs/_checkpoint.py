@@ -13,11 +13,11 @@ from torch import nn
 
 from .. import __version__
 from .._errors import InputError, check_format
+from .._factories import is_factory, remember
 from .._files import atomic
 from .._types import Weights
 from ..data import Preprocess
 from ..models import ModelSpec, create_model
-from ..models._factory import is_factory
 from ..models._loading import assign
 from ..models._weight_files import (
     CHECKPOINT_KEY,
@@ -28,6 +28,7 @@ from ..models._weight_files import (
     split_ema,
 )
 from ._remote import local_copy
+from ._trust import trusted_spec
 
 FORMAT_VERSION = 1
 
@@ -44,6 +45,7 @@ class Checkpoint:
         prefer_ema: Whether the averaged weights did better on held-out data.
         info: Anything JSON can hold. Runs record `threat` (`norm` and `eps`), `data`, `epoch`
             and `metrics`.
+        location: The path or URL that it was read from, if it was.
     """
 
     spec: ModelSpec | None
@@ -53,6 +55,7 @@ class Checkpoint:
     ema_weights: Weights | None = None
     prefer_ema: bool = False
     info: Mapping[str, Any] = field(default_factory=dict)
+    location: str | None = field(default=None, compare=False, kw_only=True)
 
     def uses_ema(self, ema: bool | None = None) -> bool:
         """Whether `module(ema=ema)` holds the averaged weights."""
@@ -60,25 +63,37 @@ class Checkpoint:
             raise InputError("This checkpoint has no averaged (EMA) weights.")
         return self.prefer_ema and self.ema_weights is not None if ema is None else ema
 
-    def module(self, *, ema: bool | None = None, model: str | nn.Module | None = None) -> nn.Module:
+    def module(
+        self,
+        *,
+        ema: bool | None = None,
+        model: str | nn.Module | None = None,
+        trust_code: bool = False,
+    ) -> nn.Module:
         """The model with its weights, in inference mode.
 
-        A factory's file is run only if it has the SHA-256 that the checkpoint records.
+        A factory that the checkpoint names is run only if you trained with it yourself, and its
+        file is unchanged.
 
         Args:
             ema: Take the averaged weights, or the live ones. By default, those that did better.
             model: A name or FILE.py:FACTORY to build in place of the recorded one, or a module
                 to load the weights into.
+            trust_code: Run the factory that the checkpoint names, whoever wrote it and even if
+                it has changed.
         """
         weights = self.ema_weights if self.uses_ema(ema) else self.weights
         if isinstance(model, nn.Module):
             module = model
         elif model is not None:
             base = self.spec or ModelSpec(classes=len(self.classes))
-            options = {} if is_factory(model) else base.options
+            options = base.options if is_factory(model) == is_factory(base.name) else {}
             module = create_model(replace(base, name=model, options=options, sha256=None))
         elif self.spec is not None:
-            module = create_model(self.spec)
+            spec, origin = self.spec, self.location
+            module = create_model(
+                spec if origin is None else trusted_spec(spec, origin, trust_code=trust_code)
+            )
         else:
             raise InputError(
                 "This checkpoint does not say how its model is built. Pass --model FILE.py:FACTORY."
@@ -107,6 +122,8 @@ def save_checkpoint(path: str | PathLike[str], checkpoint: Checkpoint) -> None:
     content = save(tensors, {CHECKPOINT_KEY: json.dumps(description)})
     with atomic(Path(path)) as partial:
         partial.write_bytes(content)
+    if checkpoint.spec is not None:
+        remember(checkpoint.spec.name, checkpoint.spec.options)
 
 
 def load_checkpoint(location: str | PathLike[str]) -> Checkpoint:
@@ -124,7 +141,7 @@ def load_checkpoint(location: str | PathLike[str]) -> Checkpoint:
     saved = read_description(path, metadata)
     check_format(location, saved.get("format_version"), FORMAT_VERSION)
     try:
-        return _parse(saved, tensors)
+        return replace(_parse(saved, tensors), location=str(location))
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The description in {location} is damaged: {error}") from error
 
@@ -133,7 +150,7 @@ def _parse(saved: dict[str, Any], tensors: Weights) -> Checkpoint:
     from pydantic import TypeAdapter
 
     spec = saved["spec"]
-    # With no digest, the spec would take that of whatever file it names, and trust it.
+    # With no digest, the spec would take that of whatever file it names.
     if spec is not None and is_factory(str(spec["name"])) and not spec["sha256"]:
         raise ValueError("it names a factory without its SHA-256")
     return Checkpoint(

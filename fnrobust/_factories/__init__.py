@@ -1,0 +1,14 @@
+"""A user's own part, named as FILE.py:FACTORY or package.module:FACTORY, and when it may run."""
+
+from ._load import call_factory, file_of, is_factory, pin
+from ._trust import is_remembered, remember, untrusted
+
+__all__ = [
+    "call_factory",
+    "file_of",
+    "is_factory",
+    "is_remembered",
+    "pin",
+    "remember",
+    "untrusted",
+]
