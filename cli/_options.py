@@ -90,6 +90,14 @@ Json = Annotated[
 Device = Annotated[
     str | None, typer.Option(metavar="cpu|cuda|cuda:N", help="By default CUDA, where there is one.")
 ]
+Devices = Annotated[
+    int | None,
+    typer.Option(min=1, help="Processes to use: one for each GPU, or CPU processes without one."),
+]
+TrustCode = Annotated[
+    bool,
+    typer.Option("--trust-code", help="Run the Python code that someone else's run names."),
+]
 
 KEYS = {
     "data": "data.source",

@@ -15,11 +15,34 @@ _SYSTEM_PACKAGES = {
 }
 
 
-class InputError(ValueError):
+def printable(text: object, *, lines: bool = False) -> str:
+    """Text whose control characters are written out, so that a terminal does not obey them.
+
+    Args:
+        lines: Keep line feeds.
+    """
+    return "".join(
+        repr(c)[1:-1] if _is_control(c) and not (lines and c == "\n") else c for c in str(text)
+    )
+
+
+def _is_control(character: str) -> bool:
+    # Joiners and wide spaces belong to ordinary writing, though Python calls them unprintable.
+    return not (character.isprintable() or character in "\u00a0\u200c\u200d\u3000")
+
+
+class _Shown(Exception):
+    """Messages quote names from users' files, and end up on a terminal."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__(), lines=True)
+
+
+class InputError(_Shown, ValueError):
     """A mistake in what the user gave. The command line exits with status 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_Shown, RuntimeError):
     """Work that began and could not finish. The command line exits with status 1."""
 
 
