@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from ._errors import InputError
+from ._errors import InputError, RunError
 
 
 @contextmanager
@@ -32,6 +32,37 @@ def write_text(path: Path, text: str) -> None:
 def cache_folder() -> Path:
     """Where downloads and unfinished work are kept."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fnrobust"
+
+
+def scratch_folder(name: str) -> Path:
+    """A folder in the cache, or among the temporary files if the cache cannot be written."""
+    try:
+        (folder := cache_folder() / name).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        (folder := _private_temporary_folder() / name).mkdir(exist_ok=True)
+    return folder
+
+
+def _private_temporary_folder() -> Path:
+    user = getattr(os, "getuid", int)()
+    folder = Path(tempfile.gettempdir(), f"fnrobust-{user}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != user:
+        raise InputError(
+            f"Cannot write to {cache_folder()}, and {folder} is another user's. Set XDG_CACHE_HOME "
+            "to a folder of your own."
+        )
+    return folder
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """Turn a failure to write in the block, such as a full disk, into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Could not write {path}: {error.strerror or error}.") from error
 
 
 def check_writable(path: Path) -> None:

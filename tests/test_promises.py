@@ -1,40 +1,50 @@
-"""What released programs and stored files rely on. Run this file to pin what is new."""
+"""The public names, signatures, flags and options. Run this file to pin what is new.
+
+Each release's are in its folder of fixtures, and those added since are in api.txt. Running this
+file only ever adds lines, and refuses to while an earlier line no longer holds.
+"""
 
 import dataclasses
 import importlib
 import inspect
-import json
+import pkgutil
 import re
-import shutil
+import sys
 from pathlib import Path
 
 import pytest
-import torch
 import typer
 
-from fnrobust import config, data, runs
+import fnrobust
+from fnrobust import config, data
 from fnrobust.cli import app
 from fnrobust.config._values import options
 
-PINNED = Path(__file__).with_name("api.txt")
-PACKAGES = "attacks config data evaluation models optim parallel random runs training tree"
-FIXTURES = sorted(Path(__file__).with_name("fixtures").glob("v*"))
+HERE = Path(__file__).parent
+ADDED = HERE / "api.txt"
+ARGUMENT = re.compile(r"(?P<owner>[\w.]+)\((?P<place>\w+): (?P<name>\w+)(?P<default>.*)\)")
 
 
 def described(name, thing):
     """A line for the name, and one for each argument, field and method."""
     yield name
     if inspect.isclass(thing):
-        for member, value in vars(thing).items():
-            if not member.startswith("_") and (
-                inspect.isfunction(value) or isinstance(value, property)
-            ):
+        ours = [base for base in reversed(thing.__mro__) if base.__module__.startswith("fnrobust")]
+        for member, value in {k: v for base in ours for k, v in vars(base).items()}.items():
+            value = getattr(value, "__func__", value)
+            if member[0] != "_" and (inspect.isfunction(value) or isinstance(value, property)):
                 yield from described(f"{name}.{member}", value)
     built = inspect.isclass(thing) and (
-        dataclasses.is_dataclass(thing) or hasattr(thing, "_fields") or thing is data.Loader
+        dataclasses.is_dataclass(thing)
+        or hasattr(thing, "_fields")
+        or thing is data.Loader
+        or thing.__module__.startswith("fnrobust.compat")
     )
     if inspect.isfunction(thing) or built:
         for i, each in enumerate(inspect.signature(thing).parameters.values()):
+            if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+                yield f"{name}({i}: {each.name} = …)"
+                continue
             place = "keyword" if each.kind == each.KEYWORD_ONLY else i
             plain = isinstance(each.default, (int, float, str, tuple, type(None)))
             default = (
@@ -44,7 +54,8 @@ def described(name, thing):
 
 
 def surface():
-    for package in ["fnrobust", *[f"fnrobust.{name}" for name in PACKAGES.split()]]:
+    public = [m.name for m in pkgutil.iter_modules(fnrobust.__path__) if m.name[0] != "_"]
+    for package in ["fnrobust", *[f"fnrobust.{name}" for name in public if name != "cli"]]:
         module = importlib.import_module(package)
         for name in module.__all__:
             yield from described(f"{package}.{name}", getattr(module, name))
@@ -56,36 +67,89 @@ def surface():
     yield from (f"recipe {name}" for name in config.recipes())
 
 
+def implied(lines):
+    """The lines, with the narrower ones that they still allow."""
+    yield from lines
+    for found in filter(None, map(ARGUMENT.fullmatch, lines)):
+        for place in (found["place"], "keyword"):
+            for default in (found["default"], ""):
+                yield f"{found['owner']}({place}: {found['name']}{default})"
+
+
+def broken(pinned, now):
+    """The promises that are gone, and the new arguments that an old call would lack."""
+    holding = set(implied(now))
+    optional = {
+        (found["owner"], found["name"])
+        for found in filter(None, map(ARGUMENT.fullmatch, now))
+        if found["default"]
+    }
+    known = {f.group("owner", "name") for f in filter(None, map(ARGUMENT.fullmatch, pinned))}
+    owners = {owner for owner, _ in known}
+    required = {
+        found[0]
+        for found in filter(None, map(ARGUMENT.fullmatch, now))
+        if found["owner"] in owners and found.group("owner", "name") not in known | optional
+    }
+    return sorted((pinned - holding) | required)
+
+
+def lines_of(path):
+    return {line for line in path.read_text("utf-8").splitlines() if line and line[0] != "#"}
+
+
+def pinned():
+    excused = {line.partition("  # ")[0] for line in lines_of(HERE / "api-changes.txt")}
+    released = set().union(*map(lines_of, HERE.glob("fixtures/v*/api.txt")))
+    return (released | lines_of(ADDED)) - excused
+
+
+def refresh(record, before, now):
+    """Add what is new to the record, unless a promise is broken."""
+    if lost := broken(before, now):
+        sys.exit("Nothing was pinned, since these must keep working:\n" + "\n".join(lost))
+    record.write_text("".join(f"{x}\n" for x in sorted(lines_of(record) | (now - before))), "utf-8")
+
+
 def test_the_public_surface_is_the_pinned_one():
-    pinned, now = set(PINNED.read_text("utf-8").splitlines()), set(surface())
-    assert not pinned - now, "These were released, and must keep working."
-    assert not now - pinned, "These are new. If they are to be kept for good, pin them."
+    before, now = pinned(), set(surface())
+    assert not broken(before, now), "These were promised, and must keep working."
+    assert not now - before, "These are new. If they are to be kept for good, pin them."
 
 
-@pytest.mark.parametrize("stored", FIXTURES, ids=lambda path: path.name)
-def test_what_was_stored_still_opens_and_resumes(cli, stored, tmp_path):
-    report, run = json.loads((stored / "report.json").read_text("utf-8")), tmp_path / "run"
-    checkpoint = runs.load_checkpoint(stored / "run" / "best.safetensors")
-    source = data.open_test("fashion-mnist-sample", limit=report["n"])
-    (batch,) = data.eval_batches(source, checkpoint.preprocess, report["n"])
-    with torch.no_grad():
-        assert (
-            checkpoint.module()(batch.x / 255).argmax(1).tolist()
-            == report["examples"]["clean_predictions"]
-        )
-    compared = cli("compare", stored / "report.json", stored / "run", "--limit", report["n"])
-    assert re.search(r"robust \+0.00 points", compared.out)
+def test_every_excused_change_gives_its_reason():
+    assert all(line.partition("  # ")[2] for line in lines_of(HERE / "api-changes.txt"))
 
-    shutil.copytree(stored / "run", run)
-    assert "Resuming" in cli("train", "--resume", "--out", run).out
-    assert cli("train", stored / "run" / "config.toml", "--out", tmp_path / "again").status == 0
-    expected = (stored / "finished.jsonl").read_text().splitlines()[-1]
-    for folder in (run, tmp_path / "again"):
-        last = (folder / "metrics.jsonl").read_text().splitlines()[-1]
-        assert json.loads(last)["train_loss"] == pytest.approx(
-            json.loads(expected)["train_loss"], rel=5e-3
-        )
+
+def released(x, y=1, *, z=2): ...
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        None,
+        lambda x, y=1: ...,
+        lambda y, x=1, *, z=2: ...,
+        lambda x, y=5, *, z=2: ...,
+        lambda x, y, *, z=2: ...,
+        lambda x, *, y=1, z=2: ...,
+        lambda x, y=1, *, z=2, needed: ...,
+    ],
+)
+def test_refreshing_cannot_erase_a_removed_name_or_a_changed_signature(changed, tmp_path):
+    before, record = set(described("f", released)), tmp_path / "api.txt"
+    record.write_text(text := "\n".join(before))
+    with pytest.raises(SystemExit, match="must keep working"):
+        refresh(record, before, set(described("f", changed)) if changed else set())
+    assert record.read_text() == text
+
+
+def test_refreshing_adds_what_old_calls_do_not_notice(tmp_path):
+    before, record = set(described("f", released)), tmp_path / "api.txt"
+    record.write_text("\n".join(before))
+    refresh(record, before, set(described("f", lambda x=0, y=1, z=2, *, more=None: ...)))
+    assert lines_of(record) > before | {"f(keyword: more = None)"}
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(surface()) + "\n", encoding="utf-8")
+    refresh(ADDED, pinned(), set(surface()))

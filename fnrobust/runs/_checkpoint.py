@@ -1,15 +1,19 @@
 """Checkpoints: one safetensors file that reproduces a model's logits."""
 
 import json
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
 
 from .. import __version__
 from .._errors import InputError, check_format
@@ -17,6 +21,7 @@ from .._factories import is_factory, remember
 from .._files import atomic
 from .._types import Weights
 from ..data import Preprocess
+from ..data._source import MAX_CLASSES
 from ..models import ModelSpec, create_model
 from ..models._loading import assign
 from ..models._weight_files import (
@@ -31,6 +36,8 @@ from ._remote import local_copy
 from ._trust import trusted_spec
 
 FORMAT_VERSION = 1
+
+_MAX_CHANNELS = 4096
 
 
 @dataclass(frozen=True)
@@ -83,23 +90,65 @@ class Checkpoint:
                 it has changed.
         """
         weights = self.ema_weights if self.uses_ema(ema) else self.weights
+        weights = weights or {}
         if isinstance(model, nn.Module):
             module = model
         elif model is not None:
             base = self.spec or ModelSpec(classes=len(self.classes))
             options = base.options if is_factory(model) == is_factory(base.name) else {}
-            module = create_model(replace(base, name=model, options=options, sha256=None))
+            module = _built(replace(base, name=model, options=options, sha256=None), weights)
         elif self.spec is not None:
-            spec, origin = self.spec, self.location
-            module = create_model(
-                spec if origin is None else trusted_spec(spec, origin, trust_code=trust_code)
-            )
+            spec = self.spec
+            if self.location is not None:
+                spec = trusted_spec(spec, self.location, trust_code=trust_code)
+            module = _built(spec, weights)
         else:
             raise InputError(
                 "This checkpoint does not say how its model is built. Pass --model FILE.py:FACTORY."
             )
-        assign(module, weights or {}, strict_buffers=True)
+        assign(module, weights, strict_buffers=True)
         return module.eval()
+
+
+def _built(spec: ModelSpec, weights: Weights) -> nn.Module:
+    """The model of a spec, which is refused as soon as it is far larger than its weights."""
+    if is_factory(spec.name):
+        return create_model(spec)
+    damaged = InputError(
+        f"The weights do not fit the model. The checkpoint describes a {spec.name} with "
+        f"{spec.classes:,} classes that is far larger than the tensors which it holds."
+    )
+    if spec.classes > max((side for t in weights.values() for side in t.shape), default=0):
+        raise damaged
+    # Constructors replace some layers as they go, so they may register more than they keep.
+    tensors, values = 8 * len(weights) + 1000, 4 * sum(map(Tensor.numel, weights.values())) + 2**23
+    with _budget(tensors, values, damaged):
+        return create_model(spec)
+
+
+@contextmanager
+def _budget(tensors: int, values: int, error: Exception) -> Iterator[None]:
+    """Raise once this thread has made more parameters. Layers fill theirs in only afterwards."""
+    thread = threading.get_ident()
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal tensors, values
+        if threading.get_ident() == thread and not nn.parameter.is_lazy(parameter):
+            tensors, values = tensors - 1, values - parameter.numel()
+            if min(tensors, values) < 0:
+                raise error
+
+    with hooks.register_module_parameter_registration_hook(count):
+        yield
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a file is a checkpoint with all the bytes that its header promises."""
+    try:
+        with safe_open(path, "pt") as file:
+            return CHECKPOINT_KEY in (file.metadata() or {})
+    except (OSError, SafetensorError):
+        return False
 
 
 def save_checkpoint(path: str | PathLike[str], checkpoint: Checkpoint) -> None:
@@ -153,6 +202,10 @@ def _parse(saved: dict[str, Any], tensors: Weights) -> Checkpoint:
     # With no digest, the spec would take that of whatever file it names.
     if spec is not None and is_factory(str(spec["name"])) and not spec["sha256"]:
         raise ValueError("it names a factory without its SHA-256")
+    if max(len(saved["classes"]), spec["classes"] if spec else 0) > MAX_CLASSES:
+        raise ValueError(f"it claims more than the limit of {MAX_CLASSES:,} classes")
+    if spec is not None and spec["channels"] > _MAX_CHANNELS:
+        raise ValueError(f"it claims more than the limit of {_MAX_CHANNELS:,} channels")
     return Checkpoint(
         TypeAdapter(ModelSpec | None).validate_python(spec),
         TypeAdapter(Preprocess).validate_python(saved["preprocess"]),

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import InputError, RunError
-from .._files import atomic, cache_folder
+from .._files import atomic, scratch_folder
 from ._state_file import STATE, read_state
 
 log = logging.getLogger("fnrobust")
@@ -23,6 +23,7 @@ PATIENCE = 300.0
 """Seconds for which the last upload is retried."""
 
 _LONGEST_PAUSE = 30.0
+_NOWHERE = (-1, -1)
 
 RANKED = re.compile(r"checkpoints/best-\d{4,}\.safetensors")
 """The only files that a run ever deletes."""
@@ -45,11 +46,16 @@ def reached(url: str) -> Iterator[tuple[Any, str]]:
     """The file system and path of a URL. Any failure in the block is the user's to mend."""
     import fsspec
 
+    store = None
     try:
-        yield fsspec.url_to_fs(url, use_listings_cache=False)
+        store, path = fsspec.url_to_fs(url)
+        store.invalidate_cache()  # Another machine may have written since the last listing.
+        yield store, path
     except (InputError, RunError):
         raise
     except Exception as error:  # Each store's client has errors of its own.
+        if store is not None:
+            store.clear_instance_cache()  # So that the next attempt connects again.
         raise InputError(f"Cannot use {url}: {type(error).__name__}: {error}") from error
 
 
@@ -74,7 +80,7 @@ def local_copy(location: str | os.PathLike[str]) -> Iterator[Path]:
 
 def staging(url: str) -> Path:
     """Where this machine keeps a remote run's files until their upload is confirmed."""
-    return cache_folder() / "runs" / hashlib.sha256(url.rstrip("/").encode()).hexdigest()[:16]
+    return scratch_folder("runs") / hashlib.sha256(url.rstrip("/").encode()).hexdigest()[:16]
 
 
 class Mirror:
@@ -95,13 +101,16 @@ class Mirror:
         """Check that the URL can be written, and fetch its run unless the local one is newer."""
         names = self.names()
         with reached(self.url) as (store, root):
+            # Some stores need the folder to exist, but a mistyped bucket must not be made.
+            if root.startswith("/") or store.exists(root.partition("/")[0]):
+                store.makedirs(root, exist_ok=True)
             store.pipe_file(joined(root, ".probe"), b"")
             store.rm_file(joined(root, ".probe"))
             if STATE not in names:
                 return
             theirs, ours = self.local / ".remote-state", self.local / STATE
             store.get_file(joined(root, STATE), str(theirs))
-            if ours.exists() and _position(ours) >= _position(theirs):
+            if _NOWHERE < _position(ours) >= _position(theirs):
                 theirs.unlink()
                 return
             for name in names - {STATE}:
@@ -189,5 +198,9 @@ def _version(status: os.stat_result) -> tuple[int, int]:
 
 
 def _position(path: Path) -> tuple[int, int]:
-    history = read_state(path).history
+    """How far a state has come. A missing or damaged one is behind every other."""
+    try:
+        history = read_state(path).history
+    except (InputError, OSError):
+        return _NOWHERE
     return history.step, len(history.rows)
