@@ -37,11 +37,13 @@ def fold(key: Key, data: int | Tensor) -> Key:
 
     The shapes of `key` and `data` broadcast.
     """
+    check_key(key)
     return _hash((key ^ _FOLD_SALT) + data)
 
 
 def split(key: Key, count: int = 2) -> Key:
     """`count` new keys along a new first axis: `a, b = split(key)`. Entry i is `fold(key, i)`."""
+    check_key(key)
     return fold(key, torch.arange(count, device=key.device).view(count, *[1] * key.ndim))
 
 
@@ -84,6 +86,7 @@ def forked(key: Key, device: torch.device | str = "cpu") -> Iterator[None]:
     This is for code that takes no key, such as a module's initialisation. It covers the CPU
     and `device`. It reads the key on the host, so it belongs outside a compiled step.
     """
+    check_key(key)
     seed = int(key.reshape(-1)[0])
     devices = [torch.device(device)] if torch.device(device).type == "cuda" else []
     with torch.random.fork_rng(devices):
@@ -94,7 +97,17 @@ def forked(key: Key, device: torch.device | str = "cpu") -> Iterator[None]:
         yield
 
 
+def check_key(key: object) -> None:
+    """Refuse a seed, a generator or anything else that stands where a key should."""
+    if not isinstance(key, Tensor) or key.is_floating_point():
+        given = f"a tensor of {key.dtype}" if isinstance(key, Tensor) else type(key).__name__
+        raise TypeError(
+            f"A key is an int64 tensor, not {given}. Make one with fnrobust.random.key(seed)."
+        )
+
+
 def _bits(key: Key, count: int) -> Tensor:
+    check_key(key)
     return _hash(key.unsqueeze(-1) + torch.arange(count, device=key.device))
 
 

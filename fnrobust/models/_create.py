@@ -5,8 +5,9 @@ from torch import nn
 
 from .. import random
 from .._errors import InputError, RunError
+from .._factories import is_factory
 from . import _libraries as libraries
-from ._factory import is_factory, run_factory
+from ._factory import run_factory
 from ._libraries import TORCHVISION, ModelDefaults
 from ._normalize import Normalized
 from ._small_cnn import SmallCNN
@@ -20,7 +21,8 @@ def create_model(spec: ModelSpec, *, pretrained: bool = False, seed: int = 0) ->
     Args:
         pretrained: Download the named model's weights. With another number of classes, the
             classifier is new.
-        seed: Decides the initial weights.
+        seed: Decides the initial weights. `torch.manual_seed` does not, so two calls with one
+            seed give the same model.
     """
     with random.forked(random.key(seed, "cpu")):
         network = _network(spec, pretrained)
@@ -82,7 +84,7 @@ def _network(spec: ModelSpec, pretrained: bool) -> nn.Module:
     if pretrained and (is_factory(spec.name) or _is_small_cnn(spec.name)):
         raise InputError(f"{spec.name} has no pretrained weights to download.")
     if is_factory(spec.name):
-        return run_factory(spec.name, spec.sha256)
+        return run_factory(spec.name, spec.sha256, spec.options)
     try:
         if _is_small_cnn(spec.name):
             return SmallCNN(spec.classes, spec.channels, spec.size, **spec.options)

@@ -26,6 +26,23 @@ class ModelDefaults(NamedTuple):
     mean: tuple[float, ...] | None
     std: tuple[float, ...] | None
 
+    @property
+    def crop_mode(self) -> str:
+        """How an image is fitted: "center", or else timm's "squash" or "border".
+
+        "squash" resizes both sides whatever the aspect, and "border" resizes the longer side and
+        pads the other with the mean colour.
+        """
+        return "center"
+
+
+class _Squashed(ModelDefaults):
+    crop_mode = "squash"
+
+
+class _Bordered(ModelDefaults):
+    crop_mode = "border"
+
 
 def model_names() -> list[str]:
     """Every name that `create_model` knows, without the tags of pretrained weights."""
@@ -41,9 +58,8 @@ def timm_defaults(name: str) -> ModelDefaults:
     plain = set(config.mean) == {0} and set(config.std) == {1}
     mean, std = (None, None) if plain else (tuple(config.mean), tuple(config.std))
     ratio, interpolation = config.crop_pct, config.interpolation
-    return ModelDefaults(
-        config.num_classes, channels, (height, width), ratio, interpolation, mean, std
-    )
+    kind = {"squash": _Squashed, "border": _Bordered}.get(config.crop_mode, ModelDefaults)
+    return kind(config.num_classes, channels, (height, width), ratio, interpolation, mean, std)
 
 
 def timm_model(spec: ModelSpec, *, pretrained: bool) -> nn.Module:

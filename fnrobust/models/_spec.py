@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import InputError, check_range
-from ._factory import is_factory, pin
+from .._factories import is_factory, pin
 
 SMALL_CNN = "small-cnn"
 
@@ -23,8 +23,8 @@ class ModelSpec:
     """With `std`, the model begins with (x − mean)/std. One value, or one for each channel."""
     std: tuple[float, ...] | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    """Arguments for the constructor. timm's usual ones are `drop_rate`, `drop_path_rate`,
-    `drop_block_rate`, `global_pool`, `act_layer` and `patch_size`."""
+    """Arguments for the constructor or the factory. timm's usual ones are `drop_rate`,
+    `drop_path_rate`, `drop_block_rate`, `global_pool`, `act_layer` and `patch_size`."""
     variable_size: bool = False
     """Accept other sizes too, as a resolution ramp needs. ViTs then resample their positions."""
     blurpool: bool = False
@@ -55,13 +55,10 @@ class ModelSpec:
             put("mean", self._for_each_channel("mean", self.mean))
             put("std", self._for_each_channel("std", self.std))
             check_range("std", min(self.std), above=0)
-        if is_factory(self.name):
-            if self.options:
-                raise InputError(f"A factory takes no options, but got {', '.join(self.options)}.")
-            if self.sha256 is None:
-                name, digest = pin(self.name)
-                put("name", name)
-                put("sha256", digest)
+        if is_factory(self.name) and self.sha256 is None:
+            name, digest = pin(self.name)
+            put("name", name)
+            put("sha256", digest)
 
     def _for_each_channel(self, name: str, given: tuple[float, ...]) -> tuple[float, ...]:
         values = tuple(float(value) for value in given)

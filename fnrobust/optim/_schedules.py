@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from .._errors import check_range, choose
+from ._table import OPTIMIZERS
 
 Schedule = Callable[[int], float]
 """A setting as a function of the step, counted from 0 over the whole run. It runs on the host."""
@@ -75,12 +76,14 @@ def scale_rate(
 ) -> float:
     """rate·(batch_size/base_batch_size)^power, for the batch of all processes together.
 
-    By default the power is timm's: ½ if the optimiser's name contains "adam", "lamb" or
-    "adabelief", and otherwise 1.
+    By default the power is the optimiser's own, as in timm: ½ for Adam and its relatives, and
+    otherwise 1.
     """
     check_range("batch_size", batch_size, at_least=1)
     check_range("base_batch_size", base_batch_size, at_least=1)
     check_range("power", power, at_least=0)
+    if power is None and optimiser.lower() in OPTIMIZERS:
+        power = OPTIMIZERS[optimiser.lower()].lr_power
     if power is None:
         adaptive = any(part in optimiser.lower() for part in ("adam", "lamb", "adabelief"))
         power = 0.5 if adaptive else 1.0

@@ -96,7 +96,8 @@ class Stages:
         """The step's keys, and each batch as augmented floats with its keys for the attack."""
         keys = Keys(*random.split(random.fold(key, step), 4).unbind())
         augment, loaded = self.method(**settings).augment, []
-        for number, (x, y, index, _) in enumerate(batches):
+        for number, given in enumerate(batches):
+            x, y, index = given.x, given.y, given.index
             if index is None:
                 index = torch.arange(len(x), device=x.device) + self.world.rank * len(x)
             batch = Batch(x / 255 if x.dtype == torch.uint8 else x, y, index)

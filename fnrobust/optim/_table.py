@@ -1,0 +1,41 @@
+"""The optimisers that a configuration can name."""
+
+import inspect
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ._adam import adabelief, adam, adamw, lamb, nadam, radam
+from ._momentum import lion, rmsprop, sgd
+from ._transform import Transform
+
+
+class Optimizer(NamedTuple):
+    """A row of `OPTIMIZERS`.
+
+    Attributes:
+        factory: `factory(lr, *, weight_decay, mask, ...)`.
+        lr: The peak rate that suits training from scratch.
+        lr_power: The rate grows with the batch size to this power.
+    """
+
+    factory: Callable[..., Transform]
+    lr: float = 3e-3
+    lr_power: float = 0.5
+
+    @property
+    def keywords(self) -> frozenset[str]:
+        """The options that it takes, such as `momentum` or `betas`."""
+        return frozenset(list(inspect.signature(self.factory).parameters)[1:])
+
+
+OPTIMIZERS = {
+    "sgd": Optimizer(sgd, lr=0.1, lr_power=1.0),
+    "adam": Optimizer(adam),
+    "adamw": Optimizer(adamw),
+    "lamb": Optimizer(lamb),
+    "lion": Optimizer(lion, lr=3e-4, lr_power=1.0),
+    "adabelief": Optimizer(adabelief),
+    "rmsprop": Optimizer(rmsprop, lr_power=1.0),
+    "radam": Optimizer(radam),
+    "nadam": Optimizer(nadam),
+}
