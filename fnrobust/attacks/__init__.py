@@ -1,20 +1,34 @@
 """Attacks as pure functions: `attack(score, x, key) -> x_adv`.
 
-`score(x)` gives a loss for each example, so an attack knows nothing of models or labels.
+`score(x)` gives a loss for each example, so an attack needs to know nothing of models or labels.
 """
 
 from ._apgd import apgd
+from ._call import Attack, best_of, with_random_start
 from ._fab import fab
 from ._losses import cross_entropy, dlr, kl, margin, random_targets
+from ._norms import L1, L2, Linf, l1, l2, linf
 from ._pgd import fgsm, pgd
-from ._search import Attack, Score, best_of
+from ._score import ModelScore, Reading, Score
+from ._search import Move, Search
 from ._square import square
-from ._threat import ThreatModel, l1, l2, linf, parse_number, threat_model
+from ._tables import ATTACKS, LOSSES, THREAT_MODELS, parse_number, threat_model
+from ._threat import ThreatModel
 from ._trace import TracePoint, trace
 
 __all__ = [
+    "ATTACKS",
+    "L1",
+    "L2",
+    "LOSSES",
+    "THREAT_MODELS",
     "Attack",
+    "Linf",
+    "ModelScore",
+    "Move",
+    "Reading",
     "Score",
+    "Search",
     "ThreatModel",
     "TracePoint",
     "apgd",
@@ -34,4 +48,5 @@ __all__ = [
     "square",
     "threat_model",
     "trace",
+    "with_random_start",
 ]

@@ -13,9 +13,12 @@ from .. import random
 from .._errors import check_range
 from .._tracing import replaceable
 from .._types import Key
-from ._rows import keys_for, pick, total, wide
-from ._search import Attack, Move, Reading, Score, Search, improves, read, run
-from ._threat import Region, ThreatModel, sparse_sign
+from ._call import Attack, Built
+from ._norms import sparse_sign
+from ._rows import pick, total, wide
+from ._score import Reading, Score, read
+from ._search import Budget, Move, Search, improves, record, run
+from ._threat import Region, ThreatModel
 
 
 def apgd(threat: ThreatModel, *, steps: int, random_start: bool = False, eot: int = 1) -> Attack:
@@ -32,49 +35,62 @@ def apgd(threat: ThreatModel, *, steps: int, random_start: bool = False, eot: in
     """
     check_range("steps", steps, at_least=1)
     check_range("eot", eot, at_least=1)
-    search = apgd_search(threat, steps, random_start)
 
     def attack(score: Score, x: Tensor, key: Key) -> Tensor:
-        return run(search, lambda z, gradient: read(score, z, gradient, eot), x, key).best
+        search = _search(threat, steps, random_start)
+        return run(search, lambda move, z: read(score, z, bool(move.gradient), eot), x, key).best
 
-    return attack
+    options = {"steps": steps, "random_start": random_start, "eot": eot}
+    return Built(attack, apgd, threat, options, None if random_start else {"random_start": True})
 
 
-def apgd_search(threat: ThreatModel, steps: int, random_start: bool = True) -> Search:
-    if threat.order == 1:
+def apgd_for_training(threat: ThreatModel, *, steps: int = 2, start: str = "none") -> Attack:
+    return apgd(threat, steps=steps, random_start=start != "none")
+
+
+def apgd_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
+    return (_shrinking_search if budget.large_radii else _search)(threat, budget.steps)
+
+
+def _search(threat: ThreatModel, steps: int, random_start: bool = True) -> Search:
+    if threat.sparse:
         start = partial(_sparse_start, threat, random_start)
-        return Search(start, _sparse_iterations(threat, steps, True))
-    first = (Move(partial(_first, threat), True),)
-    plain = (Move(partial(_update, threat, 0), True),)
-    iterations = [first] + [plain] * (steps - 1) + [(Move(partial(_last), False),)]
+        return Search(start, _sparse_iterations(threat, steps, True), keeps_best=True)
+    first = (Move(partial(_first, threat)),)
+    plain = (Move(partial(_update, threat, 0)),)
+    iterations = [first] + [plain] * (steps - 1) + [(Move(record, 0),)]
     window = at = max(int(0.22 * steps), 1)
+    checkpoints: dict[int, tuple[Move]] = {}
     while at < steps:
-        iterations[at] = (Move(partial(_update, threat, window), True),)
+        if window not in checkpoints:
+            checkpoints[window] = (Move(partial(_update, threat, window)),)
+        iterations[at] = checkpoints[window]
         window = max(window - max(int(0.03 * steps), 1), int(0.06 * steps), 1)
         at += window
-    return Search(partial(_start, threat, random_start), iterations)
+    return Search(partial(_start, threat, random_start), iterations, keeps_best=True)
 
 
-def shrinking_search(threat: ThreatModel, steps: int) -> Search:
+def _shrinking_search(threat: ThreatModel, steps: int) -> Search:
     """L1-APGD at three times the radius, then twice, then once. Only the last can fool."""
     early = math.ceil(0.3 * steps)
     if steps <= 2 * early:
-        return apgd_search(threat, steps)
-    triple, double = type(threat)(3 * threat.eps), type(threat)(2 * threat.eps)
+        return _search(threat, steps)
+    triple, double = threat.with_radius(3 * threat.eps), threat.with_radius(2 * threat.eps)
 
     def start(x: Tensor, key: Key) -> _Sparse:
-        noise = random.normal(keys_for(key, x), x.shape[1:]).to(x.dtype)
+        noise = random.normal(key, x.shape[1:]).to(x.dtype)
         return _sparse_from(triple, x + noise, x)
 
     return Search(
         start,
         [
             *_sparse_iterations(triple, early, False)[:-1],
-            (Move(partial(_shrink, double), False),),
+            (Move(partial(_shrink, double), 0),),
             *_sparse_iterations(double, early, False)[:-1],
-            (Move(partial(_shrink, threat), False),),
+            (Move(partial(_shrink, threat), 0),),
             *_sparse_iterations(threat, steps - 2 * early, True),
         ],
+        keeps_best=True,
     )
 
 
@@ -94,19 +110,19 @@ class _Dense(NamedTuple):
 
 
 def _start(threat: ThreatModel, random_start: bool, x: Tensor, key: Key) -> _Dense:
-    z = (x + threat._rim(key, x) if random_start else x).clamp(0, 1)
+    z = threat.stretch(threat.noise_like(key, x), x) if random_start else threat.clamp_to_box(x)
     zero = x.new_zeros(x.shape[0])
     lowest = zero - math.inf
     # The authors compare the first iterate's loss with 0, and published results rest on that.
     return _Dense(
-        threat._region(x),
+        threat.region_of(x),
         z,
         z,
         z,
         z,
         lowest,
         zero.bool(),
-        zero + 2 * threat.eps,
+        wide(zero, x) + 2 * threat.radius_for(x),
         zero,
         zero,
         lowest,
@@ -116,7 +132,7 @@ def _start(threat: ThreatModel, random_start: bool, x: Tensor, key: Key) -> _Den
 def _first(threat: ThreatModel, state: _Dense, reading: Reading) -> _Dense:
     z, direction = state.point, threat.ascend(reading.grad)
     return state._replace(
-        point=threat._confine(torch.addcmul(z, wide(state.step_size, z), direction), state.region),
+        point=threat.project_onto(torch.addcmul(z, state.step_size, direction), state.region),
         best_direction=direction,
         best_loss=reading.loss,
         fooled=state.fooled if reading.fooled is None else reading.fooled,
@@ -137,13 +153,13 @@ def _update(threat: ThreatModel, window: int, state: _Dense, reading: Reading) -
     if window:
         stalled = (rises <= 0.75 * window) | (best_loss <= to_beat)
         z, direction = pick(stalled, best, z), pick(stalled, best_direction, direction)
-        step_size = torch.where(stalled, step_size / 2, step_size)
+        step_size = pick(stalled, step_size / 2, step_size)
         rises, to_beat = torch.zeros_like(rises), best_loss.masked_fill(stalled, -math.inf)
-    ahead = threat._confine(torch.addcmul(z, wide(step_size, z), direction), state.region)
+    ahead = threat.project_onto(torch.addcmul(z, step_size, direction), state.region)
     moved = torch.add(torch.lerp(z, ahead, 0.75), z - state.previous, alpha=0.25)
     return _Dense(
         region=state.region,
-        point=threat._confine(moved, state.region),
+        point=threat.project_onto(moved, state.region),
         previous=z,
         best=best,
         best_direction=best_direction,
@@ -153,15 +169,6 @@ def _update(threat: ThreatModel, window: int, state: _Dense, reading: Reading) -
         last_loss=reading.loss,
         rises=rises,
         to_beat=to_beat,
-    )
-
-
-def _last(state: _Dense | _Sparse, reading: Reading) -> _Dense | _Sparse:
-    better, fooled = improves(reading, state.best_loss, state.fooled)
-    return state._replace(
-        best=pick(better, state.point, state.best),
-        best_loss=torch.where(better, reading.loss, state.best_loss),
-        fooled=fooled,
     )
 
 
@@ -179,20 +186,20 @@ class _Sparse(NamedTuple):
 
 
 def _sparse_iterations(threat: ThreatModel, steps: int, decisive: bool) -> list[tuple[Move, ...]]:
-    plain = (Move(partial(_sparse_update, threat, False, decisive), True),)
-    checked = (Move(partial(_sparse_update, threat, True, decisive), True),)
+    plain = (Move(partial(_sparse_update, threat, False, decisive)),)
+    checked = (Move(partial(_sparse_update, threat, True, decisive)),)
     period = max(int(0.04 * steps), 1)
     iterations: list[tuple[Move, ...]] = [
         checked if t and t % period == 0 else plain for t in range(steps)
     ]
-    return [*iterations, (Move(partial(_last), False),)]
+    return [*iterations, (Move(record, 0),)]
 
 
 def _sparse_start(threat: ThreatModel, random_start: bool, x: Tensor, key: Key) -> _Sparse:
     pixels = x.new_zeros(x.shape[0]) + math.prod(x.shape[1:])
     if random_start:
         return _sparse_state(threat, threat.sample(key, x), x, 0.2 * pixels, pixels)
-    return _sparse_state(threat, x.clamp(0, 1), x, 0.05 * pixels, pixels)
+    return _sparse_state(threat, threat.clamp_to_box(x), x, 0.05 * pixels, pixels)
 
 
 def _sparse_from(threat: ThreatModel, z: Tensor, x: Tensor) -> _Sparse:
@@ -205,7 +212,8 @@ def _sparse_state(
     threat: ThreatModel, z: Tensor, x: Tensor, moving: Tensor, support: Tensor
 ) -> _Sparse:
     zero = torch.zeros_like(support)
-    return _Sparse(x, z, z, z, zero - math.inf, zero.bool(), zero + threat.eps, moving, support)
+    step_size = wide(zero, x) + threat.radius_for(x)
+    return _Sparse(x, z, z, z, zero - math.inf, zero.bool(), step_size, moving, support)
 
 
 def _shrink(threat: ThreatModel, state: _Sparse, reading: Reading) -> _Sparse:
@@ -225,12 +233,14 @@ def _sparse_update(
         support = _support(best, state.x)
         sparser = support < 0.95 * state.support
         z, grad = pick(sparser, best, z), pick(sparser, best_grad, grad)
-        step_size = torch.where(sparser, threat.eps, (step_size / 1.5).clamp(min=threat.eps / 10))
+        radius = threat.radius_for(z)
+        shorter = (step_size / 1.5).clamp(min=radius / 10)  # type: ignore[arg-type]
+        step_size = torch.where(wide(sparser, z), radius, shorter)
         moving = support / 1.5
     direction = sparse_sign(grad, wide(moving.ceil().clamp_min(1), z))
     return _Sparse(
         x=state.x,
-        point=threat.project(torch.addcmul(z, wide(step_size, z), direction), state.x),
+        point=threat.project(torch.addcmul(z, step_size, direction), state.x),
         best=best,
         best_grad=best_grad,
         best_loss=torch.where(better, reading.loss, state.best_loss),

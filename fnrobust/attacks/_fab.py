@@ -13,9 +13,12 @@ from .. import tree
 from .._errors import check_range
 from .._tracing import is_plain_eager, replaceable
 from .._types import Key
+from ._call import Attack, Built, looks_like_labels
+from ._losses import margin
 from ._rows import TINY, largest, pick, total, wide
-from ._search import Attack, Move, Reading, Score, Search, read, run
-from ._threat import ThreatModel
+from ._score import ModelScore, Reading, Score, one_each, read
+from ._search import Budget, Move, Search, run
+from ._threat import UNIT, ThreatModel, bounds, lacking, settle
 
 _BIAS, _OVERSHOOT, _BACK_STEP = 0.1, 1.05, 0.9
 
@@ -26,28 +29,59 @@ def fab(threat: ThreatModel, *, steps: int = 100, random_start: bool = False) ->
     Each step projects onto the linearised decision boundary, with a bias towards x. Examples
     with no such point come back as they were. The score must be positive just where the model
     is fooled, as `margin` is. It may also be N×K, with the margin of every class, in which case
-    each step heads for the nearest of the K boundaries, at the cost of K backward passes.
+    each step heads for the nearest of the K boundaries, at the cost of K backward passes. Given a
+    `ModelScore`, it takes that model's margin, whatever the score's loss.
 
     Args:
         random_start: Start at half the radius from x, as restarts do, and not at x.
     """
     check_range("steps", steps, at_least=1)
-    search = fab_search(threat, steps, random_start)
+    _check_ability(threat)
 
     def attack(score: Score, x: Tensor, key: Key) -> Tensor:
-        def margins(z: Tensor) -> Tensor:
-            return score(z).reshape(z.shape[0], -1)
+        if isinstance(score, ModelScore):
+            score = ModelScore(score.model, score.y, loss=margin, target=score.target)
 
-        def look(z: Tensor, gradient: bool) -> Reading:
-            if gradient:
+        def margins(z: Tensor) -> Tensor:
+            values = score(z)
+            if not isinstance(values, Tensor) or values.ndim != 2:
+                values = one_each(values, z)
+            return values.reshape(z.shape[0], -1)
+
+        def look(move: Move, z: Tensor) -> Reading:
+            if move.gradient:
                 return nearest_boundary(threat, margins, z)
-            highest = read(margins, z, False).loss.amax(1)
+            highest = read(lambda at: margins(at).amax(1), z, False).loss
             return Reading(highest, highest > 0)
 
-        state = run(search, look, x, key)
-        return pick(state.fooled, state.best, x.detach())
+        if looks_like_labels(key):
+            read(score, x, False)  # Refuses logits, which cannot otherwise be told from margins.
+        state = run(_search(threat, steps, random_start), look, x, key)
+        return pick(state.fooled, settle(threat, state.best, x), x.detach())
 
-    return attack
+    return Built(attack, fab, threat, {"steps": steps, "random_start": random_start})
+
+
+def fab_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
+    _check_ability(threat)
+    if budget.targeted:
+        return _search(threat, budget.steps, budget.restart)
+    cross = Move(partial(_cross, threat), budget.classes, partial(_look_at_all, threat))
+    return _search(threat, budget.steps, budget.restart, cross)
+
+
+def _check_ability(threat: ThreatModel) -> None:
+    for name in ("dual_size", "shortest"):
+        if getattr(type(threat), name, None) is getattr(ThreatModel, name):
+            raise lacking(threat, "FAB", "the methods dual_size and shortest")
+
+
+def _look_at_all(threat: ThreatModel, score: ModelScore, z: Tensor) -> Reading:
+    def margins(at: Tensor) -> Tensor:
+        logits = score.model(at)
+        return logits - logits.gather(1, score.y[:, None])
+
+    return nearest_boundary(threat, margins, z)
 
 
 @replaceable
@@ -55,18 +89,23 @@ class _State(NamedTuple):
     x: Tensor
     point: Tensor
     best: Tensor
-    distance: Tensor
+    distance: Tensor  # Of the best point, in radii.
     fooled: Tensor
 
 
-def fab_search(threat: ThreatModel, steps: int, random_start: bool) -> Search:
+def _search(
+    threat: ThreatModel, steps: int, random_start: bool, cross: Move | None = None
+) -> Search:
     def start(x: Tensor, key: Key) -> _State:
-        z = (x + threat._rim(key, x) / 2).clamp(0, 1) if random_start else x
+        z = x
+        if random_start:
+            noise = threat.noise_like(key, x)
+            z = threat.clamp_to_box(x + noise / wide(2 * threat.relative_size(noise) + TINY, x))
         far = x.new_full(x.shape[:1], torch.inf)
         return _State(x, z, x, far, torch.zeros_like(far, dtype=torch.bool))
 
-    moves = Move(partial(_cross, threat), True), Move(partial(_record, threat), False)
-    return Search(start, [moves] * steps)
+    moves = cross or Move(partial(_cross, threat)), Move(partial(_record, threat), 0)
+    return Search(start, [moves] * steps, keeps_best=True)
 
 
 def nearest_boundary(
@@ -80,8 +119,8 @@ def nearest_boundary(
     value, grad = torch.zeros_like(values[:, 0]), torch.zeros_like(z)
     nearest = value + torch.inf
     for k in range(values.shape[1]):
-        column = gradient_of(k)
-        slope = threat._dual_size(column)
+        column = gradient_of(k).nan_to_num(0.0, 0.0, 0.0)
+        slope = threat.dual_size(column)
         distance = values[:, k].abs() / (slope + TINY)
         nearer = (distance < nearest) & (slope > 0)
         value, grad = torch.where(nearer, values[:, k], value), pick(nearer, column, grad)
@@ -120,8 +159,12 @@ def shortest_move(threat: ThreatModel, v: Tensor, normal: Tensor, height: Tensor
     scale = largest(normal.abs()).clamp_min(1e-30)
     slope, gap = normal * (-height.sign() / scale), height.abs() / scale
     direction, weight = slope.sign(), slope.abs()
-    room = torch.addcmul(direction.relu(), direction, v, value=-1)
-    move = threat._shortest(weight, room, gap)
+    upward = direction.relu()
+    if threat.box is not UNIT:
+        low, high = bounds(threat, v)
+        upward, v = upward * (high - low), v - low
+    room = torch.addcmul(upward, direction, v, value=-1)
+    move = threat.shortest(weight, room, gap)
     return direction * torch.lerp(move, room, (total(weight * room) <= gap).to(v.dtype))
 
 
@@ -133,14 +176,14 @@ def _cross(threat: ThreatModel, state: _State, reading: Reading) -> _State:
     near, far = threat.size(from_z).clamp_min(1e-8), threat.size(from_x).clamp_min(1e-8)
     bias = wide((near / (near + far)).clamp_max(_BIAS), z)
     crossed = torch.lerp(z.add(from_z, alpha=_OVERSHOOT), x.add(from_x, alpha=_OVERSHOOT), bias)
-    return state._replace(point=crossed.clamp(0, 1))
+    return state._replace(point=threat.clamp_to_box(crossed))
 
 
 def _record(threat: ThreatModel, state: _State, reading: Reading) -> _State:
     assert reading.fooled is not None
     x, z = state.x, state.point
-    distance = threat.size(z - x)
+    distance = threat.relative_size(z - x)
     nearer = reading.fooled & (distance < state.distance)
     distance = torch.where(nearer, distance, state.distance)
     point = torch.lerp(z, x, wide(reading.fooled.to(z.dtype) * (1 - _BACK_STEP), z))
-    return _State(x, point, pick(nearer, z, state.best), distance, distance <= threat.eps)
+    return _State(x, point, pick(nearer, z, state.best), distance, distance <= 1)

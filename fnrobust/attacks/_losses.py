@@ -1,6 +1,6 @@
 """Losses for an attack to maximise, one for each example, in float32 or better.
 
-Labels are class numbers (N) or soft labels (N×K). Only `cross_entropy` uses all of a soft
+Labels are class numbers (N or N×1) or soft labels (N×K). Only `cross_entropy` uses all of a soft
 label; the others take its likeliest class.
 """
 
@@ -11,14 +11,19 @@ from torch import Tensor
 
 from .. import random
 from .._errors import InputError
+from .._tracing import is_plain_eager
 from .._types import Key
 from ._rows import TINY, keys_for
 
 
-def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
-    """−Σ q·log softmax(f). For a targeted attack, negate it and pass the targets as `y`."""
+def cross_entropy(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Tensor:
+    """−Σ q·log softmax(f), or with a target the logarithm of that class's probability."""
     log_p = _precise(logits).log_softmax(-1)
-    return -(y * log_p).sum(-1) if y.ndim == logits.ndim else -_at(log_p, y)
+    if target is not None:
+        return _at(log_p, target)
+    if y.ndim == logits.ndim and y.shape[-1] > 1:
+        return -(_ordinary(y) * log_p).sum(-1)
+    return -_at(log_p, y)
 
 
 def kl(clean_logits: Tensor, logits: Tensor) -> Tensor:
@@ -29,7 +34,7 @@ def kl(clean_logits: Tensor, logits: Tensor) -> Tensor:
 
 def margin(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Tensor:
     """f_t − f_y, where t is `target` or else the best wrong class. Positive means fooled."""
-    logits, y = _precise(logits), _hard(y)
+    logits, y = _precise(logits), class_numbers(y, logits.ndim)
     if target is not None:
         return _at(logits, target) - _at(logits, y)
     own = y.unsqueeze(-1) == torch.arange(logits.shape[-1], device=y.device)
@@ -56,16 +61,25 @@ def random_targets(key: Key, y: Tensor, classes: int) -> Tensor:
     """A class for each example, drawn uniformly from those that are not its own."""
     if classes < 2:
         raise InputError(f"A targeted attack needs 2 classes, but there are {classes}.")
-    return (_hard(y) + 1 + random.randint(keys_for(key, y), classes - 1)) % classes
+    return (class_numbers(y) + 1 + random.randint(keys_for(key, y), classes - 1)) % classes
 
 
 def _precise(logits: Tensor) -> Tensor:
     return logits if logits.dtype == torch.float64 else logits.float()
 
 
-def _hard(y: Tensor) -> Tensor:
-    return y.argmax(-1) if y.is_floating_point() else y
+def class_numbers(y: Tensor, axes: int = 2) -> Tensor:
+    """Labels in any of their forms as class numbers, for logits with this many axes."""
+    if y.ndim < axes:
+        return y.long()
+    return y.squeeze(-1).long() if y.shape[-1] == 1 else y.argmax(-1)
+
+
+def _ordinary(y: Tensor) -> Tensor:
+    """Autograd cannot keep labels that were made under `torch.inference_mode()`."""
+    return y.clone() if is_plain_eager() and y.is_inference() else y
 
 
 def _at(values: Tensor, index: Tensor) -> Tensor:
-    return values.gather(-1, index.long().unsqueeze(-1)).squeeze(-1)
+    index = _ordinary(class_numbers(index, values.ndim))
+    return values.gather(-1, index.unsqueeze(-1)).squeeze(-1)

@@ -10,9 +10,12 @@ from torch import Tensor
 
 from .. import random
 from .._errors import check_range, unknown
+from .._tracing import replaceable
 from .._types import Key, Scalar
-from ._rows import keys_for, pick
-from ._search import Attack, Move, Reading, Score, Search, improves, read
+from ._call import Attack, Built
+from ._rows import per_example
+from ._score import Reading, Score, read
+from ._search import Budget, Move, Search, record
 from ._threat import Region, ThreatModel
 
 _STARTS = ("uniform", "gaussian", "none")
@@ -27,7 +30,8 @@ def fgsm(
 ) -> Attack:
     """One step from a random start: Π(z + step_size·ascend(∇score(z))), z = clip(x + noise·δ).
 
-    δ is random in the ball. See Goodfellow et al. 2015 and Wong et al. 2020.
+    δ is the threat model's `noise_like`: under Linf it is uniform in the ball, and under L2 and
+    L1 it lies on the ball's surface. See Goodfellow et al. 2015 and Wong et al. 2020.
 
     Args:
         step_size: By default the radius. Wong et al. take 1.25 times that.
@@ -36,17 +40,18 @@ def fgsm(
     """
     check_range("step_size", step_size, at_least=0)
     check_range("noise", noise, at_least=0)
-    size = threat.eps if step_size is None else step_size
 
     def attack(score: Score, x: Tensor, key: Key) -> Tensor:
         z = x = x.detach()
         if noise:
-            z = torch.add(x, threat._noise(key, x), alpha=noise)
-            z = z.clamp(0, 1) if project else z
-        z = _stride(z, threat.ascend(read(score, z, True).grad), size)
+            z = torch.add(x, threat.noise_like(key, x), alpha=noise)
+            z = threat.clamp_to_box(z) if project else z
+        size = threat.radius_for(x) if step_size is None else step_size
+        z = _stride(z, threat.ascend(read(score, z, True, summed=True).grad), size)
         return threat.project(z, x) if project else z
 
-    return attack
+    options = {"step_size": step_size, "noise": noise, "project": project}
+    return Built(attack, fgsm, threat, options, None if noise else {"noise": 1.0}, project)
 
 
 def pgd(
@@ -70,22 +75,42 @@ def pgd(
     check_range("eot", eot, at_least=1)
     if start not in _STARTS:
         raise unknown("start", start, _STARTS)
-    size = 1.5 * threat.eps / steps if step_size is None else step_size
 
     def attack(score: Score, x: Tensor, key: Key) -> Tensor:
         z = x = x.detach()
-        region = threat._region(x)
+        region = threat.region_of(x)
+        size = 1.5 * threat.radius_for(x) / steps if step_size is None else step_size
         if start == "uniform":
             z = threat.sample(key, x)
         elif start == "gaussian":
-            z = x + 0.001 * random.normal(keys_for(key, x), x.shape[1:]).to(x.dtype)
+            z = x + 0.001 * random.normal(key, x.shape[1:]).to(x.dtype)
         for _ in range(steps):
-            z = _climb(threat, size, z, read(score, z, True, eot).grad, region)
+            z = _climb(threat, size, z, read(score, z, True, eot, summed=True).grad, region)
         return z
 
-    return attack
+    options = {"steps": steps, "step_size": step_size, "start": start, "eot": eot}
+    return Built(attack, pgd, threat, options, {"start": "uniform"} if start == "none" else None)
 
 
+def fgsm_for_training(
+    threat: ThreatModel,
+    *,
+    step_size: Scalar | None = None,
+    start: str = "uniform",
+    noise: float = 1.0,
+    project: bool = True,
+) -> Attack:
+    noise = 0.0 if start == "none" else noise
+    return fgsm(threat, step_size=step_size, noise=noise, project=project)
+
+
+def pgd_for_training(
+    threat: ThreatModel, *, steps: int = 10, step_size: Scalar | None = None, start: str = "uniform"
+) -> Attack:
+    return pgd(threat, steps=steps, step_size=step_size, start=start)
+
+
+@replaceable
 class _State(NamedTuple):
     region: Region
     point: Tensor
@@ -94,34 +119,28 @@ class _State(NamedTuple):
     fooled: Tensor
 
 
-def pgd_search(threat: ThreatModel, steps: int, step_size: Scalar) -> Search:
-    """PGD from a random start, for evaluation: any iterate that fools the model counts."""
+def pgd_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
+    """Steps of a quarter of the radius from a random start. Any iterate that fools counts."""
 
     def start(x: Tensor, key: Key) -> _State:
         z, lowest = threat.sample(key, x), x.new_full(x.shape[:1], -torch.inf)
-        return _State(threat._region(x), z, z, lowest, torch.zeros_like(lowest, dtype=torch.bool))
+        return _State(threat.region_of(x), z, z, lowest, torch.zeros_like(lowest, dtype=torch.bool))
 
-    update = partial(_update, threat, step_size)
-    return Search(start, [(Move(update, True),)] * steps + [(Move(update, False),)])
+    iterations = [(Move(partial(_update, threat)),)] * budget.steps + [(Move(record, 0),)]
+    return Search(start, iterations, keeps_best=True)
 
 
-def _update(threat: ThreatModel, size: Scalar, state: _State, reading: Reading) -> _State:
-    better, fooled = improves(reading, state.best_loss, state.fooled)
+def _update(threat: ThreatModel, state: _State, reading: Reading) -> _State:
     z = state.point
-    return _State(
-        state.region,
-        z if reading.grad is None else _climb(threat, size, z, reading.grad, state.region),
-        pick(better, z, state.best),
-        torch.where(better, reading.loss, state.best_loss),
-        fooled,
-    )
+    point = _climb(threat, threat.radius_for(z) / 4, z, reading.grad, state.region)
+    return record(state, reading)._replace(point=point)
 
 
 def _climb(threat: ThreatModel, size: Scalar, z: Tensor, grad: Tensor, region: Region) -> Tensor:
-    return threat._confine(_stride(z, threat.ascend(grad), size), region)
+    return threat.project_onto(_stride(z, threat.ascend(grad), size), region)
 
 
 def _stride(z: Tensor, direction: Tensor, size: Scalar) -> Tensor:
     if isinstance(size, Tensor):
-        return torch.addcmul(z, direction, size)
+        return torch.addcmul(z, direction, per_example(size, z, "step_size"))  # type: ignore[arg-type]
     return torch.add(z, direction, alpha=size)

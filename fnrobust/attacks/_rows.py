@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._types import Key
+from .._errors import InputError
+from .._types import Key, Scalar
 
 TINY = 1e-12
 
@@ -43,6 +44,26 @@ def exceeds(a: Tensor, b: Tensor) -> Tensor:
 def keys_for(key: Key, x: Tensor) -> Key:
     """A key for each example, from one key or from as many as there are examples."""
     return random.split(key, x.shape[0]) if key.ndim == 0 else key
+
+
+def per_example(value: Scalar, x: Tensor, name: str) -> Scalar:
+    """A setting, shaped to broadcast against `x`. With one axis, it has a value for each row."""
+    if not isinstance(value, Tensor) or value.ndim == 0:
+        return value
+    features = x.ndim == 2 and value.shape[0] == x.shape[1] != x.shape[0]
+    if value.ndim == 1 and not features:
+        shaped = wide(value, x)
+    else:
+        shaped = value[(None,) * max(x.ndim - value.ndim, 0)]
+    if shaped.ndim != x.ndim or any(
+        length not in (1, full) for length, full in zip(shaped.shape, x.shape, strict=True)
+    ):
+        raise InputError(
+            f"{name} has the shape {tuple(value.shape)}, which does not fit images of shape "
+            f"{tuple(x.shape)}. Give one number, one for each image, or a shape that broadcasts, "
+            "such as C×1×1 for the channels."
+        )
+    return shaped.to(x)
 
 
 def bisect(

@@ -1,89 +1,147 @@
-"""The form that iterative attacks share: look at a point, update a state, repeat.
+"""The form that iterative attacks share: look at a point, update a state, and repeat.
 
 An update is a pure function of fixed shapes that never calls the model, and every tensor in a
-state has one row for each example. So `run` makes an attack of a search, while the evaluation
-engine takes the same search and drops, repacks, compiles and captures between its updates.
+state has one row for each example. So a search can be run straight through as an attack, while
+evaluation takes the same search and drops, repacks, compiles and captures between its updates.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .. import random, tree
-from .._errors import check_range
 from .._types import Key
+from ._call import checked_call
 from ._rows import pick
-
-Score: TypeAlias = Callable[[Tensor], Tensor]
-"""From images (N×…) to a loss for each (N), which an attack maximises."""
-
-
-class Attack(Protocol):
-    """From a score, clean images and one key (or one for each image) to attacked images."""
-
-    def __call__(self, score: Score, x: Tensor, key: Key, /) -> Tensor: ...
-
-
-class Reading(NamedTuple):
-    """What the model says of a batch of points. `fooled` is None when only the loss counts."""
-
-    loss: Tensor
-    fooled: Tensor | None = None
-    grad: Any = None
-
+from ._score import Loss, ModelScore, Reading, Score, read
 
 State: TypeAlias = Any
-"""A named tuple with `point` (to look at next), `best` (the result so far) and `fooled`."""
-
-Look: TypeAlias = Callable[[Tensor, bool], Reading]
-"""`look(points, with_gradient)`."""
+"""A named tuple of tensors, each with a row for each example. `point` is looked at next."""
 
 
 class Move(NamedTuple):
-    """One pass through the model, and then `update(state, reading)`."""
+    """One pass through the model at `state.point`, and then `update(state, reading) -> state`.
 
-    update: partial[State]
-    gradient: bool
+    Attributes:
+        update: A pure function that never calls the model.
+        gradient: The backward passes that the reading needs: 1, or 0 for no gradient.
+        look: `look(score, point) -> reading`, in place of the usual pass. It gets a `ModelScore`.
+    """
+
+    update: Callable[[State, Reading], State]
+    gradient: int = 1
+    look: Callable[[Any, Tensor], Reading] | None = None
 
 
 class Search(NamedTuple):
-    """`start(x, key) -> state`, and the iterations that follow, each of one or more moves."""
+    """An attack written as a start and a list of moves.
+
+    It can be called like any attack, as `search(score, x, key)`. In an evaluation, examples are
+    also dropped as soon as they fall, and a move that is repeated is compiled and captured.
+
+    Attributes:
+        start: `start(x, key) -> state`, with a key for each example. The state is a named tuple
+            with the field `point`, and every tensor in it has a row for each example.
+        iterations: Each is a `Move`, or a tuple of moves that belong together. Repeat the same
+            object where you can, as in `[Move(update)] * 100`.
+        loss: `loss(logits, y)`, or `loss(logits, y, target)` in a targeted stage, to maximise in
+            place of the score's own loss.
+        keeps_best: The state has its own `best` (the result so far) and `fooled` (whether that
+            fools the model). Otherwise the result is the best point that was looked at, where
+            fooling the model outranks the loss, and the last point is looked at too.
+    """
 
     start: Callable[[Tensor, Key], State]
-    iterations: Sequence[tuple[Move, ...]]
+    iterations: Sequence[Move | tuple[Move, ...]]
+    loss: Loss | None = None
+    keeps_best: bool = False
+
+    def __call__(self, score: Score, x: Tensor, key: Key | int | None = None) -> Tensor:
+        if self.loss is not None and isinstance(score, ModelScore):
+            score = ModelScore(score.model, score.y, loss=self.loss, target=score.target)
+
+        def attack(score: Score, x: Tensor, key: Key) -> Tensor:
+            def look(move: Move, z: Tensor) -> Reading:
+                if move.look is not None:
+                    return move.look(score, z)
+                if isinstance(score, ModelScore):
+                    return score.read(z, bool(move.gradient))
+                return read(score, z, bool(move.gradient))
+
+            return run(self, look, x, key).best
+
+        return checked_call(attack, score, x, key)
 
 
-def run(search: Search, look: Look, x: Tensor, key: Key) -> State:
-    """The final state of a search."""
+class Budget(NamedTuple):
+    """What an evaluation tells the function that builds a named attack's search.
+
+    Attributes:
+        like: Images with the shape, type and device of those to be attacked.
+        steps: The iterations to take.
+        classes: How many logits the model gives.
+        targeted: Whether each run has a target class.
+        restart: Whether this is a later run of a "boundary" attack, and so must start at random.
+        large_radii: Whether to run at three and two times the radius first.
+    """
+
+    like: Tensor
+    steps: int
+    classes: int
+    targeted: bool = False
+    restart: bool = False
+    large_radii: bool = False
+
+
+class _Tracked(NamedTuple):
+    inner: State
+    point: Tensor
+    best: Tensor
+    best_loss: Tensor
+    fooled: Tensor
+
+
+def completed(search: Search) -> Search:
+    """The search with a state that keeps its best point, and a tuple for every iteration."""
+    made: dict[int, tuple[Move, ...]] = {}
+
+    def moves_of(iteration: Any) -> tuple[Move, ...]:
+        if id(iteration) not in made:
+            moves = (iteration,) if isinstance(iteration, Move) else iteration
+            if not search.keeps_best:
+                moves = tuple(Move(partial(_track, m.update), m.gradient, m.look) for m in moves)
+            made[id(iteration)] = moves
+        return made[id(iteration)]
+
+    def start(x: Tensor, key: Key) -> _Tracked:
+        inner, lowest = search.start(x, key), x.new_full(x.shape[:1], -torch.inf)
+        return _Tracked(inner, inner.point, x, lowest, torch.zeros_like(lowest, dtype=torch.bool))
+
+    iterations = [moves_of(iteration) for iteration in search.iterations]
+    if search.keeps_best:
+        return Search(search.start, iterations, search.loss, True)
+    return Search(start, [*iterations, (Move(partial(_track, None), 0),)], search.loss, True)
+
+
+def _track(update: Callable[..., State] | None, state: _Tracked, reading: Reading) -> _Tracked:
+    better, fooled = improves(reading, state.best_loss, state.fooled)
+    inner = state.inner if update is None else update(state.inner, reading)
+    best_loss = torch.where(better, reading.loss, state.best_loss)
+    return _Tracked(inner, inner.point, pick(better, state.point, state.best), best_loss, fooled)
+
+
+def run(search: Search, look: Callable[[Move, Tensor], Reading], x: Tensor, key: Key) -> State:
+    """The final state of a search, with a key for each example."""
+    search = search if search.keeps_best else completed(search)
     state = search.start(x.detach(), key)
     for moves in search.iterations:
-        for move in moves:
-            state = move.update(state, look(state.point, move.gradient))
+        for move in (moves,) if isinstance(moves, Move) else moves:
+            state = move.update(state, look(move, state.point))
     return state
-
-
-def read(score: Score, z: Tensor, gradient: bool, passes: int = 1) -> Reading:
-    """The score at `z`, with its gradient if wanted, averaged over passes of a random model."""
-    loss, grad = _read_once(score, z, gradient)
-    for _ in range(passes - 1):
-        more, more_grad = _read_once(score, z, gradient)
-        loss, grad = loss + more, grad + more_grad if gradient else None
-    if passes > 1:
-        loss, grad = loss / passes, grad / passes if gradient else None
-    return Reading(loss, None, grad)
-
-
-def _read_once(score: Score, z: Tensor, gradient: bool) -> tuple[Tensor, Any]:
-    if gradient:
-        loss, _, grad = tree.value_and_grad(lambda at: (score(at), None), z)
-        return loss, grad
-    with torch.no_grad():
-        return score(z), None
 
 
 def improves(reading: Reading, best_loss: Tensor, fooled: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,17 +152,11 @@ def improves(reading: Reading, best_loss: Tensor, fooled: Tensor) -> tuple[Tenso
     return torch.where(reading.fooled == fooled, higher, reading.fooled), fooled | reading.fooled
 
 
-def best_of(attack: Attack, *, restarts: int) -> Attack:
-    """Run an attack with `restarts` different keys, and keep each example's highest score."""
-    check_range("restarts", restarts, at_least=1)
-
-    def restarted(score: Score, x: Tensor, key: Key) -> Tensor:
-        best = attack(score, x, random.fold(key, 0))
-        best_loss = read(score, best, False).loss
-        for restart in range(1, restarts):
-            z = attack(score, x, random.fold(key, restart))
-            loss = read(score, z, False).loss
-            best, best_loss = pick(loss > best_loss, z, best), torch.fmax(loss, best_loss)
-        return best
-
-    return restarted
+def record(state: State, reading: Reading) -> State:
+    """A state with `best`, `best_loss` and `fooled` brought up to date with a reading."""
+    better, fooled = improves(reading, state.best_loss, state.fooled)
+    return state._replace(
+        best=pick(better, state.point, state.best),
+        best_loss=torch.where(better, reading.loss, state.best_loss),
+        fooled=fooled,
+    )

@@ -1,247 +1,208 @@
-"""Threat models: the points that an attacker may choose from, and how to move among them."""
+"""The protocol of threat models: the points that an attacker may choose, and how to move."""
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import random
-from .._errors import InputError, check_range, choose
+from .._errors import InputError
 from .._types import Key, Scalar
-from ._rows import TINY, axes, bisect, blend, exceeds, keys_for, largest, total, wide
+from ._proposals import corner_search, mass_search
+from ._rows import TINY, keys_for, largest, per_example, pick, wide
+from ._search import Search
 
 Region = tuple[Tensor, ...]
+Box = tuple[Scalar, Scalar]
+Threat = TypeVar("Threat", bound="ThreatModel")
 
-# Enough to solve `_fill` to float32's precision, unless nearly every pixel hits the box.
-_NEWTON_STEPS = 6
+UNIT = (0.0, 1.0)
+
+# Version 0.1 had these methods under private names, which subclasses may define and call.
+_FORMER_NAMES = {
+    "noise_like": "_noise",
+    "region_of": "_region",
+    "project_onto": "_confine",
+    "dual_size": "_dual_size",
+    "shortest": "_shortest",
+}
 
 
 @dataclass(frozen=True)
 class ThreatModel(ABC):
-    """The images in [0, 1] within `eps` of a clean one. Build one with `linf`, `l2` or `l1`.
+    """The images that an attacker may put in place of a clean one.
 
-    Every method takes a batch, N×…, and treats each example by itself.
+    `linf`, `l2` and `l1` build the usual ones. For another, write a subclass with `project`,
+    `ascend` and `size`, which is enough for FGSM, PGD and APGD. FAB also needs `dual_size` and
+    `shortest`, and Square needs `order` or `random_search`. Every method takes a batch, N×…,
+    treats each example by itself, and must not read a tensor's values on the host.
 
     Attributes:
-        eps: The radius, in the units of the pixels. It may be a 0-d tensor.
-        norm: "linf", "l2" or "l1".
-        order: The p of the norm.
+        eps: The radius. It is a number, or a tensor with one value (0-d), a value for each
+            example (N), or a value for each channel or pixel (such as C×1×1 or N×C×H×W).
+        box: The lowest and the highest value of a pixel. Each is a number, or a tensor with a
+            value for each channel (C) or pixel.
+        norm: The name that reports give it. By default it is the class's name.
+        order: Set this to 1, 2 or `math.inf` if `size` is that norm.
     """
 
     eps: Scalar
+    box: Box = field(default=UNIT, kw_only=True)
     norm: ClassVar[str]
-    order: ClassVar[float]
+    order: ClassVar[float] = math.nan
+
+    @abstractmethod
+    def project(self, z: Tensor, x: Tensor) -> Tensor:
+        """An allowed point for the clean images `x` that is near `z`, and `z` if that is one."""
+        return self.project_onto(z, self.region_of(x))
+
+    @abstractmethod
+    def ascend(self, grad: Tensor) -> Tensor:
+        """A direction of unit size in which a function with this gradient rises steeply."""
+
+    @abstractmethod
+    def size(self, delta: Tensor) -> Tensor:
+        """The size of each perturbation (N). For an allowed one it is at most the radius."""
 
     def sample(self, key: Key, x: Tensor) -> Tensor:
         """A random allowed point near `x`, from one key or one for each example."""
-        return self.project(x + self._noise(key, x), x)
+        return self.project(x + self.noise_like(key, x), x)
 
-    def project(self, z: Tensor, x: Tensor) -> Tensor:
-        """`z` brought into the ball round `x` and into [0, 1]."""
-        return self._confine(z, self._region(x))
+    def noise_like(self, key: Key, x: Tensor) -> Tensor:
+        """A random perturbation of mean zero that ignores the box.
 
-    @abstractmethod
-    def ascend(self, grad: Tensor) -> Tensor:
-        """A direction of unit norm in which a function with this gradient rises steeply."""
-
-    @abstractmethod
-    def size(self, delta: Tensor) -> Tensor:
-        """The norm of each perturbation (N)."""
-
-    def _noise(self, key: Key, x: Tensor) -> Tensor:
-        """A zero-mean perturbation in the ball, which ignores the box."""
+        By default it has a Gaussian direction and the radius as its size.
+        """
         draws = random.normal(keys_for(key, x), x.shape[1:]).to(x.dtype)
-        return draws * (self.eps / wide(self.size(draws), x))
+        return draws * (self.radius_for(x) / wide(self.size(draws), x))
 
-    def _rim(self, key: Key, x: Tensor) -> Tensor:
-        """A random perturbation whose norm is the radius."""
-        noise = self._noise(key, x)
-        return noise * (self.eps / wide(self.size(noise) + TINY, x))
+    def radius_for(self, x: Tensor) -> Scalar:
+        """`eps`, shaped to broadcast against the batch `x`."""
+        return per_example(self.eps, x, "eps")
 
-    def _region(self, x: Tensor) -> Region:
-        """What `_confine` needs to know of `x`, worked out once for all iterations."""
+    def relative_size(self, delta: Tensor) -> Tensor:
+        """The size of each perturbation as a share of its radius (N), so 1 on the surface."""
+        radius = self.radius_for(delta)
+        if isinstance(radius, Tensor) and radius.ndim:
+            if math.prod(radius.shape[1:]) > 1:
+                return self.size(delta / (radius + 1e-30))
+            radius = radius.flatten()
+        return self.size(delta) / (radius + 1e-30)
+
+    def clamp_to_box(self, z: Tensor) -> Tensor:
+        """`z` with every pixel brought into the box."""
+        low, high = bounds(self, z)
+        return z.clamp(low, high)
+
+    def with_radius(self: Threat, eps: Scalar) -> Threat:
+        """The same threat model with another radius."""
+        return altered(self, eps=eps)
+
+    @property
+    def sparse(self) -> bool:
+        """Whether good perturbations change few pixels. APGD then takes its sparse steps."""
+        return self.order == 1
+
+    def region_of(self, x: Tensor) -> Region:
+        """For speed: what `project_onto` needs to know of `x`, with a row for each example."""
         return (x,)
 
-    @abstractmethod
-    def _confine(self, z: Tensor, region: Region) -> Tensor: ...
+    def project_onto(self, z: Tensor, region: Region) -> Tensor:
+        """For speed: `project`, given what `region_of` worked out once for all iterations."""
+        return self.project(z, region[0])
 
-    @abstractmethod
-    def _dual_size(self, grad: Tensor) -> Tensor:
-        """The dual norm (N): how far a linear function can rise over the unit ball."""
+    def stretch(self, delta: Tensor, x: Tensor) -> Tensor:
+        """The allowed point that lies as far from `x` in the direction `delta` as it may."""
+        return self.project(x + delta / wide(self.relative_size(delta) + TINY, x), x)
 
-    @abstractmethod
-    def _shortest(self, weight: Tensor, room: Tensor, gap: Tensor) -> Tensor:
-        """The m of least norm with 0 ≤ m ≤ room and Σ weight·m = gap, if there is one."""
+    def dual_size(self, grad: Tensor) -> Tensor:
+        """For FAB: how far a linear function with this gradient rises over the unit ball (N)."""
+        raise lacking(self, "FAB", "the methods dual_size and shortest")
 
+    def shortest(self, weight: Tensor, room: Tensor, gap: Tensor) -> Tensor:
+        """For FAB: the m of least size with 0 ≤ m ≤ room and Σ weight·m = gap, if there is one."""
+        raise lacking(self, "FAB", "the methods dual_size and shortest")
 
-class _Linf(ThreatModel):
-    norm = "linf"
-    order = math.inf
+    def random_search(self, like: Tensor, areas: Sequence[float]) -> Search:
+        """For Square: a search without gradients, for images with the shape and type of `like`.
 
-    def ascend(self, grad: Tensor) -> Tensor:
-        return grad.sign()
+        Each query changes the share of the image that `areas` gives for it.
+        """
+        if self.order == math.inf:
+            return corner_search(self, like, areas)
+        if self.order in (1, 2):
+            return mass_search(self, self.order, like, areas)
+        raise lacking(self, "Square", "an order of 1, 2 or math.inf, or the method random_search")
 
-    def size(self, delta: Tensor) -> Tensor:
-        return delta.abs().amax(axes(delta))
-
-    def _noise(self, key: Key, x: Tensor) -> Tensor:
-        return random.uniform(keys_for(key, x), x.shape[1:], -1, 1).to(x.dtype) * self.eps
-
-    def _region(self, x: Tensor) -> Region:
-        return (x - self.eps).clamp(0, 1), (x + self.eps).clamp(0, 1)
-
-    def _confine(self, z: Tensor, region: Region) -> Tensor:
-        return z.clamp(region[0], region[1])
-
-    def _dual_size(self, grad: Tensor) -> Tensor:
-        return grad.abs().sum(axes(grad))
-
-    def _shortest(self, weight: Tensor, room: Tensor, gap: Tensor) -> Tensor:
-        return _fill(weight, room, gap)
-
-
-class _L2(ThreatModel):
-    norm = "l2"
-    order = 2.0
-
-    def ascend(self, grad: Tensor) -> Tensor:
-        return (grad / wide(self.size(grad) + TINY, grad)).nan_to_num(0.0)
-
-    def size(self, delta: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(delta, dim=axes(delta))
-
-    def _confine(self, z: Tensor, region: Region) -> Tensor:
-        delta = z - region[0]
-        size = wide(self.size(delta), z)
-        return torch.addcmul(region[0], delta, size.clamp(max=self.eps) / (size + TINY)).clamp(0, 1)
-
-    def _dual_size(self, grad: Tensor) -> Tensor:
-        return self.size(grad)
-
-    def _shortest(self, weight: Tensor, room: Tensor, gap: Tensor) -> Tensor:
-        return weight * _fill(weight * weight, room / weight.clamp_min(TINY), gap)
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Keep `project` and its quick forms in step, whichever of them a subclass defines."""
+        super().__init_subclass__(**options)
+        if "norm" not in vars(cls) and not hasattr(cls, "norm"):
+            cls.norm = cls.__name__.lower()
+        for name, former in _FORMER_NAMES.items():
+            latest = former if _depth(cls, former) < _depth(cls, name) else name
+            if _depth(cls, former) != _depth(cls, name):
+                setattr(cls, name if latest == former else former, getattr(cls, latest))
+        quick = _depth(cls, "project_onto")
+        if _depth(cls, "project") < quick:
+            replaced = {name: vars(ThreatModel)[name] for name in ("region_of", "project_onto")}
+            replaced |= {_FORMER_NAMES[name]: method for name, method in replaced.items()}
+        elif quick < _depth(cls, "project"):
+            replaced = {
+                "project": lambda self, z, x: cls.project_onto(self, z, cls.region_of(self, x))
+            }
+        else:
+            return
+        if "stretch" not in vars(cls):
+            replaced["stretch"] = ThreatModel.stretch
+        for name, method in replaced.items():
+            setattr(cls, name, method)
 
 
-class _L1(ThreatModel):
-    norm = "l1"
-    order = 1.0
-
-    def sample(self, key: Key, x: Tensor) -> Tensor:
-        return self.project(x + random.normal(keys_for(key, x), x.shape[1:]).to(x.dtype), x)
-
-    def ascend(self, grad: Tensor) -> Tensor:
-        return sparse_sign(grad, math.ceil(0.05 * math.prod(grad.shape[1:])))
-
-    def size(self, delta: Tensor) -> Tensor:
-        return delta.abs().sum(axes(delta))
-
-    def _confine(self, z: Tensor, region: Region) -> Tensor:
-        x = region[0]
-        delta = z - x
-        length, room, zero = delta.abs(), (z.clamp(0, 1) - x).abs(), x.new_zeros(())
-
-        def shrunk(level: Tensor) -> Tensor:
-            return (length - level).clamp(zero, room)
-
-        low, high = bisect(lambda at: total(shrunk(at)), self.eps, largest(length), halvings=16)
-        more, less = shrunk(low), shrunk(high)
-        kept = blend(more, less, total(more), total(less), self.eps)
-        return torch.addcmul(x, delta.sign(), kept).clamp(0, 1)
-
-    def _dual_size(self, grad: Tensor) -> Tensor:
-        return grad.abs().amax(axes(grad))
-
-    def _shortest(self, weight: Tensor, room: Tensor, gap: Tensor) -> Tensor:
-        gain = weight * room
-        low, high = bisect(
-            lambda at: total(gain * exceeds(weight, at)), gap, largest(weight), halvings=12
-        )
-        more, less = room * exceeds(weight, low), room * exceeds(weight, high)
-        return blend(more, less, total(weight * more), total(weight * less), gap)
+for _name, _former in _FORMER_NAMES.items():
+    setattr(ThreatModel, _former, getattr(ThreatModel, _name))
 
 
-def linf(eps: Scalar) -> ThreatModel:
-    """No pixel changes by more than `eps`. Samples are uniform, and ascent follows the sign."""
-    check_range("eps", eps, at_least=0)
-    return _Linf(eps)
+def _depth(cls: type, name: str) -> int:
+    """How far up the method resolution order a name is defined."""
+    return next(i for i, base in enumerate(cls.__mro__) if name in vars(base))
 
 
-def l2(eps: Scalar) -> ThreatModel:
-    """The change has Euclidean length at most `eps`.
-
-    Projection rescales and then clips, as published attacks do. That gives an allowed point,
-    though not always the nearest one.
-    """
-    check_range("eps", eps, at_least=0)
-    return _L2(eps)
-
-
-def l1(eps: Scalar) -> ThreatModel:
-    """The pixels' absolute changes sum to at most `eps`.
-
-    Projection is onto the intersection of ball and box (Croce & Hein 2021, "Mind the box"),
-    found by bisection and not by sorting. Ascent moves the 5% of pixels of largest gradient.
-    """
-    check_range("eps", eps, at_least=0)
-    return _L1(eps)
-
-
-def threat_model(norm: str, eps: str | float) -> ThreatModel:
-    """The threat model that a user named, such as `threat_model("linf", "8/255")`."""
-    build = choose("norm", norm, {"linf": linf, "l2": l2, "l1": l1})
-    radius = parse_number(eps)
-    if build is linf and radius >= 1:
-        raise InputError(
-            f"eps is {eps}, but pixels lie in [0, 1], so under linf that allows any image. "
-            f"Did you mean {radius:g}/255?"
-        )
-    return build(radius)
-
-
-def parse_number(text: str | float) -> float:
-    """A finite number, written as a decimal (`0.031`) or as a fraction (`8/255`)."""
-    above, slash, below = str(text).partition("/")
-    try:
-        number = float(above) / (float(below) if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise InputError(f"{text!r} is not a number. Write a decimal or a fraction, like 8/255.")
-    return number
-
-
-def sparse_sign(grad: Tensor, count: Tensor | int) -> Tensor:
-    """The signs of the `count` largest entries of each example, scaled to unit L1 norm."""
-    grad = grad.nan_to_num(0.0)
-    height = _log_height(grad.abs())
-    level, _ = bisect(
-        lambda at: total(exceeds(height, at)), count - 0.5, largest(height), halvings=20
+def lacking(threat: ThreatModel, attack: str, needs: str) -> InputError:
+    return InputError(
+        f"{attack} cannot run under the threat model {threat.norm}, which would need {needs}. "
+        "FGSM, PGD and APGD run under any, and so do the suites pgd, short and rand."
     )
-    chosen = exceeds(height, level)
-    return grad.sign() * chosen / (total(chosen) + 1e-10)
 
 
-def _log_height(length: Tensor) -> Tensor:
-    """How far each length lies above float32's least, on a log scale.
+def altered(threat: Threat, **values: Any) -> Threat:
+    """A copy with other attributes, whatever arguments its class takes."""
+    other = copy.copy(threat)
+    vars(other).update(values)
+    if hasattr(other, "__post_init__"):
+        other.__post_init__()
+    return other
 
-    A masked gradient spans many orders of magnitude, which a linear bisection cannot tell apart.
-    """
-    return (length.log() - math.log(torch.finfo(torch.float32).tiny)).relu()
+
+def bounds(threat: ThreatModel, x: Tensor) -> tuple[Any, Any]:
+    """The ends of the box: two numbers, or two tensors that broadcast against `x`."""
+    if not any(isinstance(end, Tensor) for end in threat.box):
+        return threat.box
+    low, high = (torch.as_tensor(end, dtype=x.dtype, device=x.device) for end in threat.box)
+    if low.ndim == 1:
+        low = low.view(-1, *[1] * (x.ndim - 2))
+    return low, high.view(-1, *[1] * (x.ndim - 2)) if high.ndim == 1 else high
 
 
-def _fill(weight: Tensor, limit: Tensor, gap: Tensor) -> Tensor:
-    """min(λ, limit) for the λ at which Σ weight·min(λ, limit) = gap.
-
-    The sum is concave and piecewise linear in λ, so Newton's method climbs to it from below.
-    """
-    level = gap / total(weight * limit.sign()).clamp_min(1e-30)
-    for _ in range(_NEWTON_STEPS - 1):
-        filled = torch.minimum(limit, level)
-        slope = total(weight * (limit - filled).sign())
-        level = level + (gap - total(weight * filled)).relu() / slope.clamp_min(1e-30)
-    return torch.minimum(limit, level)
+def settle(threat: ThreatModel, z: Tensor, x: Tensor) -> Tensor:
+    """`z` projected, except where that would change it by no more than rounding."""
+    projected = threat.project(z, x)
+    moved = largest((projected - z).abs()) > 2e-3 * largest((z - x).abs()) + 1e-6
+    return pick(moved.flatten(), projected, z)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .._types import Key
+from ._call import Attack
 from ._losses import cross_entropy, margin
-from ._search import Attack
+from ._score import ModelScore
 from ._threat import ThreatModel
 
 
@@ -57,20 +58,20 @@ def trace(
     best = x.new_full((len(x),), -torch.inf)
     robust = torch.ones_like(best, dtype=torch.bool)
 
-    def score(z: Tensor) -> Tensor:
+    def watched(z: Tensor) -> Tensor:
         nonlocal previous, best, robust
         logits = model(z)
-        losses = loss(logits, y)
         with torch.no_grad():
+            losses = loss(logits, y)
             correct = margin(logits, y) <= 0
             best, robust = torch.fmax(best, losses), robust & correct
             columns = losses, best, correct, robust, threat.size(z - previous)
             means = [column.double().mean().item() for column in columns]
         points.append(TracePoint._make([*means, time.perf_counter() - began]))
         previous = z.detach()
-        return losses
+        return logits
 
-    x_adv = attack(score, x, key)
+    x_adv = attack(ModelScore(watched, y, loss=loss), x, key)
     with torch.no_grad():
-        score(x_adv)
+        watched(x_adv)
     return x_adv, points

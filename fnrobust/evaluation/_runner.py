@@ -15,7 +15,8 @@ from .._compile import compiled
 from .._memory import overwrite
 from ..attacks import ThreatModel
 from ..attacks._fab import nearest_boundary
-from ..attacks._search import Move, Reading, Search, State
+from ..attacks._score import Reading
+from ..attacks._search import Move, Search, State
 from ._subject import Logits
 from ._suites import LOSSES, Plan
 
@@ -85,8 +86,8 @@ class Runner:
             reading = self._look(state.point, lanes.y, lanes.target, move.gradient)
             if self.compile and id(moves) in self.hot and len(lanes.y) > 1:
                 _any_size((state, reading))
-                state = _compiled(move.update.func, self.threat.norm)(
-                    *move.update.args, state, reading
+                state = _compiled(getattr(move.update, "func", move.update), self.threat.norm)(
+                    *getattr(move.update, "args", ()), state, reading
                 )
             else:
                 state = move.update(state, reading)

@@ -1,26 +1,16 @@
 """Which attacks to run, and on what budget."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
 from .._errors import InputError, check_range, choose
-from ..attacks import Attack, ThreatModel, cross_entropy, dlr, margin
-from ..attacks._apgd import apgd_search, shrinking_search
-from ..attacks._fab import fab_search
-from ..attacks._pgd import pgd_search
-from ..attacks._search import Search
-from ..attacks._square import square_search
+from ..attacks import ATTACKS, LOSSES, Attack, ThreatModel
+from ..attacks._search import Budget, Search
 
 SUITES = ("clean", "pgd", "fast", "short", "standard", "plus", "rand")
-
-LOSSES: dict[str, Callable[[Tensor, Tensor, Tensor | None], Tensor]] = {
-    "ce": lambda logits, y, t: cross_entropy(logits, y) if t is None else -cross_entropy(logits, t),
-    "dlr": dlr,
-    "margin": margin,
-}
 
 
 class _Defaults(NamedTuple):
@@ -117,13 +107,8 @@ class Plan(NamedTuple):
         return each * self.steps * self.restarts * max(self.targets, 1) * self.eot
 
     def search(self, threat: ThreatModel, like: Tensor, restarted: bool) -> Search:
-        if self.name == "pgd":
-            return pgd_search(threat, self.steps, threat.eps / 4)
-        if self.name == "square":
-            return square_search(threat, like, self.steps)
-        if self.name.startswith("fab"):
-            return fab_search(threat, self.steps, restarted)
-        return (shrinking_search if self.large_radii else apgd_search)(threat, self.steps)
+        budget = Budget(like, self.steps, 1, True, restarted, self.large_radii)
+        return ATTACKS[self.name].search(threat, budget)
 
 
 class Suite(NamedTuple):
