@@ -1,3 +1,4 @@
+import importlib
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,6 +28,14 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def simulated():
+    """The simulator's counters and limits. Mark the test `cuda` too; see simulator/run."""
+    if "SIMULATED_DRIVER" not in os.environ:
+        pytest.skip("needs the simulated device")
+    return importlib.import_module("simulator")
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,26 @@
+"""The device's random numbers, which are independent of the CPU's."""
+
+from contextlib import contextmanager
+
+import torch
+
+generator = torch.Generator()
+
+
+def seed(value):
+    generator.manual_seed((value + 0x9E3779B9) % 2**64)
+
+
+@contextmanager
+def drawing(random):
+    """If `random`, let CPU kernels draw from the device's generator."""
+    if not random:
+        yield
+        return
+    host = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(host)

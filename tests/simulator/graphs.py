@@ -1,0 +1,84 @@
+"""CUDA graphs: a capture computes nothing, and a replay repeats operations on fixed memory."""
+
+import weakref
+from contextlib import contextmanager
+
+import torch
+
+from . import ledger
+from .generators import drawing
+from .memory import tensors_in
+
+
+class CUDAGraph:
+    def __init__(self, keep_graph=False):
+        self._tape, self._undo, self._made, self._borrowed = [], [], set(), {}
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        if self._tape or ledger.thread.graph is not None:
+            raise RuntimeError("This graph was captured already, or another is being captured.")
+        ledger.note("captures", "a graph")
+        self._random = torch.cuda.get_rng_state()
+        ledger.thread.graph = self
+
+    def record(self, call, tensors, written, random):
+        """Run `call` for now, so that its results have shapes. `capture_end` takes that back."""
+        for storage in (tensor.untyped_storage() for tensor in tensors):
+            if storage.host._cdata not in self._made:
+                self._borrowed[storage.host._cdata] = weakref.ref(storage)
+        self._undo += [
+            (t, t.clone()) for t in written if t.untyped_storage()._cdata not in self._made
+        ]
+        results = call()
+        new = _new(results, written)
+        self._made.update(tensor.untyped_storage()._cdata for tensor in new)
+        self._tape.append((call, written, new, random))
+        return results
+
+    def capture_end(self):
+        ledger.thread.graph = None
+        torch.cuda.set_rng_state(self._random)
+        with torch.inference_mode(), _plainly():
+            for tensor, before in reversed(self._undo):
+                tensor.copy_(before)
+            for tensor in (tensor for _, _, new, _ in self._tape for tensor in new):
+                tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+        self._undo = []
+
+    def replay(self):
+        if any(storage() is None for storage in self._borrowed.values()):
+            raise RuntimeError("The graph uses a tensor that was freed after its capture.")
+        ledger.note("replays", "a graph")
+        ledger.note("launches", "a graph")
+        with torch.inference_mode(), _plainly():
+            for call, written, new, random in self._tape:
+                with drawing(random):
+                    results = _new(call(), written)
+                for tensor, value in zip(new, results, strict=True):
+                    tensor.copy_(value)
+
+    def pool(self):
+        return 0, id(self)
+
+    def reset(self):
+        self.__init__()
+
+
+@contextmanager
+def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
+    cuda_graph.capture_begin()
+    try:
+        yield
+    finally:
+        cuda_graph.capture_end()
+
+
+def _new(results, written):
+    return [t for t in tensors_in(results) if not any(t is each for each in written)]
+
+
+@contextmanager
+def _plainly():
+    off = torch._C
+    with off._DisableAutocast(), off.DisableTorchFunction(), off._DisableTorchDispatch():
+        yield
