@@ -1,6 +1,6 @@
 """A user's own part, named as FILE.py:FACTORY or package.module:FACTORY, and when it may run."""
 
-from ._load import call_factory, file_of, is_factory, pin
+from ._load import call_factory, file_of, is_factory, load_factory, pin
 from ._trust import is_remembered, remember, untrusted
 
 __all__ = [
@@ -8,6 +8,7 @@ __all__ = [
     "file_of",
     "is_factory",
     "is_remembered",
+    "load_factory",
     "pin",
     "remember",
     "untrusted",

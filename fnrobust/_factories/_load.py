@@ -6,7 +6,7 @@ import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +17,7 @@ from .._errors import InputError, unknown
 _IN_MODULE = re.compile(r"(?!(hf|hf_hub|timm):)[^\W\d][\w.]*:[^\W\d]\w*", re.IGNORECASE)
 
 called: set[str] = set()
-"""The pinned names of the factories that this process has called."""
+"""The pinned names of the factories that this process has loaded."""
 
 
 def is_factory(name: object) -> bool:
@@ -41,13 +41,20 @@ def pin(name: str) -> tuple[str, str]:
 
     Finding a module imports the packages that it lies in.
     """
-    return absolute(name), hashlib.sha256(_read(file_of(name) or _module_file(name))).hexdigest()
+    return absolute(name), hashlib.sha256(_read(_origin(name))).hexdigest()
 
 
 def call_factory(
     name: str, *args: Any, options: Mapping[str, Any] | None = None, fresh: bool = False
 ) -> Any:
-    """Call `FACTORY(*args, **options)`. Any failure becomes an InputError with its line.
+    """Call `FACTORY(*args, **options)`. Any failure becomes an InputError with its line."""
+    factory = load_factory(name, fresh=fresh)
+    with _explained(name, _origin(name)):
+        return factory(*args, **(options or {}))
+
+
+def load_factory(name: str, *, fresh: bool = False) -> Callable[..., Any]:
+    """The function itself.
 
     A file is run once for as long as its content stays the same, so that the parts which it
     defines share their classes.
@@ -55,16 +62,19 @@ def call_factory(
     Args:
         fresh: Run the file again, so that nothing is shared with earlier calls.
     """
-    holder, function = _parts(name)
-    path = file_of(name)
-    origin = path.resolve() if path else _module_file(name)
+    (holder, function), path, origin = _parts(name), file_of(name), _origin(name)
     with _explained(name, origin):
         module = _run(origin, fresh) if path else importlib.import_module(holder)
-        if not callable(factory := getattr(module, function, None)):
-            names = [n for n, value in vars(module).items() if callable(value)]
-            raise unknown(f"function of {path.name if path else holder},", function, names)
-        called.add(absolute(name))
-        return factory(*args, **(options or {}))
+    if not callable(factory := getattr(module, function, None)):
+        names = [n for n, value in vars(module).items() if callable(value)]
+        raise unknown(f"function of {path.name if path else holder},", function, names)
+    called.add(absolute(name))
+    return factory
+
+
+def _origin(name: str) -> Path:
+    path = file_of(name)
+    return path.resolve() if path else _module_file(name)
 
 
 def _in_file(name: str) -> bool:
