@@ -13,8 +13,9 @@ from .._types import Key, Weights
 from ..data import Preprocess, eval_batches
 from ..models import Model
 from ..parallel import World
+from ..quick import for_attacks
 from ..training import Batch, Execution
-from ..training._precision import PRECISIONS, autocast, widen
+from ..training._precision import autocast, widen
 from ._experiment import Logits, Row, Validation
 
 
@@ -31,8 +32,9 @@ def validate(
     """Means over the examples of all processes, or None if any of them was asked to stop."""
     exact = _predictor(model, weights, validation.flip, None)
     # Float16 would need a loss scale, without which the attack's gradient underflows.
-    lower = PRECISIONS[execution.precision] if execution.precision == "bfloat16" else None
-    quick = _predictor(model, weights, validation.flip, lower)
+    lower = "bfloat16" in (execution.precision, execution.attack_precision)
+    quick = _predictor(model, weights, validation.flip, torch.bfloat16 if lower else None)
+    untuned = execution.tuned and not lower and world.device.type == "cpu"
     sums: dict[str, Tensor] = {}
     predictions, trace = [], None
     batches = eval_batches(validation.source, preprocess, validation.batch_size, world)
@@ -42,6 +44,8 @@ def validate(
                 break
             batch = Batch(x / 255, y, index)
             if validation.attack is not None and index is not None:
+                if untuned:
+                    quick, untuned = for_attacks(quick, batch.x), False
                 keys = random.fold(key.to(world.device), index)
                 if validation.trace is not None and trace is None:
                     z, trace = attacks.trace(

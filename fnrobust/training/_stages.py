@@ -21,6 +21,7 @@ from ..models._keyed import Tap
 from ..models._sync_norm import SyncedNorm
 from ..optim import Captures, capture
 from ..parallel import World
+from ..quick import PLAIN, Form
 from ._objectives import Metrics
 from ._precision import autocast, lowered, next_scale, scale_gradient, widen
 from ._state import Method, State
@@ -61,7 +62,9 @@ class Stages:
     channels_last: bool
     batch_norm: str
     world: World
+    attack_dtype: torch.dtype | None
     in_place: bool = False
+    form: Form = PLAIN
 
     def step(self, state: State, batches: Batches) -> tuple[State, Metrics]:
         keys, attacked = self.prepare(state, batches)
@@ -110,13 +113,14 @@ class Stages:
         return keys, loaded
 
     def logits(
-        self, params: Weights, buffers: Weights, x: Tensor, key: Key, train: bool, scale: Any
+        self, form: Form, weights: Tree, x: Tensor, key: Key, train: bool, scale: Any
     ) -> Tensor:
         """A pass of the attack. Its input gradient is scaled on the way through float16."""
-        if scale is None:
-            return self._apply(params, buffers, x, key, train, None)[0]
-        logits = self._apply(params, buffers, scale_gradient(x, 1 / scale), key, train, None)[0]
-        return scale_gradient(logits, scale)
+        x = x if scale is None else scale_gradient(x, 1 / scale)
+        logits = form(self._apply, weights[0], weights[1], x, key, train, None, self.attack_dtype)[
+            0
+        ]
+        return logits if scale is None else scale_gradient(logits, scale)
 
     def descend(self, state: State, batches: Batches, keys: Keys) -> tuple[State, Metrics]:
         """Perturb, differentiate and update."""
@@ -156,7 +160,10 @@ class Stages:
                 nonlocal current, key
                 key = key + _NEXT_PASS
                 tapped = tap if torch.is_grad_enabled() else None
-                logits, current = self._apply(params, current, x, key, train, tapped)
+                form = self.form if tapped is None else self.form.unfused()
+                logits, current = form(
+                    self._apply, params, current, x, key, train, tapped, self.dtype
+                )
                 return logits
 
             losses, metrics = objective.loss(forward, batch, keys)
@@ -197,14 +204,15 @@ class Stages:
     def _attack(self, state: State, batch: Batch, keys: Key) -> Batch:
         objective = self.method(**state.settings).objective
         scale = None if state.loss_scale is None else state.loss_scale.value / len(batch.x)
-        params, parts = lowered(state.params, self.dtype), []
+        weights = lowered(state.params, self.attack_dtype), state.buffers
+        form, parts = self.form.fixed(), []
         for part, part_keys in self._parts((batch, keys)):
             passes = [part_keys]
 
             def forward(x: Tensor, *, train: bool = False, passes: list[Key] = passes) -> Tensor:
                 passes[0] = passes[0] + _NEXT_PASS
                 x = self._laid_out(x)
-                return self.logits(params, state.buffers, x, passes[0], train, scale)
+                return self.logits(form, weights, x, passes[0], train, scale)
 
             parts.append(objective.prepare(forward, part, part_keys))
         if len(parts) > 1:
@@ -251,10 +259,17 @@ class Stages:
         return grads, Pass(buffers, metrics, found.captures)
 
     def _apply(
-        self, params: Weights, buffers: Weights, x: Tensor, key: Key, train: bool, tap: Tap | None
+        self,
+        params: Weights,
+        buffers: Weights,
+        x: Tensor,
+        key: Key,
+        train: bool,
+        tap: Tap | None,
+        dtype: torch.dtype | None,
     ) -> tuple[Tensor, Weights]:
         synced = train and self.batch_norm == "sync" and self.world.size > 1
-        with autocast(self.dtype, x), SyncedNorm(self.world) if synced else nullcontext():
+        with autocast(dtype, x), SyncedNorm(self.world) if synced else nullcontext():
             logits, buffers = self.model.apply(params, buffers, x, train=train, key=key, tap=tap)
         return widen(logits), buffers
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, get_args
 
 import torch
@@ -14,17 +14,21 @@ from .. import tree
 from .._compile import compiled
 from .._errors import InputError, check_range, choose, unknown
 from .._memory import overwrite
+from .._tracing import is_plain_eager
 from .._types import Key
 from ..models import Model
 from ..parallel import World
+from ..quick import describe
 from ._cuda_graph import Graphed
 from ._objectives import Metrics
 from ._precision import PRECISIONS, initial_scale
 from ._stages import Batches, Stages
 from ._state import Method, State
+from ._tuning import tuned_form
 
 Step = Callable[[State, Batches], tuple[State, Metrics]]
 Precision = Literal["float32", "bfloat16", "float16"]
+AttackPrecision = Literal["same", "bfloat16"]
 BatchNorm = Literal["average", "broadcast", "sync"]
 
 _MANY_LEAVES = 32
@@ -52,8 +56,15 @@ class Execution:
     """The backend of torch.compile."""
     cuda_graph: bool = False
     """Launch the whole step as one CUDA graph. Nothing in it may wait for the device."""
+    tuned: bool = True
+    """On a CPU in float32, use the tuned convolution where it suits the model, if it can be built
+    and gives the model's own values and gradients. It changes only rounding."""
+    attack_precision: AttackPrecision = "same"
+    """With "bfloat16" the attack's passes alone are lowered, and the weights' gradient is not."""
 
     def __post_init__(self) -> None:
+        if self.attack_precision not in get_args(AttackPrecision):
+            raise unknown("attack_precision", self.attack_precision, get_args(AttackPrecision))
         choose("precision", self.precision, PRECISIONS)
         check_range("accumulate", self.accumulate, at_least=1)
         if self.batch_norm not in get_args(BatchNorm):
@@ -71,11 +82,13 @@ class Trainer:
             the examples of all processes.
         refresh: `refresh(state, batch) -> state`. With a preconditioner, call it before the
             step at every `period`-th step. It synchronises, which is why it is not in the step.
+        tuning: `tuning(batch)` names the tuned kernels that steps on such batches use, or is None.
     """
 
     init: Callable[..., State]
     step: Step
     refresh: Callable[[State, Batches], State]
+    tuning: Callable[[Batches], str | None] = lambda batches: None
 
 
 def make_trainer(
@@ -103,26 +116,48 @@ def make_trainer(
     execution, world = execution or Execution(), world or World()
     if execution.cuda_graph and not donate:
         raise InputError("A CUDA graph works in fixed memory, so it needs donate=True.")
-    if stacked and (execution.precision != "float32" or world.size > 1):
+    dtype = PRECISIONS[execution.precision.lower()]
+    attack_dtype = PRECISIONS.get(execution.attack_precision, dtype)
+    if stacked and (dtype or attack_dtype or world.size > 1):
         raise InputError("Stacked models train in float32, and each on one process.")
     stages = Stages(
         model,
         (lambda: method) if isinstance(method, Method) else method,
-        PRECISIONS[execution.precision.lower()],
+        dtype,
         execution.accumulate,
         execution.channels_last and not stacked,
         execution.batch_norm,
         world,
+        attack_dtype,
     )
 
     def init(key: Key, **settings: float) -> State:
         return _initial_state(stages, key, settings)
 
-    if not (execution.compile or execution.cuda_graph):
-        step = tree.vmap(stages.step) if stacked else stages.step
+    @cache
+    def tuned(shape: tuple[int, ...]) -> Stages:
+        return replace(stages, form=tuned_form(model, shape))
+
+    def stages_for(batches: Batches) -> Stages:
+        """The model's quick form is checked by running it, which cannot be done while tracing."""
+        if not (execution.tuned and dtype is None and is_plain_eager()):
+            return stages
+        x = tree.leaves(batches)[0]
+        return tuned(x.shape[-3:]) if x.is_cpu and x.ndim == 4 + stacked else stages
+
+    def eager(name: str, state: State, batches: Batches) -> Any:
+        stage = getattr(stages_for(batches), name)
+        return (tree.vmap(stage) if stacked else stage)(state, batches)
+
+    if execution.compile or execution.cuda_graph:
+        step = _for_each_shape(stages_for, execution, donate, stacked)
     else:
-        step = _for_each_shape(stages, execution, donate, stacked)
-    return Trainer(init, step, tree.vmap(stages.refresh) if stacked else stages.refresh)
+        step = partial(eager, "step")
+
+    def tuning(batches: Batches) -> str | None:
+        return describe() if stages_for(batches).form.kernels else None
+
+    return Trainer(init, step, partial(eager, "refresh"), tuning)
 
 
 def _initial_state(stages: Stages, key: Key, settings: dict[str, float]) -> State:
@@ -150,7 +185,9 @@ def _initial_state(stages: Stages, key: Key, settings: dict[str, float]) -> Stat
     )
 
 
-def _for_each_shape(stages: Stages, execution: Execution, donate: bool, stacked: bool) -> Step:
+def _for_each_shape(
+    stages_for: Callable[[Batches], Stages], execution: Execution, donate: bool, stacked: bool
+) -> Step:
     """A step that is compiled and captured anew for each shape of batch, as in a size ramp."""
     steps: dict[Any, Step] = {}
     pools = []
@@ -162,7 +199,7 @@ def _for_each_shape(stages: Stages, execution: Execution, donate: bool, stacked:
             if execution.cuda_graph and device.type != "cuda":
                 raise InputError(f"cuda_graph needs a CUDA device, but the state is on {device}.")
             build = _vmapped if stacked else partial(_by_stage, on_gpu=device.type == "cuda")
-            steps[shapes] = build(stages, execution, donate)
+            steps[shapes] = build(stages_for(batches), execution, donate)
             if execution.cuda_graph:
                 pools.append(torch.cuda.graph_pool_handle())
                 steps[shapes] = Graphed(steps[shapes], pools[0])

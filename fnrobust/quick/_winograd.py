@@ -1,0 +1,133 @@
+"""The tuned 3×3 convolution and its gradients, as operators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._kernels import call, channels_last, empty, laid_out
+from ._operators import operator
+
+_FEWEST_FILTERS = 192  # Inputs times outputs. Below this the transforms cost more than they save.
+_SMALLEST_SIDE = 3  # Of the output. A tile is 4×4, and on a smaller map most of it is waste.
+
+
+def suits(x: Tensor, weight: Tensor, stride: int) -> bool:
+    """Whether the kernel beats oneDNN on a plain convolution with a padding of one.
+
+    The batch plays no part, so an image gives the same bits in any batch.
+    """
+    fits = weight.shape[2:] == (3, 3) and stride in (1, 2) and x.shape[0] > 0
+    large = weight.shape[0] * weight.shape[1] >= _FEWEST_FILTERS
+    return fits and large and min(_output_size(x.shape[2:], stride)) >= _SMALLEST_SIDE
+
+
+def _output_size(size: Any, stride: int) -> list[int]:
+    return [(side + stride - 1) // stride for side in size]
+
+
+def _sizes(x: Tensor, weight: Tensor, y: Tensor, stride: int, *more: Tensor | None) -> list[int]:
+    """What a kernel is told of its tensors, once it is sure that they are so."""
+    (n, inputs, h, w), outputs = x.shape, weight.shape[0]
+    fit = weight.shape[1:] == (inputs, 3, 3) and stride in (1, 2) and x.numel() and outputs
+    if not (fit and y.shape == (n, outputs, *_output_size((h, w), stride))):
+        shapes = ", ".join(str(tuple(t.shape)) for t in (x, weight, y))
+        raise RuntimeError(f"No 3×3 convolution of stride {stride} has the shapes {shapes}.")
+    if any(t is not None and t.dtype != torch.float32 for t in (x, weight, y, *more)):
+        raise RuntimeError("The tuned convolution takes only float32.")
+    return [n, h, w, inputs, outputs, stride]
+
+
+def _output(x: Tensor, weight: Tensor, stride: int, *_: Any) -> Tensor:
+    return empty(x, x.shape[0], weight.shape[0], *_output_size(x.shape[2:], stride))
+
+
+@operator(_output)
+def _conv3x3(
+    x: Tensor, weight: Tensor, stride: int, bias: Tensor | None, residual: Tensor | None, relu: bool
+) -> Tensor:
+    y = _output(x, weight, stride)
+    sizes = _sizes(x, weight, y, stride, bias, residual)
+    bias = None if bias is None else bias.expand(y.shape[1]).contiguous()
+    residual = None if residual is None else channels_last(residual.expand_as(y))
+    call("forward", channels_last(x), channels_last(weight), bias, residual, relu, y, *sizes)
+    return y
+
+
+def _input(grad: Tensor, weight: Tensor, stride: int, size: list[int]) -> Tensor:
+    return empty(grad, grad.shape[0], weight.shape[1], *size)
+
+
+@operator(_input)
+def _conv3x3_input_gradient(grad: Tensor, weight: Tensor, stride: int, size: list[int]) -> Tensor:
+    dx = _input(grad, weight, stride, size)
+    sizes = _sizes(dx, weight, grad, stride)
+    call("input_gradient", channels_last(grad), channels_last(weight), dx, *sizes)
+    return dx
+
+
+def _weight(grad: Tensor, x: Tensor, stride: int) -> Tensor:
+    return empty(grad, grad.shape[1], x.shape[1], 3, 3)
+
+
+@operator(_weight)
+def _conv3x3_weight_gradient(grad: Tensor, x: Tensor, stride: int) -> Tensor:
+    dw = _weight(grad, x, stride)
+    call("weight_gradient", channels_last(x), channels_last(grad), dw, *_sizes(x, dw, grad, stride))
+    return dw
+
+
+class _Convolution(torch.autograd.Function):
+    """The operator's gradient rule, as a class, since torch.func accepts no other form."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> Tensor:
+        return _conv3x3(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        x, weight, ctx.stride, _, _, relu = inputs
+        ctx.size = list(x.shape[2:])
+        # An attack needs no gradient for the weights, and so lets go of the input.
+        ctx.save_for_backward(
+            x if ctx.needs_input_grad[1] else None, weight, output if relu else None
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, output), stride, wanted = ctx.saved_tensors, ctx.stride, ctx.needs_input_grad
+        grad = laid_out(grad)  # For the residual's sake too, whose layers would inherit another.
+        if output is not None:
+            grad = torch.ops.aten.threshold_backward(grad, output, 0)
+        dx = dw = None
+        if torch.is_grad_enabled():  # A higher derivative will be taken, which torch's allow.
+            shape = (grad.shape[0], weight.shape[1], *ctx.size)
+            if wanted[0]:
+                dx = torch.nn.grad.conv2d_input(shape, weight, grad, stride, 1)
+            if wanted[1]:
+                dw = torch.nn.grad.conv2d_weight(x, weight.shape, grad, stride, 1)
+        else:
+            dx = _conv3x3_input_gradient(grad, weight, stride, ctx.size) if wanted[0] else None
+            dw = _conv3x3_weight_gradient(grad, x, stride) if wanted[1] else None
+        bias = grad.sum((0, 2, 3)) if wanted[3] else None
+        return dx, dw, None, bias, grad if wanted[4] else None, None
+
+
+torch.library.register_autograd(
+    _conv3x3, _Convolution.backward, setup_context=_Convolution.setup_context
+)
+
+
+@torch.compiler.allow_in_graph
+def conv3x3(
+    x: Tensor,
+    weight: Tensor,
+    stride: int = 1,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    """relu(conv2d(x, weight, bias, stride, padding=1) + residual), in channels-last layout."""
+    return _Convolution.apply(x, weight, stride, bias, residual, relu)

@@ -1,0 +1,41 @@
+// Vectors of floats, in the extension that GCC and Clang share. The build defines LANES.
+#pragma once
+#include <omp.h>
+
+#include <cstdint>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+using Int = int64_t;
+typedef float Vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+
+constexpr Int least(Int a, Int b) { return a < b ? a : b; }
+constexpr Int parts(Int whole, Int part) { return (whole + part - 1) / part; }
+
+INLINE Vec& at(const float* p) { return *(Vec*)p; }
+
+// These two touch only `count` floats, which may be more or fewer than a vector holds.
+INLINE Vec load(const float* p, Int count) {
+  if (__builtin_expect(count >= LANES, 1)) return at(p);
+  Vec v = {};
+  for (Int i = 0; i < count; i++) v[i] = p[i];
+  return v;
+}
+
+INLINE void store(float* p, Int count, Vec v) {
+  if (__builtin_expect(count >= LANES, 1)) at(p) = v;
+  else for (Int i = 0; i < count; i++) p[i] = v[i];
+}
+
+// `v`, but zero where `gate` is at most zero. A NaN passes, as it does through torch's ReLU.
+INLINE Vec gated(Vec v, Vec gate) {
+  const auto shut = gate <= Vec{};
+  return (Vec)((decltype(shut))v & ~shut);
+}
+
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (decltype(a < b)){__VA_ARGS__})
+#endif
