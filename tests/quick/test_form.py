@@ -67,7 +67,7 @@ def input_changed_afterwards(net, x):
     y = net.a(own)
     z = net.m(y)
     own.mul_(2)
-    return x + y + z
+    return net.b(x) + y + z
 
 
 def without_gradient(net, x):
