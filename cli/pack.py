@@ -1,13 +1,9 @@
 """`fnrobust pack`."""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
-
-from fnrobust import InputError
-from fnrobust._files import check_writable
 
 from ._console import err, out, stopping_quietly
 
@@ -31,28 +27,22 @@ def pack(
     """Write a data source as ffcv's .beton files. By default this is lossless."""
     from rich.progress import Progress
 
-    from fnrobust._errors import choose
-    from fnrobust.data import match_classes
-    from fnrobust.data._beton import write_beton
-    from fnrobust.data._layout import find_splits
+    from fnrobust import data
 
-    found = find_splits(source)
-    chosen = found if split is None else {split.lower(): choose("split", split, found)}
-    one_file = destination.suffix.lower() == ".beton"
-    if one_file and len(chosen) > 1:
-        raise InputError(f"{source} has the splits {', '.join(found)}. Give a folder, or --split.")
-    paths = {name: destination if one_file else destination / f"{name}.beton" for name in chosen}
-    for path in paths.values():
-        if path.exists():
-            raise InputError(f"{path} already exists. Delete it, or choose another name.")
-        check_writable(path)
-    sources = {name: opener() for name, opener in chosen.items()}
-    if "train" in sources:
-        sources = {k: match_classes(s, sources["train"].classes) for k, s in sources.items()}
-    for name, data in sources.items():
-        with stopping_quietly(), Progress(console=err, transient=True) as bar:
-            advance = partial(bar.advance, bar.add_task(name, total=len(data)))
-            write_beton(
-                data, paths[name], max_side=max_side, jpeg_quality=jpeg_quality, progress=advance
-            )
-        out.print(f"Wrote {len(data):,} images to {paths[name]}.")
+    with stopping_quietly(), Progress(console=err, transient=True) as bar:
+        task, counts = bar.add_task("Packing"), {}
+
+        def advance(name: str, done: int, total: int) -> None:
+            counts[name] = total
+            bar.update(task, description=name, completed=done, total=total)
+
+        written = data.pack(
+            source,
+            destination,
+            split=split,
+            max_side=max_side,
+            jpeg_quality=jpeg_quality,
+            progress=advance,
+        )
+    for name, path in written.items():
+        out.print(f"Wrote {counts[name]:,} images to {path}.")

@@ -1,23 +1,20 @@
-"""Arrays: in memory, and in .npz files of any size."""
+"""Arrays of images: bytes or floats, with their channels first or last."""
 
-import math
-import os
-import struct
-import weakref
-import zipfile
-import zlib
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
+import torch
 
 from .._errors import InputError
-from ._source import Source, labelled
+from ._labels import as_array
+from ._reader import OfRows, Reader
+from ._source import Source, labelled, noted, spread
 
-_IN_MEMORY_BYTES = 2**28
-_COMPRESSED_BYTES = 2**33
+_SLACK = 1e-5
+"""Rounding may leave a float this far outside [0, 1]. It is moved to the bound."""
+
+_SAMPLED_VALUES = 2**26
 
 
 def arrays(
@@ -26,135 +23,94 @@ def arrays(
     """A source over arrays or CPU tensors, which are not copied. A `numpy.memmap` works too.
 
     Args:
-        images: uint8, N×H×W or N×H×W×C, with 1 or 3 channels.
-        labels: N class numbers, counted from 0.
+        images: N×H×W, N×H×W×C or N×C×H×W, with 1 or 3 channels: whole numbers from 0 to 255, or
+            floats in [0, 1]. Floats stay as they are, in float32.
+        labels: For each image a class number counted from 0, a class name or a one-hot row.
         classes: The name of each class.
     """
-    images = np.asarray(images)
-    shape = _checked(name, images.shape, images.dtype)
-    pixels = images if images.ndim == 4 else images[..., None]
-    return _source(name, shape[0], pixels.__getitem__, labels, classes)
-
-
-def open_npz(path: Path) -> Source:
-    """An .npz file. Large uncompressed ones stay on disk, and are read an image at a time."""
-    name = str(path)
     try:
-        with zipfile.ZipFile(path) as archive:
-            members = {Path(m.filename).stem.lower(): m for m in archive.infolist()}
-            images = members.get("images") or members.get("image")
-            numbers = members.get("labels") or members.get("label")
-            if images is None or numbers is None:
-                raise InputError(
-                    f"{name} must hold the arrays 'images' and 'labels', "
-                    f"but holds: {', '.join(members) or 'nothing'}."
-                )
-            with archive.open(images) as file:
-                shape, fortran, dtype = _header(file)
-                header_bytes = file.tell()
-            shape = _checked(name, shape, dtype)
-            if images.file_size < header_bytes + math.prod(shape):
-                raise ValueError("the images are cut short")
-            labels = _whole(archive, numbers)
-            classes = _names(_whole(archive, members["classes"])) if "classes" in members else None
-            stored = images.compress_type == zipfile.ZIP_STORED
-            if stored and not fortran and images.file_size > _IN_MEMORY_BYTES:
-                take = _rows_on_disk(path, images, header_bytes, shape)
-                return _source(name, shape[0], take, labels, classes)
-            return arrays(_whole(archive, images), labels, classes, name=name)
-    except InputError:
-        raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"Cannot read {name} as an .npz file: {error}") from error
+        values = as_array(images)
+    except ValueError as error:
+        raise InputError(f"The images of {name} must be of one size: {error}") from error
+    first = isinstance(images, torch.Tensor) and images.is_floating_point()
+    return array_source(name, values.shape, values.__getitem__, labels, classes, first=first)
 
 
-class File:
-    """A file that threads read at any offset. Unlike a memory map, it keeps nothing resident."""
-
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-
-    def read(self, offset: int, size: int) -> bytes:
-        data = os.pread(self._descriptor, size, offset)
-        if len(data) < size:
-            raise EOFError("the file is cut short")
-        return data
-
-
-def _source(
+def array_source(
     name: str,
-    count: int,
-    take: Callable[[np.ndarray], np.ndarray],
+    shape: tuple[int, ...],
+    raw: OfRows,
     labels: Any,
     classes: Sequence[str] | None,
+    *,
+    first: bool = False,
+    stamps: OfRows | None = None,
 ) -> Source:
-    def read(i: int) -> Image.Image:
-        pixels = take(np.array([i]))[0]
-        return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    """A source over an array of this shape, some of whose rows `raw` reads as they are stored.
 
+    Args:
+        first: Take the channels to come first where the shape allows both.
+    """
+    if 0 in shape:
+        raise InputError(f"{name} is empty: its images have the shape {shape}.")
+    arrange = arrangement(name, shape, first=first)
+    sample = raw(np.zeros(1, np.int64))
+    if sample.dtype != np.uint8:
+        sample = raw(spread(shape[0], max(_SAMPLED_VALUES // sample.size, 1)))
+    floats = sample.dtype.kind == "f" and not _are_bytes(sample)
+    converted(name, sample, floats=floats)
+
+    def take(rows: np.ndarray) -> np.ndarray:
+        return converted(name, arrange(raw(rows)), floats=floats)
+
+    read = Reader(lambda row, _: take(np.array([row]))[0], stamps=stamps, floats=floats)
     source = labelled(name, labels, classes, read=read, take=take)
-    if len(source) != count:
-        raise InputError(f"{name} has {count} images but {len(source)} labels.")
+    if len(source) != shape[0]:
+        raise InputError(f"{name} has {shape[0]} images but {len(source)} labels.")
+    if sample.dtype.kind in "iu" and sample.itemsize > 1 and sample.max() == 1:
+        dark = f"The images of {name} are whole numbers up to 1 of 255, so they are nearly black."
+        return noted(source, f"{dark} If 1 is white, store them as floats.")
     return source
 
 
-def _checked(name: str, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
-    """The shape as N×H×W×C."""
-    if 0 in shape:
-        raise InputError(f"{name} is empty: its images have the shape {shape}.")
-    if dtype != np.uint8:
-        advice = (
-            " If they are in [0, 1], store (images * 255).round().astype('uint8'). Rounding alters "
-            "adversarial images, so give those to evaluation.evaluate in Python."
-        )
-        raise InputError(
-            f"The images of {name} must be uint8, from 0 to 255, but are {dtype}."
-            + (advice if dtype.kind == "f" else "")
-        )
+def arrangement(name: str, shape: tuple[int, ...], *, first: bool) -> OfRows:
+    """What turns some rows of an array of this shape into N×H×W×C."""
     if len(shape) == 3:
-        return (*shape, 1)
+        return lambda values: values[..., None]
+    if len(shape) == 4 and shape[1] in (1, 3) and (first or shape[3] not in (1, 3)):
+        return lambda values: values.transpose(0, 2, 3, 1)
     if len(shape) == 4 and shape[3] in (1, 3):
-        return shape
-    advice = " They seem to be channels-first: store images.transpose(0, 2, 3, 1)."
+        return lambda values: values
     raise InputError(
-        f"The images of {name} must be N×H×W, or N×H×W×C with 1 or 3 channels, but have the "
-        f"shape {shape}." + (advice if len(shape) == 4 and shape[1] in (1, 3) else "")
+        f"The images of {name} must be N×H×W, N×H×W×C or N×C×H×W, with 1 or 3 channels, but have "
+        f"the shape {shape}."
     )
 
 
-def _header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
-    if np.lib.format.read_magic(file) == (1, 0):
-        return np.lib.format.read_array_header_1_0(file)
-    return np.lib.format.read_array_header_2_0(file)
+def converted(name: str, values: np.ndarray, *, floats: bool) -> np.ndarray:
+    """The values as float32 in [0, 1], or else as uint8. Others are refused."""
+    if values.dtype == np.uint8 or values.size == 0:
+        return values
+    if values.dtype.kind == "b":
+        return values * np.uint8(255)
+    if values.dtype.kind not in "iuf":
+        raise InputError(f"The images of {name} must be numbers, but are {values.dtype}.")
+    low, high = float(values.min()), float(values.max())
+    if floats and low >= -_SLACK and high <= 1 + _SLACK:
+        values = values.astype(np.float32, copy=False)
+        return values if low >= 0 and high <= 1 else values.clip(0, 1)
+    if not floats and low >= 0 and high <= 255 and np.array_equal(values, np.rint(values)):
+        return values.astype(np.uint8)
+    advice = "Divide them by their largest possible value."
+    if low < 0:
+        advice = "They seem to be normalised. Leave that to the model, which gets them in [0, 1]."
+    raise InputError(
+        f"The images of {name} must be floats in [0, 1] or whole numbers from 0 to 255, but are "
+        f"{values.dtype} from {low:.3g} to {high:.3g}. "
+        + (advice if np.isfinite([low, high]).all() else "Some are not finite.")
+    )
 
 
-def _whole(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
-    with archive.open(member) as file:
-        shape, _, dtype = _header(file)
-        if math.prod(shape) * dtype.itemsize > _COMPRESSED_BYTES:
-            raise ValueError(
-                f"{member.filename} would take over {_COMPRESSED_BYTES >> 30} GiB of memory. "
-                "Save it with numpy.savez, uncompressed and in C order, to read it from disk."
-            )
-        file.seek(0)
-        return np.lib.format.read_array(file, allow_pickle=False)
-
-
-def _names(array: np.ndarray) -> list[str]:
-    return [x.decode() if isinstance(x, bytes) else str(x) for x in array.ravel().tolist()]
-
-
-def _rows_on_disk(
-    path: Path, member: zipfile.ZipInfo, header_bytes: int, shape: tuple[int, ...]
-) -> Callable[[np.ndarray], np.ndarray]:
-    file, size = File(path), math.prod(shape[1:])
-    # A zip member follows a 30-byte header, which ends with the lengths of two more fields.
-    lengths = struct.unpack("<HH", file.read(member.header_offset + 26, 4))
-    start = member.header_offset + 30 + sum(lengths) + header_bytes
-
-    def take(rows: np.ndarray) -> np.ndarray:
-        data = bytearray().join(file.read(start + row * size, size) for row in rows.tolist())
-        return np.frombuffer(data, np.uint8).reshape(len(rows), *shape[1:])
-
-    return take
+def _are_bytes(values: np.ndarray) -> bool:
+    """Whether floats can only be 8-bit values that were never divided by 255."""
+    return bool(values.min() >= 0 and values.max() > 1 and np.array_equal(values, np.rint(values)))

@@ -18,10 +18,10 @@ from PIL import Image
 
 from .._errors import InputError, check_format, require
 from .._files import atomic, write_text
-from ._arrays import File
 from ._decode import check_pixels, decode, load
 from ._preprocess import sample_shapes, with_channels
-from ._source import Source, labelled
+from ._reader import File, stored
+from ._source import Found, Source, labelled, only
 from ._workers import worker_count
 
 FORMAT_VERSION = 1
@@ -42,7 +42,11 @@ def _described(path: Path) -> Path:
     return path.with_name(path.name + ".json")
 
 
-def open_beton(path: Path) -> Source:
+def beton_splits(paths: list[Path]) -> Found:
+    return {"all": partial(_open, only(paths))}
+
+
+def _open(path: Path) -> Source:
     """A file with an `RGBImageField` and an `IntField`, raw or JPEG, from any writer."""
     ffcv = _ffcv()
     try:
@@ -75,7 +79,9 @@ def open_beton(path: Path) -> Source:
     def locate(i: int) -> str:
         return names[i].decode() if len(names) else f"image {i}"
 
-    return labelled(str(path), labels, extra.get("classes"), read=read, locate=locate)
+    # The description decides whether the images are grey.
+    images_of = stored(read, lambda i: file.stamp + 4 * i + extra.get("channels", 3))
+    return labelled(str(path), labels, extra.get("classes"), read=images_of, locate=locate)
 
 
 def write_beton(
@@ -84,7 +90,7 @@ def write_beton(
     *,
     max_side: int | None = None,
     jpeg_quality: int | None = None,
-    progress: Callable[[], object] = lambda: None,
+    progress: Callable[[int], object] = lambda done: None,
 ) -> None:
     """Write a source, losslessly unless shrunk or compressed. A failure leaves no file.
 
@@ -115,7 +121,7 @@ def write_beton(
                     start, room = memory.malloc(len(data))
                     room[:] = np.frombuffer(data, np.uint8)
                     rows["f0"][i] = (_RAW if jpeg_quality is None else _JPEG, *size, start)
-                    progress()
+                    progress(i + 1)
             writer.metadata_sm.buf[: rows.nbytes] = rows.tobytes()
             writer.finalize(memory.allocations)
         finally:

@@ -1,48 +1,52 @@
-"""Which splits a name or a path holds, and in which format. A new format is added here."""
+"""Which splits a name, a path or an object holds, and in which format."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
+from os import PathLike
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from .._errors import InputError, unknown
 from . import _classic as classic
-from ._arrays import open_npz
-from ._beton import open_beton
-from ._folders import open_folders, visible
-from ._shards import expand, open_shards
-from ._source import Found, Source
-from ._tables import HUB, from_hub, is_saved, open_parquet, saved_splits
+from ._beton import beton_splits
+from ._folders import has_images, open_folders, subfolders, visible
+from ._lists import table_splits
+from ._names import SPLITS, split_in, words
+from ._npz import npy_splits, npz_splits
+from ._objects import open_object
+from ._shards import expand, shard_splits
+from ._source import Found, Source, Splits, listed, noted
+from ._tables import HUB, from_hub, is_saved, parquet_splits, saved_splits
 
 SAMPLE = "fashion-mnist-sample"
 
-_SPLITS = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
+
+class Format(NamedTuple):
+    """A kind of file. A new format is a file in this package and a row of `_FORMATS`.
+
+    Attributes:
+        splits: From some files to a way of opening each split in them, or else "all".
+        certain: Whether such a file is always data. Others count only where a folder has no class
+            folders, and only if they turn out to hold images and labels.
+    """
+
+    suffixes: tuple[str, ...]
+    splits: Callable[[list[Path]], Found]
+    certain: bool = True
 
 
-def _single(read: Callable[[Path], Source]) -> Callable[[list[Path]], Source]:
-    def open_one(paths: list[Path]) -> Source:
-        if len(paths) > 1:
-            raise InputError(f"{paths[0]} and {paths[1]} are both candidates. Name one file.")
-        return read(paths[0])
+_FORMATS = (
+    Format((".npz",), npz_splits),
+    Format((".beton",), beton_splits),
+    Format((".tar",), shard_splits),
+    Format((".parquet",), parquet_splits),
+    Format((".npy",), npy_splits, certain=False),
+    Format((".csv", ".tsv", ".txt"), table_splits, certain=False),
+)
 
-    return open_one
-
-
-_FORMATS: dict[str, Callable[[list[Path]], Source]] = {
-    ".npz": _single(open_npz),
-    ".beton": _single(open_beton),
-    ".tar": open_shards,
-    ".parquet": open_parquet,
-}
-"""How to open the files of one split, by their extension."""
+_WRAPPERS = ("images", "image", "imgs", "img", "data", "unknown", "unlabeled", "unlabelled")
+"""A folder of such a name, with no other beside it, is not a class."""
 
 
 def is_named(source: str) -> bool:
@@ -51,8 +55,30 @@ def is_named(source: str) -> bool:
     )
 
 
-def find_splits(source: str | Path) -> Found:
-    """A way to open each of "train", "val" and "test" that is there, or else "all"."""
+def find_splits(source: Any, *, most: int | None = None, stream: bool = False) -> Found:
+    """A way to open each of "train", "val" and "test" that is there, or else "all".
+
+    Args:
+        most: An iterable with no random access is read no further than this many examples.
+        stream: The data is for training, which can read an iterable anew in each epoch.
+    """
+
+    def one_of(data: Any, split: str) -> Source:
+        own = split == "train" or not stream
+        found = find_splits(data, most=most if own else None, stream=stream and own)
+        return _own(found, split, data)()
+
+    if isinstance(source, (str, PathLike)):
+        return _at(source)
+    if isinstance(source, Splits):
+        source = {"train": source.train, "val": source.val, "test": source.test}
+    if isinstance(source, Mapping) and source and all(str(k).lower() in SPLITS for k in source):
+        parts = {SPLITS[str(k).lower()]: data for k, data in source.items() if data is not None}
+        return {split: partial(one_of, data, split) for split, data in parts.items()}
+    return {"all": partial(open_object, source, most, stream=stream)}
+
+
+def _at(source: str | PathLike[str]) -> Found:
     text, path = str(source), Path(source).expanduser()
     if text.startswith(HUB):
         return _named_splits(from_hub(text))
@@ -61,10 +87,11 @@ def find_splits(source: str | Path) -> Found:
     if path.is_dir():
         return _in_folder(path)
     if path.is_file() or "{" in text:
-        if path.suffix.lower() not in _FORMATS:
-            raise InputError(f"{source} is not in a known format: {', '.join(_FORMATS)}.")
-        paths = [path] if path.is_file() else expand(str(path))
-        return {"all": partial(_FORMATS[path.suffix.lower()], paths)}
+        kind = next((each for each in _FORMATS if path.suffix.lower() in each.suffixes), None)
+        if kind is None:
+            known = ", ".join(suffix for each in _FORMATS for suffix in each.suffixes)
+            raise InputError(f"{source} is not in a known format: {known}.")
+        return kind.splits([path] if path.is_file() else expand(str(path)))
     if len(path.parts) > 1 or path.suffix:
         raise InputError(f"There is no data at {source}.")
     if (folder := classic.folder_of(text)) is None:
@@ -74,41 +101,145 @@ def find_splits(source: str | Path) -> Found:
 
 
 def _in_folder(folder: Path) -> Found:
+    return _splits_in(folder) or _one_split(folder) or {"all": partial(_unlabelled, folder)}
+
+
+def _splits_in(folder: Path) -> Found:
+    """The splits of a folder that has some, also where an archive unpacked into one more folder."""
     if is_saved(folder):
         return _named_splits(saved_splits(folder))
     if found := classic.splits_in(folder):
         return found
-    entries = visible(folder)
-    if [entry.name for entry in entries if entry.is_dir()] == ["data"]:  # As on Hugging Face.
-        entries += visible(folder / "data")
-    if found := _named_splits({e.name: partial(_one_split, e) for e in entries if e.is_dir()}):
+    inner, entries = subfolders(folder), visible(folder)
+    if found := _split_folders(inner, entries):
         return found
-    for suffix, read in _FORMATS.items():
-        groups: dict[str, list[Path]] = {}
-        for file in (entry for entry in entries if entry.suffix.lower() == suffix):
-            words = re.split("[^a-z]+", file.stem.lower())
-            groups.setdefault(next((_SPLITS[w] for w in words if w in _SPLITS), "all"), []).append(
-                file
-            )
-        if groups.keys() - {"all"}:
-            return {
-                split: partial(read, files) for split, files in groups.items() if split != "all"
-            }
-    return {"all": partial(_one_split, folder)}
+    for kind in (each for each in _FORMATS if each.certain):
+        if found := _split_files(kind, entries):
+            return found
+    return _splits_in(inner[0]) if _is_lone(inner) else {}
 
 
-def _one_split(folder: Path) -> Source:
-    """Class folders, or else the files of one format."""
+def _is_lone(inner: list[Path]) -> bool:
+    """Whether there is just one folder, and it is no link that leads back up."""
+    return len(inner) == 1 and not inner[0].parent.resolve().is_relative_to(inner[0].resolve())
+
+
+def _split_folders(inner: list[Path], entries: list[Path]) -> Found:
+    """Folders such as `train/` or `seg_test/`, unless they are classes of those names."""
+    named = [each for each in inner if each.name.lower() in SPLITS]
+    loose = [each for each in inner if split_in(each.name)]
+    if "train" not in map(split_in, (each.name for each in named)) and 2 * len(loose) > len(inner):
+        named = loose
+    found: Found = {}
+    used: dict[str, Path] = {}
+    for folder in named:
+        split = str(split_in(folder.name))
+        if inside := _one_split(folder):
+            if split in found:
+                raise InputError(f"{used[split]} and {folder} could both be the {split} split.")
+            found[split], used[split] = _own(inside, split, folder), folder
+    others = [each for each in inner if each not in named] if found else []
+    if len(found) < len(named):  # A flat folder may have its labels in a table beside it.
+        tables = _uncertain(entries)
+        for folder in named:
+            if (split := str(split_in(folder.name))) in tables.keys() - found.keys():
+                found[split], used[split] = tables[split], folder
+        if found and not others:
+            found = {**{k: v for k, v in tables.items() if k != "all"}, **found}
+    return _leaving_out(found, [each for each in named if each not in used.values()] + others)
+
+
+def _one_split(folder: Path) -> Found:
+    """Class folders, or else the files of one format. Nothing, if the images have no labels."""
+    inner = subfolders(folder)
+    if len(inner) > 1 and not _are_splits(inner):
+        return {"all": partial(open_folders, folder)}
     entries = visible(folder)
-    for suffix, read in _FORMATS.items() if not any(entry.is_dir() for entry in entries) else ():
-        if files := [entry for entry in entries if entry.suffix.lower() == suffix]:
-            return read(files)
-    return open_folders(folder)
+    for kind in (each for each in _FORMATS if each.certain and not inner):
+        if files := _files(kind, entries):
+            return kind.splits(files)
+    if found := _uncertain(entries):
+        unlisted = [e for e in inner if split_in(e.name) not in (None, "train", *found)]
+        return _leaving_out(found, unlisted if len(inner) > 1 else [])
+    if _is_lone(inner) and inner[0].name.lower() in (*_WRAPPERS, folder.name.lower()):
+        return _one_split(inner[0])
+    return {"all": partial(open_folders, folder)} if len(inner) == 1 else {}
+
+
+def _are_splits(folders: list[Path]) -> bool:
+    """Whether their names differ only in the split, as `seg_train` and `seg_test` do."""
+    plain = {*SPLITS, *_WRAPPERS, "set"}
+    rests = {tuple(word for word in words(each.name) if word not in plain) for each in folders}
+    splits = {split_in(each.name) for each in folders}
+    return len(rests) == 1 and len(splits) > 1 and None not in splits
+
+
+def _unlabelled(folder: Path) -> Source:
+    """Say why no layout fits, unless all the images can be taken for one class."""
+    entries = [entry for entry in visible(folder) if entry.suffix.lower() != ".txt"]
+    for kind in (each for each in _FORMATS if not each.certain):
+        if files := _files(kind, entries):
+            kind.splits(files)  # This says what is wrong with them.
+    if len(subfolders(folder)) < 2:
+        return open_folders(folder)
+    raise InputError(
+        f"The images in {folder} have no labels. Each split needs a folder for each class, or a "
+        "table of file names and labels."
+    )
+
+
+def _uncertain(entries: list[Path]) -> Found:
+    """The splits in files of the formats that are not always data."""
+    for kind in (each for each in _FORMATS if not each.certain):
+        found: Found = {}
+        for split, files in _by_split(_files(kind, entries)).items():
+            with suppress(InputError):
+                inside = kind.splits(files)
+                found.update({split: inside["all"]} if "all" in inside else inside)
+        if found:
+            return {k: v for k, v in found.items() if k != "all" or len(found) == 1}
+    return {}
+
+
+def _split_files(kind: Format, entries: list[Path]) -> Found:
+    def opener(split: str, files: list[Path]) -> Source:
+        return _own(kind.splits(files), split, files[0])()
+
+    groups = _by_split(_files(kind, entries))
+    return {split: partial(opener, split, each) for split, each in groups.items() if split != "all"}
+
+
+def _files(kind: Format, entries: Iterable[Path]) -> list[Path]:
+    return [entry for entry in entries if entry.suffix.lower() in kind.suffixes]
+
+
+def _by_split(files: list[Path]) -> dict[str, list[Path]]:
+    groups: dict[str, list[Path]] = {}
+    for file in files:
+        groups.setdefault(split_in(file.stem) or "all", []).append(file)
+    return groups
+
+
+def _own(found: Found, split: str, where: object) -> Callable[[], Source]:
+    """The opener of a split, in something that is known to hold that split."""
+    if split in found or len(found) == 1:
+        return found.get(split) or next(iter(found.values()))
+    raise InputError(f"{where} has no {split} split, only: {', '.join(found)}.")
+
+
+def _leaving_out(found: Found, folders: list[Path]) -> Found:
+    if not found or not (names := [f"{each.name}/" for each in folders if has_images(each)]):
+        return found
+    note = (
+        f"Left out the images in {listed(names)} of {folders[0].parent}: they are unlabelled, or "
+        "belong to no split."
+    )
+    return {split: partial(lambda o: noted(o(), note), opener) for split, opener in found.items()}
 
 
 def _named_splits(openers: Found) -> Found:
     """Those whose names are names of splits, under ours."""
-    known = {**_SPLITS, "all": "all"} if len(openers) == 1 else _SPLITS
+    known = {**SPLITS, "all": "all"} if len(openers) == 1 else SPLITS
     return {
         known[name.lower()]: opener for name, opener in openers.items() if name.lower() in known
     }

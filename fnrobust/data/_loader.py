@@ -1,13 +1,14 @@
-"""Batches for training and for evaluation."""
+"""Batches for training."""
 
 import logging
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
+from itertools import islice
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from .. import random
@@ -16,11 +17,13 @@ from .._types import Batch
 from ..parallel import World
 from . import _order
 from ._augment import Augment, on_host
-from ._decode import UnreadableImage, load
+from ._decode import UnreadableImage, load_exactly
 from ._pipeline import Pipeline, pipeline
-from ._preprocess import Preprocess, default_preprocess, sample_shapes
-from ._source import Source, match_classes
-from ._workers import Job, channels_first, prefetched, store, upload, worker_count
+from ._prefetch import Job, Prefetcher, like, store, upload
+from ._preprocess import Preprocess, default_preprocess, is_ready, size_of
+from ._reader import Pixels
+from ._source import Source, dtype_of, match_classes, reader_of, where
+from ._workers import staff_for
 
 log = logging.getLogger("fnrobust")
 
@@ -41,10 +44,14 @@ class Loader:
     less its incomplete last batch. The loader does the crops and policies of `augment` that
     need one image at a time. `fit` does the rest; in a loop of your own, call `batch_augment`.
 
+    A source that `open_data` made from an iterable of batches keeps that iterable's order. It is
+    read again in each epoch, and a step within an epoch is reached by reading up to it.
+
     Args:
         batch_size: Examples in a step, over all processes.
         preprocess: By default `default_preprocess(source)`.
-        workers: Threads that read images. By default one for each core, up to 16.
+        workers: Processes that read and augment images. By default one for each core, up to 16.
+            With 0, and for a `Source` with a `read` of your own, threads do it.
         second: Another source, such as generated images, matched to the first one's classes.
         ratio: `second` fills ⌊ratio · batch_size⌋ places of each batch, or under Mixup and
             CutMix the even number below. An epoch ends when either source does.
@@ -55,6 +62,8 @@ class Loader:
 
     Attributes:
         steps_per_epoch: At least 1. A source smaller than a batch is repeated to fill it.
+        examples: How many positions there are: those of `source`, and then those of `second`.
+            It is None for an iterable, whose examples have none.
         skipped: The damaged images that this process has met.
     """
 
@@ -85,10 +94,10 @@ class Loader:
         self.augment = augment or Augment()
         self.skipped: set[str] = set()
         self._key = random.fold(random.key(seed), _STREAM)
-        self._workers, self.skips = worker_count(workers), skip_unreadable
+        self.skips = skip_unreadable
         self.source, self.second = source, second
         self.mean = None if mean is None else tuple(mean)
-        self._full_size = self.preprocess.size or sample_shapes(source, 1)[0][:2]
+        self._full_size = size_of(source, self.preprocess)
         self.size_at(0)
 
         self._sources, self._shares = [source], [batch_size]
@@ -104,18 +113,49 @@ class Loader:
         steps = min(len(part) * repeats // share for part, share in parts)
         self.steps_per_epoch = max(steps, 1) if epoch_size is None else epoch_size // batch_size
 
+        self._stream, readers = reader_of(source).stream, list(map(reader_of, self._sources))
+        if any(reader.stream for reader in readers):
+            self._check_stream()
+        self.examples = None if self._stream else sum(map(len, self._sources))
+        self._dtype = dtype_of(self._sources)
+        self._pipelines: dict[tuple[int, int], Pipeline | None] = {}
+        heavy = bool(self.augment.min_size) or self._pipeline(self.size_at(0)) is not None
+        self._staff = staff_for(readers, workers, heavy=heavy)
+        self._idle: dict[int, Prefetcher] | None = None
+
     def size_at(self, epoch: int) -> tuple[int, int]:
         """Height and width of the images in an epoch, counted from 0."""
         return self.augment.size_at(epoch, self._full_size)
 
+    @contextmanager
+    def keep_workers(self) -> Iterator[None]:
+        """Within this, `batches` uses the same workers again, where it would start new ones."""
+        outer, self._idle = self._idle, {}
+        try:
+            yield
+        finally:
+            idle, self._idle = self._idle, outer
+            for prefetcher in (idle or {}).values():
+                prefetcher.close()
+
     def batches(
-        self, start: int = 0, stop: int | None = None, world: World | None = None
+        self,
+        start: int = 0,
+        stop: int | None = None,
+        world: World | None = None,
+        *,
+        positions: bool = False,
     ) -> Generator[Batch, None, None]:
         """This process's share of the steps from `start` up to `stop`, by default one epoch on.
 
-        Steps count from 0 through all epochs. `x` is uint8, N×C×H×W, on the world's device, and
-        `index` gives each example's place in the whole batch. With augmentation splits, all of
-        one view comes before the next. Close the generator to stop its threads early.
+        Steps count from 0 through all epochs. `x` is N×C×H×W on the world's device: uint8, or
+        float32 if a source has floats. `index` gives each example's place in the whole batch.
+        With augmentation splits, all of one view comes before the next. Close the generator to
+        stop its workers early.
+
+        Args:
+            positions: Set each batch's `position` to its examples' rows in `source`, after which
+                come those of `second`. The views of an image share its position.
         """
         world = world or World()
         steps = range(start, start + self.steps_per_epoch if stop is None else stop)
@@ -128,12 +168,13 @@ class Loader:
         places = _order.places(self.batch_size, world.rank, world.size)
         views = torch.arange(self.augment.splits)[:, None]
         index = upload((views * self.batch_size + places).flatten(), world.device)
-        if self._fits_on(world.device):
-            return self._resident(steps, places, index)
-        return prefetched(self._jobs(steps, places, index), self._workers, world.device)
+        if self._stream:
+            return self._streamed(steps, places, index)
+        read = self._resident if self._fits_on(world.device) else self._prefetched
+        return read(steps, places, index, positions)
 
     def _plan(self, steps: range, places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Some steps at a time, with the row of its source that each place takes in each."""
+        """Some steps at a time, with the position of the example that each place takes in each."""
         stride = max(_PLANNED_EXAMPLES // len(places), 1)
         for first in steps[::stride]:
             some = torch.arange(first, min(first + stride, steps.stop))[:, None]
@@ -145,131 +186,150 @@ class Loader:
                 key = random.fold(random.fold(self._key, i), epoch)
                 key = random.fold(key, turn // len(source))
                 rows[:, own] = _order.shuffled(key, turn % len(source), len(source))
-            yield some, rows
+            yield some, rows + self._origin[places] * len(self.source)
 
-    def _is_ready(self, size: tuple[int, int]) -> bool:
-        """Whether the sources are arrays that need no work on the host."""
-        ready = all(_is_ready(source, self.preprocess, size) for source in self._sources)
-        return ready and not on_host(self.augment)
+    def _seeds(self, steps: Tensor | int, places: Tensor) -> np.ndarray:
+        return random.fold(random.fold(random.fold(self._key, -1), steps), places).numpy()
+
+    def _labels(self, positions: np.ndarray) -> Tensor:
+        first = positions < len(self.source)
+        labels = self.source.labels[positions * first].astype(np.int64)
+        if self.second is not None:
+            labels[~first] = self._sources[1].labels[positions[~first] - len(self.source)]
+        return torch.from_numpy(labels)
+
+    def _pipeline(self, size: tuple[int, int]) -> Pipeline | None:
+        """The work on each image of this size, or None for arrays that need none."""
+        if size not in self._pipelines:
+            ready = all(is_ready(source, self.preprocess, size) for source in self._sources)
+            idle = ready and not on_host(self.augment)
+            made = None if idle else pipeline(self.preprocess, self.augment, size, self.mean)
+            self._pipelines[size] = made
+        return self._pipelines[size]
+
+    def _shape(self, epoch: int, count: int) -> tuple[int, int, int, int, int]:
+        return self.augment.splits, count, self.preprocess.channels, *self.size_at(epoch)
 
     def _fits_on(self, device: torch.device) -> bool:
         height, width = self.size_at(0)
-        if self.augment.min_size or not self._is_ready((height, width)):
+        if self.augment.min_size or self._pipeline((height, width)) is not None:
             return False
         room: float = _RESIDENT_CPU_BYTES
         if device.type == "cuda":
             room = torch.cuda.get_device_properties(device).total_memory * _RESIDENT_GPU_SHARE
-        return sum(map(len, self._sources)) * height * width * self.preprocess.channels <= room
+        each = height * width * self.preprocess.channels * self._dtype.itemsize
+        alike = all(dtype_of([source]) == self._dtype for source in self._sources)
+        return alike and sum(map(len, self._sources)) * each <= room
 
     def _resident(
-        self, steps: range, places: Tensor, index: Tensor
+        self, steps: range, places: Tensor, index: Tensor, positions: bool
     ) -> Generator[Batch, None, None]:
         """Batches from arrays kept on the device: with one source, a single kernel for each."""
         device, origin = index.device, self._origin[places].repeat(self.augment.splits)
         images = [_resident_images(source, device) for source in self._sources]
         is_second = upload(origin == 1, device)[:, None, None, None]
-        for _, rows in self._plan(steps, places):
-            rows = rows.repeat(1, self.augment.splits)
-            each = [rows * (origin == i) for i in range(len(images))]
-            labels = [s.labels[r.numpy()] for s, r in zip(self._sources, each, strict=True)]
-            y = upload(torch.from_numpy(np.choose(origin.numpy(), labels)).long(), device)
-            each = [upload(r, device) for r in each]
+        for _, planned in self._plan(steps, places):
+            planned = planned.repeat(1, self.augment.splits)
+            y, rows = upload(self._labels(planned.numpy()), device), upload(planned, device)
+            each = [rows]
+            if len(images) == 2:
+                each = [rows.clamp(max=len(images[0]) - 1), (rows - len(images[0])).clamp(min=0)]
             for i in range(len(rows)):
                 x = images[0].index_select(0, each[0][i])
                 if len(images) == 2:
                     x = torch.where(is_second, images[1].index_select(0, each[1][i]), x)
-                yield Batch(x, y[i].clone(), index)
+                batch = Batch(x, y[i].clone(), index)
+                yield batch.at(rows[i].clone()) if positions else batch
 
-    def _jobs(self, steps: range, places: Tensor, index: Tensor) -> Iterator[Job]:
-        origin, channels = self._origin[places].numpy(), self.preprocess.channels
-        size, views = None, None
-        for some, rows in self._plan(steps, places):
-            seeds = random.fold(random.fold(random.fold(self._key, -1), some), places)
-            for step, row, seed in zip(some.flatten().tolist(), rows, seeds, strict=True):
-                if size != (size := self.size_at(step // self.steps_per_epoch)):
-                    views = None
-                    if not self._is_ready(size):
-                        views = pipeline(self.preprocess, self.augment, size, self.mean)
-                fill = partial(self._fill, views, origin, row.numpy(), seed.numpy())
-                shape = (self.augment.splits, len(places), *size, channels)
-                yield Job(shape, index, fill, whole=views is None)
+    def _prefetched(
+        self, steps: range, places: Tensor, index: Tensor, positions: bool
+    ) -> Generator[Batch, None, None]:
+        count, device = len(places), index.device
+        largest = self._shape(self.augment.ramp_epochs[1] + 1, count)
+        prefetcher = (self._idle or {}).pop(count, None)
+        prefetcher = prefetcher or Prefetcher(self._fill, self._staff, largest, self._dtype)
+        try:
+            with closing(prefetcher.filled(self._jobs(steps, places), device)) as filled:
+                for x, parts in filled:
+                    self._note([each for _, skipped in parts for each in skipped])
+                    rows = np.concatenate([rows for rows, _ in parts] * self.augment.splits)
+                    batch = Batch(x, upload(self._labels(rows), device), index)
+                    yield batch.at(upload(torch.from_numpy(rows), device)) if positions else batch
+        finally:
+            if self._idle is None or self._idle.setdefault(count, prefetcher) is not prefetcher:
+                prefetcher.close()
+
+    def _jobs(self, steps: range, places: Tensor) -> Iterator[Job]:
+        for some, planned in self._plan(steps, places):
+            columns = zip(planned.numpy(), self._seeds(some, places), strict=True)
+            for step, own in zip(some.flatten().tolist(), columns, strict=True):
+                shape = self._shape(step // self.steps_per_epoch, len(places))
+                yield Job(shape, own, whole=self._pipeline(shape[3:]) is None)
 
     def _fill(
-        self,
-        views: Pipeline | None,
-        origin: np.ndarray,
-        rows: np.ndarray,
-        seeds: np.ndarray,
-        part: np.ndarray,
-        x: np.ndarray,
-        y: np.ndarray,
-    ) -> None:
+        self, x: np.ndarray, positions: np.ndarray, seeds: np.ndarray
+    ) -> tuple[np.ndarray, list[tuple[str, str]]]:
+        """A worker's task. It returns the positions that it did read, and those that it skipped."""
+        views, positions = self._pipeline((x.shape[2], x.shape[3])), positions.copy()
+        is_second = positions >= len(self.source)
+        skipped: list[tuple[str, str]] = []
         for number, source in enumerate(self._sources):
-            own = part[origin[part] == number]
-            if views is None:
+            own, first = np.flatnonzero(is_second == number), number * len(self.source)
+            if views is None and len(own):
                 assert source.take is not None
-                x[:, own], y[:, own] = source.take(rows[own]), source.labels[rows[own]]
-                continue
-            for i in own.tolist():
-                row, image = self._readable(source, int(rows[i]), int(seeds[i]))
-                store(x[:, i], views(image, int(seeds[i])), source, row)
-                y[:, i] = source.labels[row]
+                x[:, own] = like(x, source.take(positions[own] - first))
+            elif views is not None:
+                for i, seed in zip(own.tolist(), seeds[own].tolist(), strict=True):
+                    row, image = self._readable(source, int(positions[i]) - first, seed, skipped)
+                    store(x[:, i], views(image, seed), partial(where, source, row))
+                    positions[i] = first + row
+        return positions, skipped
 
-    def _readable(self, source: Source, row: int, seed: int) -> tuple[int, Image.Image]:
+    def _readable(
+        self, source: Source, row: int, seed: int, skipped: list[tuple[str, str]]
+    ) -> tuple[int, Pixels]:
         for attempt in range(_SUBSTITUTES if self.skips else 0):
             try:
-                return row, load(source, row)
+                return row, load_exactly(source, row, seed)
             except UnreadableImage as error:
-                if (where := f"{source.name}: {source.locate(row)}") not in self.skipped:
-                    self.skipped.add(where)
-                    log.warning("%s It is skipped (%d so far).", error, len(self.skipped))
+                skipped.append((f"{source.name}: {source.locate(row)}", str(error)))
                 row = int(random.randint(random.fold(torch.tensor(seed), attempt), len(source)))
-        return row, load(source, row)
+        return row, load_exactly(source, row, seed)
 
+    def _note(self, skipped: list[tuple[str, str]]) -> None:
+        for image, error in skipped:
+            if image not in self.skipped:
+                self.skipped.add(image)
+                log.warning("%s It is skipped (%d so far).", error, len(self.skipped))
 
-def eval_batches(
-    source: Source,
-    preprocess: Preprocess,
-    batch_size: int,
-    world: World | None = None,
-    *,
-    workers: int | None = None,
-) -> Generator[Batch, None, None]:
-    """This process's share of a source, in order. Together they see each example exactly once.
+    def _check_stream(self) -> None:
+        if self.second is not None:
+            raise InputError("An iterable of batches cannot be mixed with a second source.")
+        if not np.array_equal(self.source.labels, self._stream.labels):
+            raise InputError(
+                f"The labels of {self.source.name} come with its batches, so they cannot be "
+                "matched to other classes or given noise. Give a Dataset instead."
+            )
 
-    `x` is uint8, N×C×H×W, on the world's device, and `index` is the position in `source`.
-    `batch_size` is the total over the processes. Nothing is padded, so some may get fewer
-    batches than others, or none. An unreadable image is always an error.
-    """
-    check_range("batch_size", batch_size, at_least=1)
-    world = world or World()
-    size = preprocess.size or sample_shapes(source, 1)[0][:2]
-    ready = _is_ready(source, preprocess, size)
-
-    def fill(rows: np.ndarray, part: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
-        y[0, part] = source.labels[rows[part]]
-        if ready and source.take is not None:
-            x[0, part] = source.take(rows[part])
-            return
-        for i, row in zip(part.tolist(), rows[part].tolist(), strict=True):
-            store(x[:, i], [preprocess(load(source, row))], source, row)
-
-    def jobs() -> Iterator[Job]:
-        own, share = range(world.rank, len(source), world.size), max(batch_size // world.size, 1)
-        for first in range(0, len(own), share):
-            rows = np.array(own[first : first + share])
-            shape = (1, len(rows), *size, preprocess.channels)
-            yield Job(shape, torch.from_numpy(rows), partial(fill, rows), whole=ready)
-
-    return prefetched(jobs(), worker_count(workers), world.device)
-
-
-def _is_ready(source: Source, preprocess: Preprocess, size: tuple[int, int]) -> bool:
-    """Whether a source is an array that `preprocess` would leave as it is, at `size`."""
-    crops = preprocess.size is not None and preprocess.crop_fraction < 1
-    if source.take is None or crops:
-        return False
-    return sample_shapes(source) == [(*size, preprocess.channels)]
+    def _streamed(
+        self, steps: range, places: Tensor, index: Tensor
+    ) -> Generator[Batch, None, None]:
+        """Every process reads the whole iterable, and keeps the examples at its own places."""
+        examples, name = iter(()), f"an image of {self.source.name}"
+        for step in steps:
+            epoch, within = divmod(step, self.steps_per_epoch)
+            if within == 0 or step == steps.start:
+                seed = int(random.fold(random.fold(self._key, -2), epoch))
+                examples = islice(self._stream.endless(seed), within * self.batch_size, None)
+            whole = list(islice(examples, self.batch_size))
+            own = [whole[place] for place in places.tolist()]
+            x = torch.empty(self._shape(epoch, len(own)), dtype=self._dtype)
+            views, target = self._pipeline(self.size_at(epoch)), x.permute(1, 0, 3, 4, 2).numpy()
+            assert views is not None
+            for i, seed in enumerate(self._seeds(step, places).tolist()):
+                store(target[i], views(own[i][0], seed), lambda: name)
+            y = torch.tensor([label for _, label in own] * self.augment.splits)
+            yield Batch(upload(x, index.device).flatten(0, 1), upload(y, index.device), index)
 
 
 def _resident_images(source: Source, device: torch.device) -> Tensor:
@@ -277,11 +337,12 @@ def _resident_images(source: Source, device: torch.device) -> Tensor:
     copies = _on_device.setdefault(source, {})
     if device not in copies:
         assert source.take is not None
-        height, width, channels = sample_shapes(source)[0]
-        images = torch.empty(len(source), channels, height, width, dtype=torch.uint8, device=device)
+        height, width, channels = source.take(np.zeros(1, np.int64)).shape[1:]
+        shape, dtype = (len(source), channels, height, width), dtype_of([source])
+        images = torch.empty(shape, dtype=dtype, device=device)
         stride = max(2**24 // images[0].numel(), 1)
         for first in range(0, len(source), stride):
             part = source.take(np.arange(first, min(first + stride, len(source))))
-            images[first : first + stride] = channels_first(torch.from_numpy(part).to(device))
+            images[first : first + stride] = torch.from_numpy(part).to(device).permute(0, 3, 1, 2)
         copies[device] = images
     return copies[device]

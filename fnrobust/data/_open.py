@@ -4,132 +4,134 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
-from .. import random
 from .._errors import InputError, check_range
+from . import _held_out
+from ._labels import composed
 from ._layout import find_splits
-from ._order import shuffled
-from ._source import Source, composed, match_classes, read_lines, through
+from ._source import Found, Source, Splits, listed, match_classes, noted, read_lines
+from ._summary import darkness
 
 log = logging.getLogger("fnrobust")
 
 
-class Splits(NamedTuple):
-    """A data set for training. The splits share one list of classes.
+def open_source(source: Any, split: str = "train") -> Source:
+    """One split as it is stored: "train", "val" or "test". Data with no splits is taken whole.
 
-    Attributes:
-        whole: The training split as it is stored, with nothing held out and no limit.
+    `source` is anything that `open_data` takes.
     """
-
-    train: Source
-    val: Source
-    test: Source | None
-    classes: tuple[str, ...]
-    whole: Source
-
-
-def open_source(source: str | Path, split: str = "train") -> Source:
-    """One split as it is stored: "train", "val" or "test". Data with no splits is taken whole."""
-    found = find_splits(source)
-    if "all" in found:
-        return found["all"]()
-    if split not in found:
-        raise InputError(f"{source} has no {split} split, only: {', '.join(found)}.")
-    return replace(found[split](), split=split)
+    return _announced(_one_split(source, split))
 
 
 def open_data(
-    source: str | Path,
+    source: Any,
     *,
-    val: str | Path | None = None,
+    val: Any = None,
     val_size: int | None = None,
     limit: int | None = None,
+    stratified: bool = False,
+    hold_out: bool = False,
 ) -> Splits:
-    """Open a name, a folder or a file for training. Validation never uses the test split.
+    """Open data for training. Validation never uses the test split.
 
     Args:
-        val: Another source to validate on.
+        source: A name, a folder or a file; a `Source`; a pair of tensors or arrays; a torch
+            `Dataset`; a `DataLoader` or another iterable of batches; or a dictionary that has one
+            of these under each of "train", "val" and "test".
+        val: Other data to validate on.
         val_size: Validation examples. Data with no validation split has that many held out of
             training, the same ones in every run. By default a tenth, up to 1,000 or 5 a class.
         limit: Train on only this many examples, chosen by `Source.limit`.
+        stratified: Hold out the same share of each class, and not a plain random sample.
+        hold_out: Hold examples out even if the data has a validation split. With no test split,
+            that one then becomes the test split. `val` takes precedence.
     """
     check_range("val_size", val_size, at_least=1)
-    found = find_splits(source)
+    check_range("limit", limit, at_least=1)
+    found = find_splits(source, most=limit, stream=True)
     if "train" not in found and "all" not in found:
-        raise InputError(f"{source} has no training split, only: {', '.join(found)}.")
-    train = found["all"]() if "all" in found else replace(found["train"](), split="train")
-    if train.labels.min() == train.labels.max():
+        raise InputError(f"{_name(source)} has no training split, only: {', '.join(found)}.")
+    train = whole = _opened(found, "all" if "all" in found else "train")
+    classes, counts = train.classes, np.bincount(train.labels, minlength=len(train.classes))
+    if np.count_nonzero(counts) == 1:
         raise InputError(
             f"Training needs at least two classes, but {train.name} has only one class, "
-            f"{train.classes[train.labels[0]]!r}."
+            f"{classes[train.labels[0]]!r}."
         )
-    whole, classes = train, train.classes
+    if not counts.all() and not (train.warnings and counts[1:].all()):
+        empty = listed([classes[i] for i in np.flatnonzero(counts == 0)])
+        train = noted(train, f"These classes of {train.name} have no training images: {empty}.")
+    tested = next((name for name in ("test", "val" * hold_out) if name in found), None)
     if val is not None:
-        held = match_classes(open_source(val, "val").limit(val_size), classes)
-    elif "val" in found:
-        held = match_classes(replace(found["val"](), split="val").limit(val_size), classes)
+        held = match_classes(_one_split(val, "val", val_size).limit(val_size), classes)
+    elif "val" in found and not hold_out:
+        held = match_classes(_opened(found, "val").limit(val_size), classes)
     else:
-        train, held = _hold_out(train, val_size)
-    test = None
-    if "test" in found:
-        test = match_classes(replace(found["test"](), split="test"), classes)
-    return Splits(train.limit(limit), held, test, classes, whole)
+        train, held = _held_out.hold_out(train, val_size, stratified=stratified)
+    test = None if tested is None else match_classes(_opened(found, tested), classes)
+    train = train.limit(limit)
+    _announced(noted(train, *held.warnings))
+    return Splits(train, held, test, classes, whole)
 
 
 def open_test(
-    source: str | Path,
+    source: Any,
     *,
     limit: int | None = None,
     files: str | Path | None = None,
     classes: Sequence[str] | int | None = None,
     held_out: bool = False,
     val_size: int | None = None,
+    stratified: bool = False,
 ) -> Source:
     """Open data for evaluation: its test split, or else its validation split, or else all of it.
 
-    The result's `split` says which it is.
+    `source` is anything that `open_data` takes. The result's `split` says which split it is.
 
     Args:
         limit: Take only this many examples, chosen by `Source.limit`.
         files: A text file that lists the images to take, one on each line, in their order.
         classes: The names of a model's outputs, or their number; see `match_classes`.
         held_out: The model was trained on this source. Where it has nothing but training data,
-            take only the part that `open_data` held out with this `val_size`.
+            take only the part that `open_data` held out with this `val_size` and `stratified`.
     """
-    found = find_splits(source)
+    check_range("limit", limit, at_least=1)
+    found = find_splits(source, most=None if held_out else limit)
     split = next(name for name in ("test", "val", "all", "train") if name in found)
-    data = replace(found[split](), split=split)
+    data = _opened(found, split)
     if held_out and split in ("all", "train"):
-        data = _hold_out(data, val_size)[1]
+        data = _held_out.hold_out(data, val_size, stratified=stratified)[1]
     elif split == "train":
-        log.warning("%s has only a training split, so that is evaluated.", source)
+        log.warning("%s has only a training split, so that is evaluated.", _name(source))
     if files is not None:
         data = data.select(_listed_rows(data, Path(files)))
-    data = data.limit(limit)
+    data = _announced(data.limit(limit))
     return data if classes is None else match_classes(data, classes)
 
 
-def _hold_out(source: Source, count: int | None) -> tuple[Source, Source]:
-    if count is None:
-        count = max(min(len(source) // 10, max(1000, 5 * len(source.classes))), 1)
-    if count >= len(source):
-        raise InputError(
-            f"Cannot hold out {count} of the {len(source)} images of {source.name} for "
-            "validation. Lower val_size."
-        )
-    rows = shuffled(random.key(0), torch.arange(count), len(source)).numpy()
-    # Kept example i lies beyond as many held-out ones as have at most i kept before them.
-    kept_before = np.sort(rows) - np.arange(count)
-    rest = through(
-        source,
-        lambda i: i + np.searchsorted(kept_before, i, side="right"),
-        np.delete(source.labels, rows),
-    )
-    return replace(rest, split="train"), replace(source.select(rows), split="held-out")
+def _one_split(source: Any, split: str, most: int | None = None) -> Source:
+    found = find_splits(source, most=most)
+    if "all" not in found and split not in found:
+        raise InputError(f"{_name(source)} has no {split} split, only: {', '.join(found)}.")
+    return _opened(found, "all" if "all" in found else split)
+
+
+def _opened(found: Found, split: str) -> Source:
+    source = found[split]()
+    return noted(source if split == "all" else replace(source, split=split), *darkness(source))
+
+
+def _announced(source: Source) -> Source:
+    for warning in source.warnings:
+        log.warning("%s", warning)
+    return source
+
+
+def _name(source: Any) -> str:
+    return str(source) if isinstance(source, (str, Path)) else "The data"
 
 
 def _listed_rows(source: Source, path: Path) -> list[int]:

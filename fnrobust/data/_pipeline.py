@@ -12,10 +12,11 @@ from PIL import Image, ImageOps
 
 from ._augment import Augment, on_host
 from ._policies import Style, make_policy
-from ._preprocess import RESAMPLING, Preprocess, with_channels
+from ._preprocess import RESAMPLING, Preprocess, preprocessed, with_channels
+from ._reader import Pixels, as_image
 
-Pipeline = Callable[[Image.Image, int], Sequence[Image.Image | np.ndarray]]
-"""From an image and its seed to its views."""
+Pipeline = Callable[[Pixels, int], Sequence[Image.Image | np.ndarray]]
+"""From an image and its seed to its views. Resized crops and policies round floats to 8 bits."""
 
 
 def pipeline(
@@ -25,23 +26,23 @@ def pipeline(
     resizes = preprocess.size or augment.size or augment.min_size
     fit = replace(preprocess, size=size) if resizes else preprocess
     if not on_host(augment):
-        return lambda image, _: [fit(image)] * augment.splits
+        return lambda image, _: [preprocessed(fit, image)] * augment.splits
     policy = make_policy(augment)
     colour = (0.0,) if augment.fill == "black" else tuple(mean or (0.5,))
     fill = tuple(round(255 * c) for c in np.broadcast_to(colour, preprocess.channels).tolist())
 
-    def views(image: Image.Image, seed: int) -> Sequence[Image.Image | np.ndarray]:
+    def views(given: Pixels, seed: int) -> Sequence[Image.Image | np.ndarray]:
         draw = Random(seed % 2**64)
         method = augment.interpolation
         if method == "random":
             method = draw.choice(("bilinear", "bicubic"))
-        image = with_channels(image, preprocess.channels)
+        image = with_channels(as_image(given), preprocess.channels)
         if augment.resized_crop:
             image = ImageOps.expand(image, augment.pad) if augment.pad else image
             pixels = _resize(image.crop(crop_box(*image.size, augment, draw)), size, method)
             if policy is None:
                 return [pixels] * augment.splits
-            image = Image.fromarray(pixels[..., 0] if preprocess.channels == 1 else pixels)
+            image = as_image(pixels)
         else:
             image = fit(image)
             left, top = (draw.randint(-augment.pad, augment.pad) for _ in range(2))

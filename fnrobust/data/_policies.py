@@ -63,7 +63,9 @@ def operate(image: Image.Image, name: str, level: float, scale: str, style: Styl
             return ImageOps.invert(image)
         case "Posterize":
             bits = {"original": int(4 * level), "torchvision": 8 - round(4 * level)}
-            return ImageOps.posterize(image, bits.get(scale, 4 - int(4 * level)))
+            # Not Pillow's own, which refuses the 0 bits that timm's strongest level leaves.
+            mask = 256 - 2 ** (8 - bits.get(scale, 4 - int(4 * level)))
+            return image.point([value & mask for value in range(256)] * len(image.getbands()))
         case "Solarize":
             limit = int(256 * level)
             return ImageOps.solarize(image, limit if scale == "original" else 256 - limit)

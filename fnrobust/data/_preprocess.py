@@ -2,12 +2,15 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from .._errors import InputError, check_range, choose
 from ._decode import UnreadableImage, load
-from ._source import Source, spread
+from ._reader import Pixels, as_image, is_float
+from ._source import Source, reader_of, sample_of, spread
 
 RESAMPLING = {method.name.lower(): method for method in Image.Resampling}
 MAX_SIDE = 8192
@@ -15,6 +18,7 @@ MAX_SIDE = 8192
 _SMALL_SIDE = 256
 _PROBES = 64
 _MAX_ASPECT = 32
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +38,10 @@ class Preprocess:
     """Resize both sides, whatever that does to the aspect."""
     channels: int = 3
     """1 for grey or 3 for RGB. Images of the other kind are converted."""
+    border: bool = False
+    """Resize the longer side instead, and pad the shorter one with `fill`, as timm's "border"."""
+    fill: tuple[float, ...] = (0.0,)
+    """The border's colour in [0, 1]: one value, or one for each channel."""
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -48,32 +56,50 @@ class Preprocess:
         object.__setattr__(self, "interpolation", self.interpolation.lower())
         if self.channels not in (1, 3):
             raise InputError(f"channels must be 1 or 3, but is {self.channels}.")
+        if self.squash and self.border:
+            raise InputError("squash and border are two ways to resize. Choose one.")
+        object.__setattr__(self, "fill", tuple(self.fill))
+        if len(self.fill) not in (1, 3) or not all(0 <= value <= 1 for value in self.fill):
+            raise InputError(f"fill must be one or three values in [0, 1], but is {self.fill}.")
 
     def __call__(self, image: Image.Image) -> Image.Image:
-        image = with_channels(image, self.channels)
-        if self.size is None:
-            return image
-        height, width = self.size
-        tall, wide = int(height / self.crop_fraction), int(width / self.crop_fraction)
-        if not self.squash:
-            # Enlarging all of a long, thin image could take any amount of memory.
-            longest = min(image.size) * _MAX_ASPECT * max(height, width) // min(height, width)
-            image = _centre(image, min(image.height, longest), min(image.width, longest))
-            if image.width * tall > image.height * wide:
-                wide = tall * image.width // image.height
-            else:
-                tall = wide * image.height // image.width
-        return _centre(image.resize((wide, tall), RESAMPLING[self.interpolation]), height, width)
+        fill = tuple(round(255 * value) for value in _fill(self))
+        return _fitted(self, with_channels(image, self.channels), fill)
 
     def __str__(self) -> str:
         colour = "grey" if self.channels == 1 else "RGB"
         if self.size is None:
             return f"{colour}, not resized"
-        how = "squashed" if self.squash else "resized"
+        how = "squashed" if self.squash else "fitted in a border" if self.border else "resized"
         return (
             f"{colour}, {how} ({self.interpolation}) and centre-cropped to "
             f"{self.size[0]}×{self.size[1]} (crop fraction {self.crop_fraction:g})"
         )
+
+
+def preprocessed(preprocess: Preprocess, pixels: Pixels) -> Pixels:
+    """`preprocess(pixels)`, also for floats, which are not rounded on the way."""
+    if isinstance(pixels, np.ndarray) and _leaves_alone(preprocess, pixels.shape):
+        return pixels
+    if isinstance(pixels, Image.Image) or not is_float(pixels):
+        return preprocess(as_image(pixels))
+    if pixels.shape[2] != preprocess.channels:
+        pixels = pixels.repeat(3, 2) if pixels.shape[2] == 1 else (pixels @ _LUMA)[..., None]
+    planes = [
+        _fitted(preprocess, Image.fromarray(pixels[..., channel]), fill)
+        for channel, fill in enumerate(_fill(preprocess))
+    ]
+    return np.stack([np.asarray(plane) for plane in planes], 2).clip(0, 1)
+
+
+def crop_options(crop_mode: str, mean: tuple[float, ...] | None) -> dict[str, Any]:
+    """The fields of `Preprocess` for one of timm's crop modes, whose border has the mean colour."""
+    modes: dict[str, dict[str, Any]] = {
+        "center": {},
+        "squash": {"squash": True},
+        "border": {"border": True, "fill": tuple(mean or (0.0,))},
+    }
+    return modes.get(crop_mode, {})  # timm too crops the centre under any other name.
 
 
 def default_preprocess(source: Source) -> Preprocess:
@@ -84,18 +110,32 @@ def default_preprocess(source: Source) -> Preprocess:
     shapes = sample_shapes(source)
     channels = max(shape[2] for shape in shapes)
     sizes = {shape[:2] for shape in shapes}
-    if len(sizes) == 1 and (source.take is not None or max(*min(sizes)) <= _SMALL_SIDE):
+    prepared = source.take is not None or reader_of(source).prepared
+    if len(sizes) == 1 and (prepared or max(*min(sizes)) <= _SMALL_SIDE):
         return Preprocess(size=min(sizes), channels=channels)
     return Preprocess(size=(224, 224), crop_fraction=0.875, channels=channels)
 
 
 def sample_shapes(source: Source, count: int = _PROBES) -> list[tuple[int, int, int]]:
     """Height, width and channels of an even sample. Damaged images are left to the loader."""
-    images = []
+    source, images = sample_of(source), []
     for row in spread(len(source), count if source.take is None else 1).tolist():
         with suppress(UnreadableImage):
             images.append(_shape(load(source, row)))
     return images or [_shape(load(source, 0))]
+
+
+def size_of(source: Source, preprocess: Preprocess) -> tuple[int, int]:
+    """Height and width after `preprocess`."""
+    return preprocess.size or sample_shapes(source, 1)[0][:2]
+
+
+def is_ready(source: Source, preprocess: Preprocess, size: tuple[int, int]) -> bool:
+    """Whether a source is an array that `preprocess` would leave as it is, at `size`."""
+    crops = preprocess.size is not None and preprocess.crop_fraction < 1
+    if source.take is None or crops:
+        return False
+    return sample_shapes(source) == [(*size, preprocess.channels)]
 
 
 def with_channels(image: Image.Image, channels: int) -> Image.Image:
@@ -105,6 +145,40 @@ def with_channels(image: Image.Image, channels: int) -> Image.Image:
 
 def _shape(image: Image.Image) -> tuple[int, int, int]:
     return image.height, image.width, 1 if image.mode == "L" else 3
+
+
+def _leaves_alone(preprocess: Preprocess, shape: tuple[int, ...]) -> bool:
+    fits = preprocess.size == shape[:2] and preprocess.crop_fraction == 1
+    return shape[2] == preprocess.channels and (preprocess.size is None or fits)
+
+
+def _fill(preprocess: Preprocess) -> tuple[float, ...]:
+    """The border's value in each channel."""
+    fill, channels = preprocess.fill, preprocess.channels
+    return fill if len(fill) == channels else (sum(fill) / len(fill),) * channels
+
+
+def _fitted(preprocess: Preprocess, image: Image.Image, fill: Any) -> Image.Image:
+    if preprocess.size is None:
+        return image
+    (height, width), resampling = preprocess.size, RESAMPLING[preprocess.interpolation]
+    tall, wide = int(height / preprocess.crop_fraction), int(width / preprocess.crop_fraction)
+    if preprocess.border:
+        ratio = max(image.height / tall, image.width / wide)
+        wide, tall = (max(round(side / ratio), 1) for side in image.size)
+        canvas = Image.new(image.mode, (max(wide, width), max(tall, height)), fill)
+        corner = (canvas.width - wide) // 2, (canvas.height - tall) // 2
+        canvas.paste(image.resize((wide, tall), resampling), corner)
+        return _centre(canvas, height, width)
+    if not preprocess.squash:
+        # Enlarging all of a long, thin image could take any amount of memory.
+        longest = min(image.size) * _MAX_ASPECT * max(height, width) // min(height, width)
+        image = _centre(image, min(image.height, longest), min(image.width, longest))
+        if image.width * tall > image.height * wide:
+            wide = tall * image.width // image.height
+        else:
+            tall = wide * image.height // image.width
+    return _centre(image.resize((wide, tall), resampling), height, width)
 
 
 def _centre(image: Image.Image, height: int, width: int) -> Image.Image:

@@ -3,9 +3,8 @@
 import hashlib
 import json
 import tarfile
-import zipfile
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,9 @@ from PIL import Image
 
 from .._errors import InputError, require
 from .._files import atomic, cache_folder
-from ._arrays import File
-from ._decode import EXTENSIONS, decode
-from ._source import Source, labelled, read_lines
+from ._decode import decode, extensions
+from ._reader import DAMAGED, File, stored
+from ._source import Found, Source, labelled, read_lines
 
 _LABELS = ("cls", "cls2", "class", "label", "index")
 _OPEN_FILES = 256
@@ -30,7 +29,11 @@ def expand(pattern: str) -> list[Path]:
     return [Path(name) for name in names]
 
 
-def open_shards(paths: list[Path]) -> Source:
+def shard_splits(paths: list[Path]) -> Found:
+    return {"all": partial(_open, paths)}
+
+
+def _open(paths: list[Path]) -> Source:
     """Shards whose samples have an image and a class number. `classes.txt` may name the classes."""
     indexes = [_cached_index(path) for path in paths]
     shard = np.repeat(np.arange(len(paths)), [len(rows) for rows, _ in indexes])
@@ -45,7 +48,7 @@ def open_shards(paths: list[Path]) -> Source:
         str(paths[0] if len(paths) == 1 else paths[0].parent),
         rows[:, 2],
         read_lines(listed) if listed.exists() else None,
-        read=read,
+        read=stored(read, lambda i: opened(paths[shard[i]]).stamp + int(rows[i, 0])),
         locate=lambda i: f"{paths[shard[i]].name}/{names[i].decode()}",
     )
 
@@ -54,7 +57,7 @@ def _cached_index(path: Path) -> tuple[np.ndarray, np.ndarray]:
     status = path.stat()
     version = json.dumps([str(path.resolve()), status.st_size, status.st_mtime_ns])
     cached = cache_folder() / "shards" / f"{hashlib.sha256(version.encode()).hexdigest()[:24]}.npz"
-    with suppress(OSError, ValueError, zipfile.BadZipFile), np.load(cached) as saved:
+    with suppress(*DAMAGED), np.load(cached) as saved:
         return saved["rows"], saved["names"]
     try:
         rows, names = _index(path)
@@ -64,7 +67,7 @@ def _cached_index(path: Path) -> tuple[np.ndarray, np.ndarray]:
         ) from error
     with suppress(OSError):  # Without the cache, the next run only starts more slowly.
         cached.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(cached) as partial, partial.open("wb") as file:
+        with atomic(cached) as temporary, temporary.open("wb") as file:
             np.savez(file, rows=rows, names=names)
     return rows, names
 
@@ -73,13 +76,14 @@ def _index(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Each sample's offset, size and label, and its image's name."""
     split_name = require("webdataset.tariterators", "webdataset").base_plus_ext
     samples: dict[str, dict[str, Any]] = {}
+    of_images = extensions()
     with tarfile.open(path, "r:") as archive:
         for member in archive:
             key, extension = split_name(member.name)
             if not member.isfile() or key is None or Path(member.name).name.startswith((".", "__")):
                 continue
             sample, kind = samples.setdefault(key, {}), extension.lower().rpartition(".")[2]
-            if kind in EXTENSIONS:
+            if kind in of_images:
                 sample.setdefault("image", member)
             elif kind in (*_LABELS, "json") and (file := archive.extractfile(member)):
                 value = json.loads(file.read())

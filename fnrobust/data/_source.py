@@ -1,17 +1,18 @@
 """The one interface behind every data format, and the ways to derive one source from another."""
 
-import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 
 from .._errors import InputError, check_range
-
-MAX_CLASSES = 100_000
+from ._labels import MAX_CLASSES as MAX_CLASSES
+from ._labels import composed, numerals, read_labels
+from ._reader import Reader
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,9 +27,11 @@ class Source:
         classes: The name of each class.
         read: Image i, in Pillow's mode "L" or "RGB".
         locate: The file or record that holds image i, for messages and lists of files.
-        take: For arrays, the images at some positions all at once: uint8, N×H×W×C.
+        take: For arrays, the images at some positions all at once, N×H×W×C: uint8, or float32
+            in [0, 1], which `read` rounds.
         named: False when the data has class numbers only, and `classes` is "0", "1", …
         split: "train", "val", "test", "held-out" (from the training data) or "all".
+        warnings: What a user should know before trusting a figure from these images.
     """
 
     name: str
@@ -39,6 +42,7 @@ class Source:
     take: Callable[[np.ndarray], np.ndarray] | None = field(default=None, repr=False)
     named: bool = True
     split: str = "all"
+    warnings: tuple[str, ...] = field(default=(), repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -53,8 +57,24 @@ class Source:
         check_range("limit", count, at_least=1)
         if count is None or count >= len(self):
             return self
-        by_class = self.take is None and np.count_nonzero(np.diff(self.labels)) < len(self.classes)
-        return self.select(spread(len(self), count) if by_class else np.arange(count))
+        few_runs = np.count_nonzero(np.diff(self.labels)) < len(self.classes)
+        by_class = self.take is None and few_runs
+        part = self.select(spread(len(self), count) if by_class else np.arange(count))
+        return noted(part, *_left_out(self, part))
+
+
+class Splits(NamedTuple):
+    """A data set for training. The splits share one list of classes.
+
+    Attributes:
+        whole: The training split as it is stored, with nothing held out and no limit.
+    """
+
+    train: Source
+    val: Source
+    test: Source | None
+    classes: tuple[str, ...]
+    whole: Source
 
 
 Found = dict[str, Callable[[], Source]]
@@ -63,14 +83,65 @@ Found = dict[str, Callable[[], Source]]
 
 def through(source: Source, row: Callable[[Any], Any], labels: np.ndarray) -> Source:
     """A view whose example i is `source`'s example `row(i)`."""
-    take = source.take
+    read, take = source.read, source.take
     return replace(
         source,
         labels=labels,
-        read=lambda i: source.read(int(row(i))),
+        read=read.through(row) if isinstance(read, Reader) else lambda i: read(int(row(i))),
         locate=lambda i: source.locate(int(row(i))),
         take=None if take is None else lambda rows: take(row(rows)),
     )
+
+
+def reader_of(source: Source) -> Reader:
+    """A source's reader. Of a user's function we know only that threads may call it."""
+    read = source.read
+    return read if isinstance(read, Reader) else Reader(lambda i, _: read(i), forks=False)
+
+
+def sample_of(source: Source) -> Source:
+    """Images that can be read by position: the source's own, or the first ones of a stream."""
+    stream = reader_of(source).stream
+    return source if stream is None else stream.sample
+
+
+def dtype_of(sources: Sequence[Source]) -> torch.dtype:
+    """Of batches from these sources: uint8, unless one has floats."""
+
+    def has_floats(source: Source) -> bool:
+        if source.take is None:
+            return reader_of(source).floats
+        return source.take(np.zeros(1, np.int64)).dtype.kind == "f"
+
+    return torch.float32 if any(map(has_floats, sources)) else torch.uint8
+
+
+def where(source: Source, row: int) -> str:
+    return f"{source.locate(row)} of {source.name}"
+
+
+def noted(source: Source, *warnings: str) -> Source:
+    if not warnings:
+        return source
+    return replace(source, warnings=tuple(dict.fromkeys((*source.warnings, *warnings))))
+
+
+def _left_out(whole: Source, part: Source) -> list[str]:
+    """A warning, if a limit leaves out classes that a fair sample would have had."""
+    before, after = (np.bincount(s.labels, minlength=len(whole.classes)) for s in (whole, part))
+    shares, missing = before / len(whole), (before > 0) & (after == 0)
+    # Chance misses a class with the probability (1 − share)^n. Far more misses are no chance.
+    chances = (1 - shares[before > 0]) ** len(part)
+    by_chance = chances.sum() + 4 * np.sqrt((chances * (1 - chances)).sum())
+    is_sorted = np.count_nonzero(np.diff(whole.labels)) < np.count_nonzero(before) < len(whole)
+    if not missing.any() or not (missing.sum() > by_chance or is_sorted):
+        return []
+    names = [whole.classes[i] for i in np.flatnonzero(missing)]
+    remedy = "Raise the limit" + (", or shuffle the data." if whole.take else ".")
+    return [
+        f"The limit of {len(part):,} images leaves out {len(names)} of the "
+        f"{np.count_nonzero(before)} classes of {whole.name}: {listed(names)}. {remedy}"
+    ]
 
 
 def spread(total: int, count: int) -> np.ndarray:
@@ -79,43 +150,19 @@ def spread(total: int, count: int) -> np.ndarray:
     return np.arange(count) * total // count
 
 
-def numerals(count: int) -> tuple[str, ...]:
-    return tuple(map(str, range(count)))
-
-
 def labelled(name: str, labels: Any, classes: Sequence[str] | None, **reading: Any) -> Source:
     """A source whose labels have been checked. `reading` holds its other fields."""
-    labels = np.asarray(labels)
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.ndim != 1:
-        raise InputError(
-            f"The labels of {name} must be one class number for each image, "
-            f"but have the shape {labels.shape}."
-        )
-    if len(labels) == 0:
-        raise InputError(f"{name} is empty: it holds no images.")
-    whole = labels.dtype.kind == "f" and np.isfinite(labels).all() and not (labels % 1).any()
-    if labels.dtype.kind not in "iub" and not whole:
-        raise InputError(f"The labels of {name} must be whole numbers, but are {labels.dtype}.")
-    low, high = int(labels.min()), int(labels.max())
-    count = MAX_CLASSES if classes is None else len(classes)
-    if low < 0 or high >= count:
-        raise InputError(
-            f"The labels of {name} must be from 0 to {count - 1}, but run from {low} to {high}."
-        )
+    numbers, names, named, warnings = read_labels(name, labels, classes)
     return Source(
-        name=name,
-        labels=labels.astype(np.int32, copy=False),
-        classes=numerals(high + 1) if classes is None else tuple(map(composed, classes)),
-        named=classes is not None,
-        **reading,
+        name=name, labels=numbers, classes=names, named=named, warnings=warnings, **reading
     )
 
 
-def composed(text: object) -> str:
-    """Text with its accents composed, since macOS stores file names with them apart."""
-    return unicodedata.normalize("NFC", str(text))
+def only(paths: list[Path]) -> Path:
+    """The file of a format that has one for each split."""
+    if len(paths) > 1:
+        raise InputError(f"{paths[0]} and {paths[1]} are both candidates. Name one file.")
+    return paths[0]
 
 
 def read_lines(path: str | Path) -> list[str]:

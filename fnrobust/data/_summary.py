@@ -1,15 +1,13 @@
 """Facts about a source, taken from an even sample so that they are quick at any size."""
 
-import hashlib
-import json
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from ._decode import UnreadableImage, load
-from ._preprocess import Preprocess, default_preprocess, sample_shapes
-from ._source import Source, spread
+from ._decode import PEAK, UnreadableImage, load
+from ._preprocess import Preprocess, default_preprocess, sample_shapes, size_of
+from ._source import Source, reader_of, sample_of, spread
 
 _SAMPLED_PIXELS = 2**24
 
@@ -23,7 +21,7 @@ def channel_stats(
     that never varies gets a deviation of 1.
     """
     preprocess = preprocess or default_preprocess(source)
-    height, width = preprocess.size or sample_shapes(source, 1)[0][:2]
+    source, (height, width) = sample_of(source), size_of(source, preprocess)
     count = min(max(_SAMPLED_PIXELS // (height * width), 1), 4096)
     histogram = np.zeros((preprocess.channels, 256))
     for row in spread(len(source), count).tolist():
@@ -37,18 +35,25 @@ def channel_stats(
     return tuple(mean.round(4).tolist()), tuple(np.where(std > 0, std, 1.0).tolist())
 
 
-def fingerprint(source: Source, *, images: int | None = 64) -> str:
-    """A SHA-256 of the labels, the class names and the pixels of an even sample of `images`.
+def darkness(source: Source) -> list[str]:
+    """A warning, if files of 16 bits use so little of their range that they come out black."""
+    if source.take is not None or reader_of(source).stamps is None:
+        return []
 
-    With None it covers every image. It does not depend on where or in which format they lie.
-    """
-    digest = hashlib.sha256(json.dumps(source.classes).encode())
-    digest.update(np.ascontiguousarray(source.labels, dtype="<i4").data)
-    for row in spread(len(source), images or len(source)).tolist():
-        with suppress(UnreadableImage):
-            image = load(source, row)
-            digest.update(f"{row} {image.size}".encode() + image.convert("RGB").tobytes())
-    return digest.hexdigest()
+    def peaks(count: int) -> list[int]:
+        found = []
+        for row in spread(len(source), count).tolist():
+            with suppress(UnreadableImage):
+                found.append(load(source, row).info.get(PEAK))
+        return [peak for peak in found if peak is not None]
+
+    if not peaks(8) or (peak := max(peaks(64), default=2**16)) >= 2**14:
+        return []
+    return [
+        f"The 16-bit images of {source.name} reach only {peak:,} of 65,535 in a sample, as "
+        f"{max(peak.bit_length(), 1)}-bit values do, so they are nearly black. Scale them to the "
+        "whole range, or give them as floats in [0, 1]."
+    ]
 
 
 def describe(source: Source) -> dict[str, Any]:

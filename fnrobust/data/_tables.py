@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from .._errors import InputError, require
 from ._decode import decode
+from ._reader import short_hash, stored
 from ._source import Found, Source, labelled
 
 HUB = "hf:"
@@ -37,7 +37,11 @@ def from_hub(name: str) -> Found:
         return _splits(name, datasets.load_dataset(repository, configuration or None))
 
 
-def open_parquet(paths: list[Path]) -> Source:
+def parquet_splits(paths: list[Path]) -> Found:
+    return {"all": partial(_open_parquet, paths)}
+
+
+def _open_parquet(paths: list[Path]) -> Source:
     name = str(paths[0] if len(paths) == 1 else paths[0].parent)
     with _reading(name) as datasets:
         table = datasets.Dataset.from_parquet([str(path) for path in paths])
@@ -92,9 +96,13 @@ def _source(name: str, table: Any) -> Source:
         value = table.data.fast_slice(i, 1)[image][0].as_py()
         return value if isinstance(value, dict) else {"bytes": value}
 
-    def read(i: int) -> Image.Image:
-        return decode((found := cell(i)).get("bytes") or Path(found["path"]).read_bytes())
+    def content(i: int) -> bytes:
+        return (found := cell(i)).get("bytes") or Path(found["path"]).read_bytes()
 
     return labelled(
-        name, labels, classes, read=read, locate=lambda i: cell(i).get("path") or f"row {i}"
+        name,
+        labels,
+        classes,
+        read=stored(lambda i: decode(content(i)), lambda i: short_hash(content(i))),
+        locate=lambda i: cell(i).get("path") or f"row {i}",
     )

@@ -1,43 +1,41 @@
-"""Threads that fill batches ahead of their use.
+"""Where images are read: in forked processes, in threads, or by the caller.
 
-Decoding and resizing release the interpreter's lock. Threads need no copy of the source, leave
-no process behind, and never see the signals that ask a run to save and stop.
+Pillow's operations hold the interpreter's lock for much of their time, so only processes can feed
+a GPU. They are forked, and so need neither a source that can be pickled nor a `__main__` guard.
 """
 
+import gc
+import multiprocessing
+import multiprocessing.util
 import os
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor
 
-from .._errors import InputError, check_range
-from .._types import Batch
-from ._source import Source
+from .._errors import RunError, check_range
+from ._reader import Reader
 
-_AHEAD = 2
-_TASK_IMAGES = 16
+_WATCH_SECONDS = 0.05
+_CHUNK = 256
+_WORTH_FORKING = 2048
+
+_function: Callable[..., Any]
+"""In a worker process, what its pool calls."""
 
 
-class Job(NamedTuple):
-    """A batch to be read.
+class Staff(NamedTuple):
+    """Who does the work, and how many of them."""
 
-    Attributes:
-        shape: Views, examples, height, width and channels.
-        index: The batch's `index`.
-        fill: Given some examples' positions in the batch, writes their pixels and labels
-            into arrays of views × examples × ….
-        whole: Whether it is cheap enough for one thread to do all of it.
-    """
-
-    shape: tuple[int, int, int, int, int]
-    index: Tensor  # type: ignore[assignment]
-    fill: Callable[[np.ndarray, np.ndarray, np.ndarray], None]
-    whole: bool
+    kind: Literal["processes", "threads", "caller"]
+    size: int
 
 
 def worker_count(workers: int | None) -> int:
@@ -45,64 +43,105 @@ def worker_count(workers: int | None) -> int:
     check_range("workers", workers, at_least=0, at_most=256)
     if workers is not None:
         return max(workers, 1)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1), 16)
+    return min(max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1), 16)
 
 
-def prefetched(
-    jobs: Iterable[Job], workers: int, device: torch.device
-) -> Generator[Batch, None, None]:
-    """The jobs' batches, in order. A worker's error is raised when its batch is due."""
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="fnrobust-data")
-    pending: deque[tuple[Batch, list[Future]]] = deque()
-    pinned = device.type == "cuda"
-
-    def finish() -> Batch:
-        batch, tasks = pending.popleft()
-        for task in tasks:
-            task.result()
-        x, y, index = (upload(t, device) for t in batch if t is not None)
-        return Batch(channels_first(x.flatten(0, 1)), y.flatten(), index)
-
-    try:
-        for job in jobs:
-            x = torch.empty(job.shape, dtype=torch.uint8, pin_memory=pinned)
-            y = torch.empty(job.shape[:2], dtype=torch.int64, pin_memory=pinned)
-            count = job.shape[1]
-            pieces = 1 if job.whole else min(count, max(workers, count // _TASK_IMAGES))
-            parts = np.array_split(np.arange(count), pieces)
-            tasks = [pool.submit(job.fill, part, x.numpy(), y.numpy()) for part in parts]
-            pending.append((Batch(x, y, job.index), tasks))
-            if len(pending) > _AHEAD:
-                yield finish()
-        while pending:
-            yield finish()
-    finally:
-        pool.shutdown(cancel_futures=True)
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to a device without waiting for the work that it has queued."""
-    if tensor.device == device or device.type != "cuda":
-        return tensor.to(device)
-    return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
+def staff_for(readers: Iterable[Reader], workers: int | None, *, heavy: bool) -> Staff:
+    """Processes where they help and are safe. Otherwise threads, if the readers allow them.
+
+    Args:
+        heavy: Whether there is enough work under the interpreter's lock to be worth a fork.
+    """
+    readers, count = list(readers), worker_count(workers)
+    seeded = any(reader.seeded for reader in readers)
+    # Asking for workers vouches for a Dataset, as it does with torch's DataLoader.
+    safe = all(reader.forks or (reader.seeded and workers is not None) for reader in readers)
+    possible = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    if possible and safe and workers != 0 and (heavy or seeded):
+        return Staff("processes", count)
+    return Staff("caller", 1) if seeded else Staff("threads", count)
 
 
-def channels_first(x: Tensor) -> Tensor:
-    """N×H×W×C to N×C×H×W, with the same strides for one channel as for three."""
-    return x.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
+class Pool:
+    """Calls one function for its caller. Only the arguments and results need to be pickled."""
 
-
-def store(
-    out: np.ndarray, views: Sequence[Image.Image | np.ndarray], source: Source, row: int
-) -> None:
-    """Write one example's views into `out`, which is views × H × W × C."""
-    for target, view in zip(out, views, strict=True):
-        pixels = np.atleast_3d(np.asarray(view))
-        if pixels.shape != target.shape:
-            raise InputError(
-                f"Images that are not resized must be of one size, but {source.locate(row)} of "
-                f"{source.name} is {pixels.shape[0]}×{pixels.shape[1]} and another is "
-                f"{target.shape[0]}×{target.shape[1]}. Give a size to resize them to."
+    def __init__(self, function: Callable[..., Any], staff: Staff) -> None:
+        self._executor: Executor | None = None
+        self._function = function
+        if staff.kind == "threads":
+            self._executor = ThreadPoolExecutor(staff.size, "fnrobust-data")
+        elif staff.kind == "processes":
+            context = multiprocessing.get_context("fork")
+            self._executor = ProcessPoolExecutor(
+                staff.size, context, _become_worker, (function, os.getpid())
             )
-        target[...] = pixels
+            self._function = _call
+        # A process that multiprocessing started waits for its children before atexit's turn.
+        self.close = multiprocessing.util.Finalize(None, _stop, (self._executor,), exitpriority=20)
+
+    def submit(self, *arguments: Any) -> Future:
+        future: Future = Future()
+        try:
+            if self._executor is not None:
+                return self._executor.submit(self._function, *arguments)
+            future.set_result(self._function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def result_of(future: Future) -> Any:
+    try:
+        return future.result()
+    except BrokenProcessPool as error:
+        raise RunError(
+            "A process that reads images has died, perhaps for lack of memory. Use fewer "
+            "(data.workers), or 0 to read them in the training process."
+        ) from error
+
+
+def in_chunks(
+    function: Callable[[np.ndarray], Sequence[Any]], rows: np.ndarray, reader: Reader
+) -> list[Any]:
+    """One pass over some rows of a source, on all cores. `function` gives a value for each."""
+    staff = staff_for([reader], None if len(rows) >= _WORTH_FORKING else 0, heavy=True)
+    if staff.kind != "caller" and len(rows) > _CHUNK:
+        staff = staff._replace(size=min(cores(), 32))
+    with closing(Pool(function, staff)) as pool:
+        chunks = (rows[first : first + _CHUNK] for first in range(0, len(rows), _CHUNK))
+        if staff.kind == "caller":
+            return [value for chunk in chunks for value in function(chunk)]
+        return [value for task in list(map(pool.submit, chunks)) for value in result_of(task)]
+
+
+def _stop(executor: Executor | None) -> None:
+    if executor is not None:
+        executor.shutdown(cancel_futures=True)
+
+
+def _call(*arguments: Any) -> Any:
+    return _function(*arguments)
+
+
+def _become_worker(function: Callable[..., Any], parent: int) -> None:
+    global _function
+    _function = function
+    gc.freeze()  # What the parent left for collection, such as CUDA tensors, is not ours to free.
+    torch.set_num_threads(1)
+    # A terminal or a scheduler signals all processes. The run needs its workers until it has saved.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    """End this process once its parent is gone, however that came about, or asks it to."""
+    while os.getppid() == parent:
+        request = signal.sigtimedwait({signal.SIGTERM}, _WATCH_SECONDS)
+        if request is not None and request.si_pid == parent:
+            break
+    os._exit(1)

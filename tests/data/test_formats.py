@@ -188,8 +188,11 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x, y: (x / 255, y), "uint8"),
-        (lambda x, y: (x.transpose(0, 3, 1, 2), y), "channels-first"),
+        (lambda x, y: (x / 64 - 2, y), "normalised"),
+        (lambda x, y: (x / 2, y), "Divide"),
+        (lambda x, y: (x * np.nan, y), "not finite"),
+        (lambda x, y: (x[..., :2], y), "1 or 3 channels"),
+        (lambda x, y: (x, np.full((20, 2), 0.5)), "single 1"),
         (lambda x, y: (x[:0], y[:0]), "empty"),
         (lambda x, y: (x, y - 1), "run from -1"),
         (lambda x, y: (x, y[1:]), "20 images but 19 labels"),
@@ -204,11 +207,14 @@ def test_bad_arrays_are_named(tmp_path, change, message):
         data.open_data(tmp_path / "a.npz")
 
 
-def test_large_arrays_are_read_from_disk(tmp_path, monkeypatch):
+@pytest.mark.parametrize("floats", [False, True])
+def test_large_arrays_are_read_from_disk(tmp_path, monkeypatch, floats):
     images, labels = toys.images(20)
-    np.savez(tmp_path / "a.npz", images=images, labels=labels)
-    monkeypatch.setattr(data._arrays, "_IN_MEMORY_BYTES", 0)
-    monkeypatch.setattr(data._arrays, "arrays", None)
+    images = images / np.float32(256) if floats else images
+    stored = np.ascontiguousarray(images.transpose(0, 3, 1, 2)) if floats else images
+    np.savez(tmp_path / "a.npz", images=stored, labels=labels)
+    monkeypatch.setattr(data._npz, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(data._npz, "_COMPRESSED_BYTES", labels.nbytes)
     assert np.array_equal(
         data.open_source(tmp_path / "a.npz").take(np.array([7, 2])), images[[7, 2]]
     )

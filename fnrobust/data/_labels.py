@@ -1,0 +1,101 @@
+"""Labels as people store them: numbers, names or one-hot rows."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .._errors import InputError
+
+MAX_CLASSES = 100_000
+
+
+class Labels(NamedTuple):
+    """Class numbers, and the classes. `named` is False if those are only "0", "1", …"""
+
+    numbers: np.ndarray
+    classes: tuple[str, ...]
+    named: bool
+    warnings: tuple[str, ...]
+
+
+def read_labels(name: str, given: Any, classes: Sequence[str] | None) -> Labels:
+    """Check the labels of the data called `name`. Names become classes in sorted order."""
+    labels, count = as_array(given), 0
+    names = None if classes is None else tuple(map(composed, classes))
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and is_one_hot(labels):
+        labels, count = labels.argmax(1), labels.shape[1]
+    if labels.ndim != 1:
+        raise InputError(
+            f"The labels of {name} must be a class number, a name or a one-hot row for each "
+            f"image, but have the shape {labels.shape}."
+            + (" Not every row is a single 1 among zeros." if labels.ndim == 2 else "")
+        )
+    if len(labels) == 0:
+        raise InputError(f"{name} is empty: it holds no images.")
+    if labels.dtype.kind in "OSUT":
+        labels, names = _from_text(name, labels, names)
+    whole = labels.dtype.kind == "f" and np.isfinite(labels).all() and not (labels % 1).any()
+    if labels.dtype.kind not in "iub" and not whole:
+        raise InputError(f"The labels of {name} must be whole numbers, but are {labels.dtype}.")
+    low, high = int(labels.min()), int(labels.max())
+    most = MAX_CLASSES if names is None else len(names)
+    if low < 0 or high >= most:
+        raise InputError(
+            f"The labels of {name} must be from 0 to {most - 1}, but run from {low} to {high}."
+        )
+    labels, warnings = labels.astype(np.int32, copy=False), []
+    if names is None and not count and low == 1 < high and np.bincount(labels)[1:].all():
+        warnings.append(
+            f"The labels of {name} run from 1 to {high}. Classes are counted from 0, so there are "
+            f"{high + 1}, of which the first has no images. If they count from 1, subtract 1."
+        )
+    return Labels(labels, names or numerals(max(high + 1, count)), bool(names), tuple(warnings))
+
+
+def is_one_hot(labels: np.ndarray) -> bool:
+    """Whether the last axis holds a single 1 among zeros, everywhere."""
+    if labels.dtype.kind not in "iubf":
+        return False
+    return bool((np.count_nonzero(labels, axis=-1) == 1).all() and (labels.sum(-1) == 1).all())
+
+
+def as_array(values: Any) -> np.ndarray:
+    """An array or a tensor as an array, with no copy where that is possible."""
+    if isinstance(values, torch.Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    return np.asarray(values)
+
+
+def numerals(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
+def composed(text: object) -> str:
+    """Text with its accents composed, since macOS stores file names with them apart."""
+    plain = text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+    return unicodedata.normalize("NFC", plain)
+
+
+def _from_text(
+    name: str, labels: np.ndarray, names: tuple[str, ...] | None
+) -> tuple[np.ndarray, tuple[str, ...] | None]:
+    values = labels.tolist()
+    texts = {value: composed(value).strip() for value in set(values)}
+    if missing := sum(v is None or v != v or not texts[v] for v in values):
+        raise InputError(f"{name} has {missing} images with no label.")
+    if names is None or not set(texts.values()) <= set(names):
+        numbers = {value: text.removesuffix(".0") for value, text in texts.items()}
+        if all(text.removeprefix("-").isdecimal() and len(text) < 19 for text in numbers.values()):
+            return np.array([int(numbers[value]) for value in values]), names
+    names = names or tuple(sorted(set(texts.values())))
+    if len(names) > MAX_CLASSES:
+        raise InputError(f"{name} has {len(names):,} classes, past the limit of {MAX_CLASSES:,}.")
+    number = {text: i for i, text in enumerate(names)}
+    if strangers := sorted(set(texts.values()) - set(names)):
+        raise InputError(f"{name} has the label {strangers[0]!r}, which is not among its classes.")
+    return np.array([number[texts[value]] for value in values]), names

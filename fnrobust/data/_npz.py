@@ -1,0 +1,150 @@
+"""NumPy's files: an .npz of any size, or an .npy for each array."""
+
+import math
+import struct
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._errors import InputError
+from ._arrays import array_source
+from ._labels import composed
+from ._names import SPLITS, split_in, words
+from ._reader import DAMAGED, File, OfRows, stamp_of
+from ._source import Found, Source, only
+
+_IN_MEMORY_BYTES = 2**28
+_COMPRESSED_BYTES = 2**33
+
+# In order of preference. numpy.savez numbers the arrays that it is given no names for.
+_IMAGES = ("images", "image", "x_adv", "x", "imgs", "img", "inputs", "data", "arr_0")
+_LABELS = ("labels", "label", "y", "targets", "target", "arr_1")
+_CLASSES = ("classes", "class_names", "label_names")
+
+
+def npz_splits(paths: list[Path]) -> Found:
+    """The images and labels of a file, or of each split if their names are like `x_train`."""
+    path = only(paths)
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        members = {Path(member).stem: member for member in archive.namelist()}
+    return _splits(str(path), members, partial(_open_npz, path))
+
+
+def npy_splits(paths: list[Path]) -> Found:
+    """Files such as `x_train.npy` and `y_train.npy`, which are mapped from disk."""
+    if len(paths) == 1:
+        raise InputError(f"{paths[0]} is one array. Name a folder with the images and the labels.")
+    return _splits(str(paths[0].parent), {path.stem: path for path in paths}, _open_npy)
+
+
+def _splits(name: str, members: dict[str, Any], open_one: Callable[..., Source]) -> Found:
+    groups: dict[str, dict[str, Any]] = {"all": {}}
+    for key, member in members.items():
+        split = split_in(key)
+        role = "_".join(w for w in words(key) if w not in SPLITS) if split else key.lower()
+        groups.setdefault(split or "all", {})[role] = member
+    classes, found = _first(groups["all"], _CLASSES), {}
+    for split, group in groups.items():
+        images, labels = _first(group, _IMAGES), _first(group, _LABELS)
+        if images is not None and labels is not None:
+            found[split] = partial(open_one, images, labels, classes)
+    if not found:
+        raise InputError(
+            f"{name} must hold the arrays 'images' and 'labels', or 'x_train' and 'y_train', "
+            f"but holds: {', '.join(members) or 'nothing'}."
+        )
+    return {"all": found["all"]} if "all" in found else dict(found)
+
+
+def _first(group: dict[str, Any], names: Iterable[str]) -> Any:
+    return next((group[name] for name in names if name in group), None)
+
+
+def _open_npz(path: Path, images: str, labels: str, classes: str | None) -> Source:
+    """Large uncompressed images stay on disk, and are read a few at a time."""
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        member, stamps = archive.getinfo(images), None
+        with archive.open(member) as file:
+            shape, fortran, dtype = _header(file)
+            header_bytes = file.tell()
+        if dtype.hasobject:
+            raise ValueError("its images are Python objects. Store one array of numbers")
+        if member.file_size < header_bytes + math.prod(shape) * dtype.itemsize:
+            raise ValueError("the images are cut short")
+        plain = member.compress_type == zipfile.ZIP_STORED and not fortran
+        if plain and member.file_size > _IN_MEMORY_BYTES:
+            raw, stamps = _on_disk(File(path), member, header_bytes, shape, dtype)
+        else:
+            raw = _whole(archive, images).__getitem__
+        names = _names(_whole(archive, classes)) if classes else None
+        return array_source(str(path), shape, raw, _whole(archive, labels), names, stamps=stamps)
+
+
+def _open_npy(images: Path, labels: Path, classes: Path | None) -> Source:
+    def load(path: Path) -> np.ndarray:
+        with _reading(path):
+            return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+
+    def stamps(rows: np.ndarray) -> np.ndarray:
+        return rows.astype(np.uint64) + np.uint64(stamp_of(images.resolve()))
+
+    values, names = load(images), _names(load(classes)) if classes else None
+    raw, numbers = values.__getitem__, load(labels).copy()
+    return array_source(str(images), values.shape, raw, numbers, names, stamps=stamps)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except DAMAGED as error:
+        raise InputError(f"Cannot read {path} as an {path.suffix} file: {error}") from error
+
+
+def _header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
+
+
+def _whole(archive: zipfile.ZipFile, member: str) -> np.ndarray:
+    with archive.open(member) as file:
+        shape, _, dtype = _header(file)
+        if dtype.hasobject:
+            raise ValueError(
+                f"{member} is pickled, so reading it could run code. Save names with .astype(str)."
+            )
+        if math.prod(shape) * dtype.itemsize > _COMPRESSED_BYTES:
+            raise ValueError(
+                f"{member} would take over {_COMPRESSED_BYTES >> 30} GiB of memory. "
+                "Save it with numpy.savez, uncompressed and in C order, to read it from disk."
+            )
+        file.seek(0)
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _names(array: np.ndarray) -> list[str]:
+    return [composed(name) for name in array.ravel().tolist()]
+
+
+def _on_disk(
+    file: File, member: zipfile.ZipInfo, header_bytes: int, shape: tuple[int, ...], dtype: np.dtype
+) -> tuple[OfRows, OfRows]:
+    """Ways to read some rows, and to stamp them."""
+    size = math.prod(shape[1:]) * dtype.itemsize
+    # A zip member follows a 30-byte header, which ends with the lengths of two more fields.
+    lengths = struct.unpack("<HH", file.read(member.header_offset + 26, 4))
+    start = member.header_offset + 30 + sum(lengths) + header_bytes
+
+    def raw(rows: np.ndarray) -> np.ndarray:
+        data = bytearray().join(file.read(start + row * size, size) for row in rows.tolist())
+        return np.frombuffer(data, dtype).reshape(len(rows), *shape[1:])
+
+    return raw, lambda rows: (start + rows * size).astype(np.uint64) + np.uint64(file.stamp)

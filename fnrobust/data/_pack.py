@@ -1,0 +1,67 @@
+"""Packing any data into ffcv's container."""
+
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._errors import InputError, check_range, choose
+from .._files import check_writable
+from ._beton import write_beton
+from ._layout import find_splits
+from ._source import dtype_of, match_classes
+
+
+def pack(
+    source: Any,
+    destination: str | PathLike[str],
+    *,
+    split: str | None = None,
+    max_side: int | None = None,
+    jpeg_quality: int | None = None,
+    progress: Callable[[str, int, int], object] | None = None,
+) -> dict[str, Path]:
+    """Write data as ffcv's .beton files, and return the file of each split.
+
+    Without `max_side` and `jpeg_quality` this is lossless. No file is overwritten.
+
+    Args:
+        source: Anything that `open_data` takes.
+        destination: A .beton file, or a folder that gets one for each split.
+        split: Pack only this one: "train", "val" or "test".
+        max_side: Shrink images to this longer side.
+        jpeg_quality: Store JPEGs of this quality, from 1 to 100, and not raw pixels.
+        progress: Called after each image with the split, the images done and their total.
+    """
+    check_range("max_side", max_side, at_least=1)
+    check_range("jpeg_quality", jpeg_quality, at_least=1, at_most=100)
+    found, destination = find_splits(source), Path(destination)
+    chosen = found if split is None else {split.lower(): choose("split", split, found)}
+    one_file = destination.suffix.lower() == ".beton"
+    if one_file and len(chosen) > 1:
+        raise InputError(f"The data has the splits {', '.join(found)}. Give a folder, or --split.")
+    paths = {name: destination if one_file else destination / f"{name}.beton" for name in chosen}
+    for path in paths.values():
+        if path.exists():
+            raise InputError(f"{path} already exists. Delete it, or choose another name.")
+        check_writable(path)
+    sources = {name: opener() for name, opener in chosen.items()}
+    if dtype_of(list(sources.values())) != torch.uint8 and not (max_side or jpeg_quality):
+        raise InputError(
+            "A .beton file holds 8-bit pixels, so these floats cannot be packed losslessly. "
+            "To accept a loss, give --max-side or --jpeg-quality."
+        )
+    if "train" in sources:
+        sources = {k: match_classes(s, sources["train"].classes) for k, s in sources.items()}
+    for name, data in sources.items():
+
+        def advance(done: int, name: str = name, total: int = len(data)) -> None:
+            if progress is not None:
+                progress(name, done, total)
+
+        write_beton(
+            data, paths[name], max_side=max_side, jpeg_quality=jpeg_quality, progress=advance
+        )
+    return paths
