@@ -37,16 +37,25 @@ def cannot_compile(device: torch.device) -> str | None:
 
     This only looks for the tools, so it is quick, and a build can still fail.
     """
-    if not shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")):
+    if cpp_compiler() is None:
         return "Compiling needs a C++ compiler. Install g++, or name another in the variable CXX."
-    # Inductor's CPU kernels and Triton's launchers are both built as extensions of Python.
-    folders = [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""]
-    if not any(Path(folder, "Python.h").is_file() for folder in folders):
+    if python_headers() is None:
         return (
-            f"Compiling needs Python's headers, but {folders[0]} has no Python.h. Install them: "
-            "on Debian and Ubuntu, the package is python3-dev."
+            "Compiling needs Python's headers, but there is no Python.h. Install them: on Debian "
+            "and Ubuntu, the package is python3-dev."
         )
     return _triton_lacks(device) if device.type == "cuda" else None
+
+
+def cpp_compiler() -> str | None:
+    """The C++ compiler that inductor would call."""
+    return shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
+
+
+def python_headers() -> str | None:
+    """The folder of Python.h. Inductor's CPU kernels and Triton's launchers both include it."""
+    folders = [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")]
+    return next((each for each in folders if each and Path(each, "Python.h").is_file()), None)
 
 
 def _triton_lacks(device: torch.device) -> str | None:
@@ -67,13 +76,37 @@ def has_compiler() -> bool:
 
 
 def _options() -> dict[str, Any]:
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
     from ._rewrite import Rewrite
 
+    CustomGraphPass.register(_SpellOutAlpha)  # Inheriting would import inductor with this module.
     return {
         # Every leaf's update reads the rate, and trying to fuse all such pairs takes minutes.
         "max_fusion_buffer_group_pairwise_attempts": 16,
+        "post_grad_custom_pre_pass": _SpellOutAlpha(),
         "post_grad_custom_post_pass": Rewrite(),
     }
+
+
+class _SpellOutAlpha:
+    """Writes add(a, b, alpha=k) as a + k·b.
+
+    Inductor fuses a matrix product and a sum into addmm without looking at alpha. The gradient of
+    a linear layer is such a product, so its momentum would be 1.
+    """
+
+    def __call__(self, graph: Any) -> None:
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+            (a, b), alpha = node.args, node.kwargs.get("alpha", 1)
+            if isinstance(alpha, int | float) and alpha != 1 and isinstance(b, torch.fx.Node):
+                with graph.inserting_before(node):
+                    scaled = graph.call_function(torch.ops.aten.mul.Tensor, (b, alpha))
+                scaled.meta["val"] = b.meta["val"] * alpha
+                node.args, node.kwargs = (a, scaled), {}
+
+    def uuid(self) -> bytes:
+        return Path(__file__).read_bytes()  # Part of the key of inductor's cache.
 
 
 # Torch has an old switch for each group of operations, and newer ones for each backend. Reading

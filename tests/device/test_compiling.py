@@ -101,3 +101,13 @@ def test_each_tool_that_inductor_lacks_is_named(lacking, device, named, monkeypa
             patch.setattr(sysconfig, getter, lambda name: str(tmp_path))
         reason = cannot_compile(torch.device(device))
     assert reason is None if named is None else named in reason
+
+
+@pytest.mark.slow
+def test_inductor_keeps_the_factor_of_what_is_added_to_a_matrix_product():
+    def momentum(a, b, previous):
+        return torch.add(a @ b, previous, alpha=0.9), torch.add(previous, b @ a, alpha=-2)
+
+    a, b, previous = torch.arange(48.0).view(3, 4, 4)
+    expected = a @ b + 0.9 * previous, previous - 2 * b @ a
+    torch.testing.assert_close(_compile.compiled(momentum)(a, b, previous), expected)
