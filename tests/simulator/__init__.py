@@ -4,7 +4,8 @@
 that needs to count or to limit something takes the fixture `simulated`, which is this module.
 """
 
+from .inductor import building
 from .ledger import counting
 from .memory import capacity
 
-__all__ = ["capacity", "counting"]
+__all__ = ["building", "capacity", "counting"]

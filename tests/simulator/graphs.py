@@ -1,5 +1,6 @@
 """CUDA graphs: a capture computes nothing, and a replay repeats operations on fixed memory."""
 
+import threading
 import weakref
 from contextlib import contextmanager
 
@@ -15,17 +16,17 @@ class CUDAGraph:
         self._tape, self._undo, self._made, self._borrowed = [], [], set(), {}
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
-        if self._tape or ledger.thread.graph is not None:
+        if self._tape or ledger.capturing() is not None:
             raise RuntimeError("This graph was captured already, or another is being captured.")
         ledger.note("captures", "a graph")
         self._random = torch.cuda.get_rng_state()
-        ledger.thread.graph = self
+        ledger.captures[threading.get_ident()] = self
 
     def record(self, call, tensors, written, random):
         """Run `call` for now, so that its results have shapes. `capture_end` takes that back."""
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if storage.host._cdata not in self._made:
-                self._borrowed[storage.host._cdata] = weakref.ref(storage)
+                self._borrowed[storage.host._cdata] = weakref.ref(storage), call.args[0]
         self._undo += [
             (t, t.clone()) for t in written if t.untyped_storage()._cdata not in self._made
         ]
@@ -36,7 +37,7 @@ class CUDAGraph:
         return results
 
     def capture_end(self):
-        ledger.thread.graph = None
+        del ledger.captures[threading.get_ident()]
         torch.cuda.set_rng_state(self._random)
         with torch.inference_mode(), _plainly():
             for tensor, before in reversed(self._undo):
@@ -46,8 +47,9 @@ class CUDAGraph:
         self._undo = []
 
     def replay(self):
-        if any(storage() is None for storage in self._borrowed.values()):
-            raise RuntimeError("The graph uses a tensor that was freed after its capture.")
+        for storage, op in self._borrowed.values():
+            if storage() is None:
+                raise RuntimeError(f"The graph's {op} uses a tensor that was freed after capture.")
         ledger.note("replays", "a graph")
         ledger.note("launches", "a graph")
         with torch.inference_mode(), _plainly():

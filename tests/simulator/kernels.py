@@ -80,7 +80,7 @@ def _launch(op, compute, args, kwargs):
     if not name.startswith(("empty", "resize_", "_local_scalar")):
         ledger.note("launches", name, _foreach_launches(args) if "_foreach" in name else 1)
 
-    graph, random = ledger.thread.graph, torch.Tag.nondeterministic_seeded in op.tags
+    graph, random = ledger.capturing(), torch.Tag.nondeterministic_seeded in op.tags
     hosts = {id(t): memory.on_host(t) for t in placed}
     # A graph holds the value of a CPU scalar, and not its address.
     hosts |= {id(t): t.clone() for t in tensors if graph and t.is_cpu and t.ndim == 0}
@@ -152,7 +152,7 @@ def _copy(name, args, kwargs, device):
         what = "a copy to the device" if source.is_cpu else "a copy to the host"
         ledger.note("uploads" if source.is_cpu else "downloads", what)
         # A graph may copy from pinned memory, but would read it again at every replay.
-        if ledger.thread.graph is not None or not (kwargs.get("non_blocking") or any(args[2:])):
+        if ledger.capturing() is not None or not (kwargs.get("non_blocking") or any(args[2:])):
             ledger.wait(what)
 
 

@@ -6,13 +6,10 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager
 
+import torch
 
-class _Thread(threading.local):
-    graph = None
-    """The graph that this thread is capturing."""
-
-
-thread = _Thread()
+captures = {}
+"""The graphs that are being captured, by thread."""
 debug_mode = 0
 """As `torch.cuda.set_sync_debug_mode` sets it: with 1 a wait warns, and with 2 it raises."""
 _open = []
@@ -45,6 +42,13 @@ def counting():
         _open.pop()
 
 
+def capturing():
+    """The graph that this thread's work goes into. Autograd has threads of its own for a GPU."""
+    if captures and torch._C._current_graph_task_id() != -1:
+        return next(iter(captures.values()))
+    return captures.get(threading.get_ident())
+
+
 def note(kind, what, times=1):
     for counts in _open:
         counts[kind] += times
@@ -54,7 +58,7 @@ def note(kind, what, times=1):
 def wait(what, explicit=False):
     """The host waits for the device. The debug mode looks only for waits that are not explicit."""
     note("waits", what)
-    if thread.graph is not None:
+    if capturing() is not None:
         raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({what})")
     if debug_mode == 2 and not explicit:
         raise RuntimeError(f"called a synchronizing CUDA operation ({what})")
@@ -66,4 +70,8 @@ def _caller():
     frame = sys._getframe()
     while frame and not frame.f_globals.get("__name__", "").startswith("fnrobust"):
         frame = frame.f_back
-    return f"{frame.f_globals['__name__']}:{frame.f_lineno}" if frame else "the test"
+    return (
+        f"{frame.f_globals['__name__']}:{frame.f_lineno}"
+        if frame
+        else "a backward pass or the test"
+    )

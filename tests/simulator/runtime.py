@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._prims_common import suggest_memory_format
 
-from . import generators, graphs, kernels, ledger, memory
+from . import generators, graphs, inductor, kernels, ledger, memory
 from .memory import usage
 
 DEVICES = 2
@@ -37,7 +37,6 @@ def install(driver):
     torch._C._ensureCUDADeviceGuardSet()  # It acts only while there are no devices.
     ctypes.c_int.in_dll(driver, "simulated_devices").value = 8  # As many as that guard has.
     torch._C._set_only_lift_cpu_tensors(True)
-    torch.autograd.set_multithreading_enabled(False)
     kernels.register()
     vars(torch.cuda).update(_CUDA)
     torch.accelerator.is_available = lambda: False  # Its streams and devices are all in C++.
@@ -46,7 +45,7 @@ def install(driver):
         getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)
     torch.UntypedStorage.clone = _clone_storage
     torch._C._conv_determine_backend_memory_format = _layout_of_convolution
-    torch.compile = partial(_compile, torch.compile)
+    torch.compile = partial(inductor.compile, torch.compile)
     _replace_nccl()
 
 
@@ -65,13 +64,6 @@ def _layout_of_convolution(
         return usual(x, weight, backend)
     last = torch.channels_last in map(suggest_memory_format, (x, weight))
     return torch.channels_last if last else torch.contiguous_format
-
-
-def _compile(compile, model=None, *, backend="inductor", **options):
-    """Trace as usual, and run the graph's operations one by one in place of Triton's kernels."""
-    if backend == "inductor":
-        backend, options = "eager", {**options, "options": None, "mode": None}
-    return compile(model, backend=backend, **options)
 
 
 def _replace_nccl():
@@ -153,7 +145,7 @@ _CUDA = {
     "CUDAGraph": graphs.CUDAGraph,
     "graph": graphs.graph,
     "graph_pool_handle": lambda: (0, 0),
-    "is_current_stream_capturing": lambda: ledger.thread.graph is not None,
+    "is_current_stream_capturing": lambda: ledger.capturing() is not None,
     "manual_seed": generators.seed,
     "manual_seed_all": generators.seed,
     "get_rng_state": lambda device=None: generators.generator.get_state(),
