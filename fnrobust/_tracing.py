@@ -1,15 +1,56 @@
-"""Living with the compiler and with torch.func."""
+"""Living with the compiler and with torch.func. Torch's private names are used here alone."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+"""The base of all batch-norm layers."""
 
 
 def is_plain_eager() -> bool:
     """False while torch.compile traces, and inside `vmap` or another torch.func transform."""
     return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+
+
+def is_vmapped(x: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and torch._C._functorch.is_batchedtensor(x)
+
+
+def never_compiled(function: F) -> F:
+    """`torch.compiler.disable`, but importing the compiler only if it is in use."""
+    disabled = torch._disable_dynamo(function)
+
+    def call(*args: Any) -> Any:
+        return (disabled if torch.compiler.is_compiling() else function)(*args)
+
+    return call  # type: ignore[return-value]
+
+
+def foreach(op: str) -> Callable[..., Any]:
+    """The form of `torch.<op>` that takes lists of tensors, and launches one kernel for all."""
+    return getattr(torch, f"_foreach_{op}")
+
+
+def tensor_tables(layer: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Where a layer keeps its own parameters and buffers. Any tensor may be written there."""
+    return layer._parameters, layer._buffers
+
+
+def active_modes() -> list[TorchFunctionMode]:
+    """The modes that this thread has entered, the outermost first."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def graph_is_retained() -> bool:
+    """During a backward pass, whether it was asked to keep the graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def replaceable(kind: type[T]) -> type[T]:

@@ -2,6 +2,7 @@
 
 from ._counts import ModelCounts, count_model
 from ._create import count_outputs, create_model, model_defaults
+from ._door import Admitted, admit
 from ._functional import Model, functional, to_module
 from ._libraries import ModelDefaults, model_names
 from ._loading import FinetuneReport, finetune_from, load_weights, resize_positions
@@ -11,12 +12,14 @@ from ._surgery import freeze
 from ._weight_files import read_weights
 
 __all__ = [
+    "Admitted",
     "FinetuneReport",
     "Model",
     "ModelCounts",
     "ModelDefaults",
     "ModelSpec",
     "Normalized",
+    "admit",
     "count_model",
     "count_outputs",
     "create_model",

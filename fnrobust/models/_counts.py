@@ -1,7 +1,7 @@
 """How large a model is, and how much work one image takes."""
 
-import copy
 from collections import Counter
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from ._copies import named_tensors
+from ._functional import Run
 from ._normalize import network_of
 
 
@@ -30,9 +32,8 @@ class ModelCounts(NamedTuple):
 
 def count_model(module: nn.Module, shape: tuple[int, ...]) -> ModelCounts:
     """Count parameters and operations, with one pass on an image of shape C×H×W."""
-    original = network_of(module)
-    tensors = [*original.parameters(), *original.buffers()]
-    network = copy.deepcopy(original, {id(t): t for t in tensors}).eval()
+    network = network_of(module)
+    tensors = dict(named_tensors(network))
     counter = FlopCounterMode(display=False)
     macs: Counter[str] = Counter()
 
@@ -40,15 +41,22 @@ def count_model(module: nn.Module, shape: tuple[int, ...]) -> ModelCounts:
         def add(sign: int) -> None:
             macs[name] += sign * counter.get_total_flops() // 2
 
-        layer.register_forward_pre_hook(lambda *_: add(-1))
-        layer.register_forward_hook(lambda *_: add(+1))
+        hooks.enter_context(layer.register_forward_pre_hook(lambda *_: add(-1)))
+        hooks.enter_context(layer.register_forward_hook(lambda *_: add(+1)))
 
-    for name, layer in network.named_modules():
-        watch(name, layer)
-    like = next((t for t in tensors if t.is_floating_point()), torch.empty(0))
-    # The counter does not know the CPU's fused attention, and it tracks modules through autograd.
-    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter:
-        network(like.new_zeros((1, *shape)))
+    like = next((t for t in tensors.values() if t.is_floating_point()), torch.empty(0))
+    run, frozen = Run(network, copy=False), {name: t.detach() for name, t in tensors.items()}
+    with ExitStack() as hooks:
+        for name, layer in network.named_modules():
+            if not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks.
+                watch(name, layer)
+        # The counter does not know fused attention, which some layers use without gradients.
+        hooks.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
+        torch.backends.mha.set_fastpath_enabled(False)
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), counter:
+            run(frozen, {}, like.new_zeros((1, *shape)))
 
     def total(name: str, layer: nn.Module) -> int:
         """A list of modules is never called itself."""
@@ -59,7 +67,7 @@ def count_model(module: nn.Module, shape: tuple[int, ...]) -> ModelCounts:
     return ModelCounts(
         parameters=_size(network),
         trainable=sum(p.numel() for p in network.parameters() if p.requires_grad),
-        macs=macs[""],
+        macs=counter.get_total_flops() // 2,
         by_module={n: (_size(m), total(n, m)) for n, m in network.named_modules() if n},
         by_operator={str(op).removeprefix("aten."): n // 2 for op, n in operators.items()},
     )

@@ -7,6 +7,7 @@ from .. import random
 from .._errors import InputError, RunError
 from .._factories import is_factory
 from . import _libraries as libraries
+from ._door import count_logits
 from ._factory import run_factory
 from ._libraries import TORCHVISION, ModelDefaults
 from ._normalize import Normalized
@@ -57,23 +58,7 @@ def count_outputs(module: nn.Module, shape: tuple[int, ...]) -> int:
     This makes one pass in inference mode, on the module's device, and changes nothing.
     """
     like = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
-    x = like.new_zeros((2, *shape))
-    modes = {layer: layer.training for layer in module.modules()}
-    try:
-        with torch.no_grad(), random.forked(random.key(0, "cpu"), x.device):
-            logits = module.eval()(x)
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
-        size = "×".join(map(str, shape))
-        raise InputError(f"The model cannot take images of {size} (C×H×W): {error}") from error
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
-    if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or len(logits) != 2:
-        got = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
-        raise InputError(f"For 2 images the model must give logits of 2×classes, but gave {got}.")
-    return logits.shape[1]
+    return count_logits(module, like.new_zeros((2, *shape)))
 
 
 def _is_small_cnn(name: str) -> bool:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator
-from contextlib import nullcontext
-from functools import partial
+from threading import RLock
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from .. import random
-from .._leaves import Leaves
-from .._tracing import is_plain_eager
+from .._errors import InputError, unknown
+from .._tracing import never_compiled
 from .._types import Key, Weights
-from ._keyed import Call, Tap, keyed
+from ._copies import copy_with, named_tensors
+from ._keyed import Tap
+from ._logits import logits_of
+from ._shell import Borrowed, Copied, Request, Response, Shell
 
 
 class Apply(Protocol):
@@ -61,33 +60,19 @@ class Model(NamedTuple):
 def functional(module: nn.Module) -> Model:
     """Turn a module into `(params, buffers, apply)`. The module is left as it was.
 
+    `apply` returns what the module returns; `admit` also finds the logits in that, and checks
+    the result. It depends on its arguments alone, in any thread: what the module caches or
+    keeps during a pass is dropped after it.
+
     Dropout and stochastic depth draw from `key`. Any other randomness, such as a layer that
     calls `torch.rand`, comes from the global generator: eager calls on the CPU fork and seed
     it from `key`, and elsewhere the caller does, with `random.forked`.
     """
-    tensors = {name: t.detach().clone() for name, t in _named_tensors(module)}
+    return model_of(module, {k: t.detach().clone() for k, t in named_tensors(module)}, Run(module))
+
+
+def model_of(module: nn.Module, tensors: Weights, apply: Apply) -> Model:
     trainable = {name for name, p in module.named_parameters() if p.requires_grad}
-    updated = [name for name, _ in module.named_buffers()]
-    # One copy for each mode, because switching modes would be a side effect under compile.
-    training, inference = _Shell(module, train=True), _Shell(module, train=False)
-
-    def apply(
-        params: Weights,
-        buffers: Weights,
-        x: Tensor,
-        *,
-        train: bool = False,
-        key: Key | None = None,
-        tap: Tap | None = None,
-    ) -> tuple[Tensor, Weights]:
-        weights = {**params, **buffers}
-        if not train:
-            return inference.run(weights, x, key, None), buffers
-        # Batch norm writes its statistics in place, so it gets copies.
-        weights.update(_copies({name: buffers[name] for name in updated}))
-        logits = training.run(weights, x, key, tap)
-        return logits, {name: weights[name] for name in buffers}
-
     return Model(
         {name: t for name, t in tensors.items() if name in trainable},
         {name: t for name, t in tensors.items() if name not in trainable},
@@ -98,85 +83,112 @@ def functional(module: nn.Module) -> Model:
 def to_module(module: nn.Module, params: Weights, buffers: Weights) -> nn.Module:
     """A copy of `module` that holds these weights: the way back from `functional`."""
     weights = {**params, **buffers}
-    replacements: dict[int, Any] = {}
-    for name, old in _named_tensors(module):
+
+    def replace(name: str, old: Tensor) -> Tensor:
         new = weights[name].detach().clone(memory_format=torch.contiguous_format)
-        is_parameter = isinstance(old, nn.Parameter)
-        replacements[id(old)] = nn.Parameter(new, old.requires_grad) if is_parameter else new
-    return copy.deepcopy(module, replacements)
+        return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+
+    return copy_with(module, replace)
 
 
-class _Shell:
-    """A module's structure in one mode, into which weights are put for the length of a call."""
+class Run:
+    """The `Apply` of a module.
 
-    def __init__(self, module: nn.Module, *, train: bool) -> None:
-        # Sharing the original's tensors costs no memory, and they are never read or written.
-        shared: dict[int, Any] = {id(t): t for _, t in _named_tensors(module)}
-        self.module = copy.deepcopy(module, shared)
-        self.call = Call()
-        names = {id(t): name for name, t in _named_tensors(self.module)}
-        self.slots: list[tuple[dict[str, Any], str, str]] = []
-        for path, layer in list(self.module.named_modules()):
-            for name, child in list(layer._modules.items()):
-                if child is not None and (replacement := keyed(child, self.call)):
-                    setattr(layer, name, replacement)
-            if train and isinstance(layer, (nn.Linear, nn.Conv2d)):
-                layer.forward = partial(_tapped, self.call, path, layer, layer.forward)  # type: ignore[method-assign]
-            if not train and type(layer) is nn.BatchNorm2d and layer.affine:
-                layer.forward = partial(_normalized, layer, layer.forward)  # type: ignore[method-assign]
-            for table in (layer._parameters, layer._buffers):
-                self.slots += [(table, k, names[id(t)]) for k, t in table.items() if t is not None]
-        self.module.train(train)
+    Args:
+        copy: Run copies of the module's structure, as far as that works, and not the module.
+        logits: Return N×K logits, and not whatever the module does.
+        checkpoint: Recompute each block's activations in the backward pass.
+    """
 
-    def run(self, weights: Weights, x: Tensor, key: Key | None, tap: Tap | None) -> Tensor:
-        """Call the module. Buffers that it assigns anew are written back to `weights`."""
-        self.call.key, self.call.draws, self.call.tap = key, 0, tap
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        copy: bool = True,
+        logits: bool = False,
+        checkpoint: bool = False,
+    ) -> None:
+        self.module, self.copy, self.logits, self.checkpoint = module, copy, logits, checkpoint
+        self.lock = RLock()
+        # One for each mode, because switching modes would be a side effect under compile.
+        self.inference, self.training = self._shell(train=False), self._shell(train=True)
+        self.proven: set[bool] = set()
+
+    def __call__(
+        self,
+        params: Weights,
+        buffers: Weights,
+        x: Tensor,
+        *,
+        train: bool = False,
+        key: Key | None = None,
+        tap: Tap | None = None,
+        features: str | bool = False,
+    ) -> tuple[Any, Weights]:
+        """With `features`, a layer's name or True, the logits come in a pair with its input."""
+        weights, request = {**params, **buffers}, Request(key, tap if train else None, features)
+        shell = self.training if train else self.inference
+        if torch.compiler.is_compiling() and isinstance(shell, Copied) and _traceable(shell):
+            output, found, written = shell.traced(weights, x, request)
+        else:
+            output, found, written = _eagerly(self, train, weights, x, request)
+        output = logits_of(output, x) if self.logits else output
+        if features is not False:
+            output = output, _checked(found, features, self.module)
+        return output, {**buffers, **written} if train else buffers
+
+    def __deepcopy__(self, memo: Any) -> Run:
+        return self
+
+    @property
+    def compiles(self) -> bool:
+        """Whether the compiler can follow a pass, as far as passes so far have shown."""
+        shells = self.inference, self.training
+        return all(isinstance(shell, Copied) and _traceable(shell) for shell in shells)
+
+    def checkpointed(self) -> Run:
+        return Run(self.module, copy=self.copy, logits=self.logits, checkpoint=True)
+
+    def _shell(self, *, train: bool) -> Shell:
+        if self.copy:
+            try:
+                return Copied(self.module, self.lock, train=train, checkpoint=self.checkpoint)
+            except InputError:
+                raise
+            except Exception:  # It holds something that cannot be copied, such as a lock.
+                pass
+        return Borrowed(self.module, train=train, checkpoint=self.checkpoint)
+
+
+def _traceable(shell: Copied) -> bool:
+    return not (shell.recomputes or shell.scripted)
+
+
+@never_compiled
+def _eagerly(run: Run, train: bool, weights: Weights, x: Tensor, request: Request) -> Response:
+    """If a copy fails in its first pass and the module itself does not, the module takes over."""
+    shell = run.training if train else run.inference
+    try:
+        response = shell.run(weights, x, request)
+    except Exception as error:
+        final = isinstance(error, (InputError, torch.OutOfMemoryError))
+        if final or train in run.proven or isinstance(shell, Borrowed):
+            raise
+        shell = Borrowed(run.module, train=train, checkpoint=run.checkpoint)
         try:
-            if not is_plain_eager():
-                return torch.func.functional_call(self.module, weights, (x,))
-            with random.forked(key) if key is not None and key.is_cpu else nullcontext():
-                return self._swap_and_call(weights, x)
-        finally:
-            self.call.key, self.call.draws, self.call.tap = None, 0, None
-
-    def _swap_and_call(self, weights: Weights, x: Tensor) -> Tensor:
-        """`functional_call`, less the search for names and ties that it repeats at every call."""
-        originals = [table[attribute] for table, attribute, _ in self.slots]
-        try:
-            for table, attribute, name in self.slots:
-                table[attribute] = weights[name]
-            logits = self.module(x)
-            weights.update({name: table[attribute] for table, attribute, name in self.slots})
-            return logits
-        finally:
-            for (table, attribute, _), original in zip(self.slots, originals, strict=True):
-                table[attribute] = original
+            response = shell.run(weights, x, request)
+        except Exception:
+            raise error from None
+        setattr(run, "training" if train else "inference", shell)
+    run.proven.add(train)
+    return response
 
 
-def _tapped(call: Call, name: str, layer: nn.Module, forward: Any, x: Tensor) -> Tensor:
-    output = forward(x)
-    return output if call.tap is None else call.tap(name, layer, x, output)
-
-
-def _normalized(layer: nn.BatchNorm2d, forward: Any, x: Tensor) -> Tensor:
-    """Batch norm in inference. Under eager vmap, torch's takes five passes over `x`, not one."""
-    mean, variance = layer.running_mean, layer.running_var
-    if torch.compiler.is_compiling() or is_plain_eager() or mean is None or variance is None:
-        return forward(x)
-    scale = layer.weight * (variance + layer.eps).rsqrt()
-    shift = layer.bias - mean * scale
-    return torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype)
-
-
-def _copies(tensors: Weights) -> Weights:
-    copies: Weights = {}
-    for floating in (True, False):  # A foreach kernel wants one type.
-        names = [name for name, t in tensors.items() if t.is_floating_point() == floating]
-        originals = Leaves([tensors[name] for name in names])
-        copies.update(zip(names, originals.copy().tensors, strict=True))
-    return copies
-
-
-def _named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    yield from module.named_parameters()
-    yield from module.named_buffers()
+def _checked(features: Tensor | None, layer: str | bool, module: nn.Module) -> Tensor:
+    if features is not None:
+        return features
+    if layer is True:
+        raise InputError("The model has no linear or convolution layer to take features from.")
+    kinds = (nn.Linear, nn.Conv2d)
+    names = [k.removeprefix("model.") for k, m in module.named_modules() if isinstance(m, kinds)]
+    raise unknown("layer to take features from", str(layer), set(names) - {layer})

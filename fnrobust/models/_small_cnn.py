@@ -1,5 +1,6 @@
 """The default model, which trains in seconds on a CPU."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -42,5 +43,21 @@ class SmallCNN(nn.Module):
         x = self.act(self.bn1(self.conv1(x)))
         x = self.act(self.bn2(self.conv2(x)))
         if x.shape[-2:] != self.grid:
-            x = F.adaptive_avg_pool2d(x, self.grid)
+            x = _pooled(x, self.grid)
         return self.head(self.drop(self.act(self.hidden(x.flatten(1)))))
+
+
+def _pooled(x: Tensor, grid: tuple[int, int]) -> Tensor:
+    """Adaptive average pooling. On CUDA, torch's has no deterministic backward pass."""
+    if not x.is_cuda:
+        return F.adaptive_avg_pool2d(x, grid)
+    return _averaging(x, x.shape[-2], grid[0]) @ x @ _averaging(x, x.shape[-1], grid[1]).T
+
+
+def _averaging(x: Tensor, length: int, cells: int) -> Tensor:
+    """Row i averages the entries from ⌊i·length/cells⌋ up to ⌈(i + 1)·length/cells⌉."""
+    entry, cell = torch.arange(length, device=x.device), torch.arange(cells, device=x.device)
+    inside = ((entry + 1) * cells > cell[:, None] * length) & (
+        entry * cells < (cell[:, None] + 1) * length
+    )
+    return inside.to(x.dtype) / inside.sum(1, keepdim=True)

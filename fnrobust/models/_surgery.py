@@ -3,17 +3,19 @@
 import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._errors import InputError, unknown
+from .._tracing import BatchNorm
 from ._normalize import network_of
 
 _TOKENS = ("cls_token", "class_token", "pos_embed", "encoder.pos_embedding")
-_NORMS = (_BatchNorm, nn.LayerNorm, nn.GroupNorm)
+_NAMED_PARTS = ("stem", "classifier", "features", "statistics")
+_NORMS = (BatchNorm, nn.LayerNorm, nn.GroupNorm)
 
 
 class BlurConv(nn.Module):
@@ -81,7 +83,7 @@ def split_batch_norm(network: nn.Module, splits: int) -> None:
 
 
 def set_batch_norm(network: nn.Module, setting: str, value: float) -> None:
-    layers = [layer for layer in network.modules() if isinstance(layer, _BatchNorm)]
+    layers = [layer for layer in network.modules() if isinstance(layer, BatchNorm)]
     if not layers:
         raise InputError(f"bn_{setting} is set, but the model has no batch norm.")
     for layer in layers:
@@ -91,7 +93,8 @@ def set_batch_norm(network: nn.Module, setting: str, value: float) -> None:
 def freeze(module: nn.Module, parts: Sequence[str]) -> list[str]:
     """Stop training some parameters, in place. Call it before `functional`.
 
-    Their batch-norm statistics still follow the training mode.
+    Training updates batch norm's running statistics even in frozen layers. The part `statistics`
+    holds all of them fixed, and makes training normalise with them.
 
     Args:
         parts: Each is `stem` (with the class token and positions), `classifier`, `features`
@@ -106,6 +109,9 @@ def freeze(module: nn.Module, parts: Sequence[str]) -> list[str]:
     network = network_of(module)
     params = dict(network.named_parameters())
     parts = [parts] if isinstance(parts, str) else parts
+    if "statistics" in parts:
+        _fix_statistics(network)
+        parts = [part for part in parts if part != "statistics"]
     chosen = [_select(network, part) for part in parts if not part.startswith("!")]
     spared = [_select(network, part[1:]) for part in parts if part.startswith("!")]
     frozen = set(params) if spared and not chosen else set().union(*chosen)
@@ -115,6 +121,19 @@ def freeze(module: nn.Module, parts: Sequence[str]) -> list[str]:
     for name in frozen:
         params[name].requires_grad_(False)
     return [name for name in params if name in frozen]
+
+
+def _fix_statistics(network: nn.Module) -> None:
+    layers = [m for m in network.modules() if isinstance(m, BatchNorm) and m.track_running_stats]
+    if not layers:
+        raise InputError("There are no statistics to freeze: the model has no batch norm.")
+    for layer in layers:
+        vars(layer).update(train=partial(_stay_in_inference, layer), training=False)
+
+
+def _stay_in_inference(layer: nn.Module, mode: bool = True) -> nn.Module:
+    type(layer).train(layer, mode).training = False
+    return layer
 
 
 def classifier_names(network: nn.Module) -> set[str]:
@@ -159,7 +178,7 @@ def _select(network: nn.Module, part: str) -> set[str]:
         found = {n for n in names if fnmatchcase(n, part) or fnmatchcase(n, f"{part}.*")}
     if not found:
         layers = {name.rpartition(".")[0] or name for name in names}
-        raise unknown("part to freeze", part, {"stem", "classifier", "features"} | layers)
+        raise unknown("part to freeze", part, {*_NAMED_PARTS} | layers)
     return found
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import tree
 from .._errors import InputError, unknown
 from .._leaves import Leaves
+from .._tracing import BatchNorm
 from .._types import Scalar, Tree, Weights
 from ._arithmetic import add_scaled
 
@@ -41,7 +42,7 @@ def decay_mask(
         prefix = f"{path}." if path else ""
         if kind == "timm" and callable(listed := getattr(layer, "no_weight_decay", None)):
             patterns += [prefix + name for name in listed()]
-        if kind == "batch-norm" and isinstance(layer, nn.modules.batchnorm._BatchNorm):
+        if kind == "batch-norm" and isinstance(layer, BatchNorm):
             patterns += [prefix + "weight", prefix + "bias"]
 
     def exempt(name: str, param: Tensor) -> bool:
