@@ -7,7 +7,7 @@ import typer
 
 import fnrobust
 
-from . import compare, evaluate, export, info, pack, recipes, sweep, train
+from . import compare, doctor, evaluate, export, info, pack, recipes, sweep, train
 from ._console import fail, warnings_shown
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ for command in (
     export.export,
     info.info,
     recipes.recipes,
+    doctor.doctor,
 ):
     app.command()(command)
 
