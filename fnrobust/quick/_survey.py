@@ -12,6 +12,7 @@ from ._kernels import find_compiler
 from ._mode import convolution
 
 _WORTHWHILE = 2**20  # Multiplications for each image. A smaller model waits on Python instead.
+_LEAST_SHARE = 0.15
 _RATE = 6e10  # Multiplications in a second, on one core.
 _SAVED = 0.1  # The least share of the time that compiling was seen to save.
 _COMPILE_SECONDS = 200
@@ -29,7 +30,7 @@ class Survey(TorchFunctionMode):
 
     @property
     def wants_kernels(self) -> bool:
-        return self.winograd >= _WORTHWHILE
+        return self.winograd >= max(_WORTHWHILE, _LEAST_SHARE * self.total)
 
     def repays_compiling(self, passes: float) -> bool:
         """Whether inductor would save a CPU more time than it takes, over this many passes.

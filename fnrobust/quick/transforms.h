@@ -82,13 +82,20 @@ INLINE void times<Same::A, false>(const Vec (&m)[6], Vec (&out)[4]) {
 template <const auto& M, bool FLIP, int ROWS, int COLUMNS, class Get, class Put>
 INLINE void transform(Get get, Put put) {
   Vec half[ROWS][COLUMNS], in[COLUMNS], out[ROWS];
-  for (int j = 0; j < COLUMNS; j++) {
+  auto column = [&](int j) __attribute__((always_inline)) {
     UNROLLED for (int i = 0; i < COLUMNS; i++) in[i] = get(i, j);
     times<M, FLIP>(in, out);
     UNROLLED for (int i = 0; i < ROWS; i++) half[i][j] = out[i];
-  }
-  for (int i = 0; i < ROWS; i++) {
+  };
+  auto row = [&](int i) __attribute__((always_inline)) {
     times<M, FLIP>(half[i], out);
     UNROLLED for (int j = 0; j < ROWS; j++) put(i, j, out[j]);
+  };
+  if constexpr (ROWS <= 6 && COLUMNS <= 6) {  // Unrolling the larger ones gains nothing.
+    UNROLLED for (int j = 0; j < COLUMNS; j++) column(j);
+    UNROLLED for (int i = 0; i < ROWS; i++) row(i);
+  } else {
+    for (int j = 0; j < COLUMNS; j++) column(j);
+    for (int i = 0; i < ROWS; i++) row(i);
   }
 }

@@ -15,17 +15,25 @@ constexpr Int parts(Int whole, Int part) { return (whole + part - 1) / part; }
 
 INLINE Vec& at(const float* p) { return *(Vec*)p; }
 
+// Out of line, because hundreds of copies would double the time to build.
+static __attribute__((noinline)) Vec load_part(const float* p, Int count) {
+  Vec v = {};
+  UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) v[i] = p[i];
+  return v;
+}
+
+static __attribute__((noinline)) void store_part(float* p, Int count, Vec v) {
+  UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) p[i] = v[i];
+}
+
 // These two touch only `count` floats, which may be more or fewer than a vector holds.
 INLINE Vec load(const float* p, Int count) {
-  if (__builtin_expect(count >= LANES, 1)) return at(p);
-  Vec v = {};
-  for (Int i = 0; i < count; i++) v[i] = p[i];
-  return v;
+  return __builtin_expect(count >= LANES, 1) ? at(p) : load_part(p, count);
 }
 
 INLINE void store(float* p, Int count, Vec v) {
   if (__builtin_expect(count >= LANES, 1)) at(p) = v;
-  else for (Int i = 0; i < count; i++) p[i] = v[i];
+  else store_part(p, count, v);
 }
 
 // `v`, but zero where `gate` is at most zero. A NaN passes, as it does through torch's ReLU.

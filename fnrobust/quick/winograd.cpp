@@ -5,22 +5,16 @@
 // sum has a fixed order, so a result depends neither on the threads nor on the other images.
 #include "transforms.h"
 
-#ifndef DEPTH_
-#define DEPTH_ 64
-#endif
-constexpr int COLS = 2 * LANES;            // A panel: the output channels of one matrix product,
-constexpr int ROWS = LANES == 16 ? 12 : 6; // which holds ROWS×COLS sums in registers
-constexpr int DEPTH = DEPTH_;              // over DEPTH input channels at a time.
-constexpr int LINE = 16;                   // Floats in a cache line.
-#ifdef TUNE
-extern "C" { Int tune[8] = {60000, 1200000, 600000, 96, 48}; }
-#define NEAR tune[0]
-#define KEPT tune[1]
-#define FAR tune[2]
-#define SPAN tune[3]
-#else
-constexpr Int NEAR = 60000, KEPT = 1200000, FAR = 600000, SPAN = 96;
-#endif
+constexpr int COLS = 2 * LANES;             // A panel: the output channels of one matrix product,
+constexpr int ROWS = LANES == 16 ? 12 : 6;  // which holds ROWS×COLS sums in registers
+constexpr int DEPTH = 64;                   // over DEPTH input channels at a time.
+constexpr int LINE = 16;                    // Floats in a cache line.
+
+// These were tuned on Zen 3.
+constexpr Int SMALL_BLOCK = 24;     // Tiles that meet weights which were transformed beforehand,
+constexpr Int KEPT = 1200000;       // as they are if they then take at most this many floats.
+constexpr Int LARGE_BLOCK = 600000; // Otherwise a block has about this many floats of tiles.
+constexpr Int SPAN = 96;            // Tiles in one sum of the weights' gradient.
 
 struct Image {
   float* data;
@@ -189,9 +183,9 @@ Int convolve(const Image& x, const Filters& filters, const Image& y, Finish fini
 
   // Few weights are transformed once, and meet small blocks of tiles. Many would then have to come
   // from main memory at four times their size, so each large block transforms them as it goes.
-  const Int tile_size = PP * layers * DEPTH, small = 4 * ROWS > NEAR / tile_size ? 24 : NEAR / tile_size / ROWS * ROWS;
-  const bool kept = panels * layers * u_size <= KEPT && tiles.count > 2 * small * threads;
-  const Int most = kept ? small : FAR / tile_size < 36 ? 36 : least(FAR / tile_size, 96);
+  const bool kept = panels * layers * u_size <= KEPT && tiles.count > 2 * SMALL_BLOCK * threads;
+  const Int fitting = LARGE_BLOCK / (PP * layers * DEPTH);
+  const Int most = kept ? SMALL_BLOCK : fitting < 36 ? 36 : least(fitting, 96);
   Int blocks = parts(tiles.count, most);
   if (blocks > threads) blocks = parts(blocks, threads) * threads;
   const Int block = kept ? most : parts(parts(tiles.count, blocks), 2) * 2;
