@@ -10,14 +10,16 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from rich.console import Console
 from rich.table import Table
 
 Row = dict[str, Any]
+T = TypeVar("T")
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -40,17 +42,23 @@ def timed(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def interleave(
-    contenders: Mapping[str, Callable[[], object]], *, rounds: int, device: torch.device
-) -> dict[str, list[float]]:
-    """Time each contender once in every round. The order rotates, so that none is always first."""
+def in_turns(contenders: Mapping[str, Callable[[], T]], *, rounds: int) -> dict[str, list[T]]:
+    """Call each contender once in every round. The order rotates, so that none is always first."""
     names = list(contenders)
-    seconds: dict[str, list[float]] = {name: [] for name in names}
+    results: dict[str, list[T]] = {name: [] for name in names}
     for turn in range(rounds):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
-            seconds[name].append(timed(contenders[name], device))
-    return seconds
+            results[name].append(contenders[name]())
+    return results
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], object]], *, rounds: int, device: torch.device
+) -> dict[str, list[float]]:
+    """The seconds that each contender takes in each round."""
+    timings = {name: partial(timed, work, device) for name, work in contenders.items()}
+    return in_turns(timings, rounds=rounds)
 
 
 def peak_memory(work: Callable[[], object], device: torch.device, *, graphs: bool) -> int:

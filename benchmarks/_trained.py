@@ -12,13 +12,13 @@ from fnrobust.parallel import World
 RADII = {"linf": 0.1, "l2": 1.5, "l1": 10.0}
 """At 28 pixels."""
 
-_RESNET = {"model.name": "preact_resnet18", "data.size": 32, "data.channels": 3}
+_RESNET = {"model.name": "preact_resnet18", "data.size": 32, "data.channels": 3, "threat.eps": 0.1}
 MODELS = {
     "cnn-apgd": {"train.epochs": 3},
     "cnn-trades": {"train.epochs": 2, "train.seed": 1, "objective.name": "trades"},
     "cnn-l2": {"train.epochs": 3, "train.seed": 2, "threat.norm": "l2", "threat.eps": 1.5},
     "cnn-rounded": {"train.epochs": 3, "train.seed": 3},
-    "resnet18-apgd": {"train.epochs": 4, **_RESNET},
+    "preactresnet18": {"train.epochs": 1, "attack.name": "fgsm", "optimizer.lr": 1e-3, **_RESNET},
 }
 
 

@@ -1,75 +1,104 @@
-"""The `standard` and `fast` suites beside pyautoattack, on trained robust models.
+"""The `standard` and `fast` suites beside pyautoattack, on adversarially trained models.
 
-Each runs with its own default batch size, in float32. Our times include everything but the
-first, shorter evaluation of each suite, in which the kernels are compiled.
+Each evaluation runs in a new process with empty caches, so its time includes its library's imports,
+our checks of the model, building the tuned convolution and any compilation. Each library takes its
+own default batch size, in float32.
 """
 
 import argparse
+import multiprocessing
+import os
+import tempfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from _harness import Row, arguments, interleave, report, row, side_by_side, timed
-from _trained import RADII, reference, subject
+import torch
+from _harness import Row, arguments, in_turns, report, row, timed
+from _trained import RADII, Subject, reference, subject
 
-from fnrobust import attacks, evaluation
+from fnrobust import attacks
 
-WORKLOADS = {
-    "cpu": [("cnn-apgd", "linf", 100), ("cnn-l2", "l2", 100), ("cnn-trades", "l1", 50)],
-    "cuda": [("resnet18-apgd", "linf", 250), ("cnn-l2", "l2", 300)],
+RESNET = "preactresnet18"
+IMAGES = {
+    "cpu": {f"{RESNET}-linf": 16, "cnn-apgd-linf": 100, "cnn-l2-l2": 100, "cnn-trades-l1": 50},
+    "cuda": {f"{RESNET}-linf": 250, "cnn-l2-l2": 300},
 }
+STANDING = f"{RESNET}-apgd100"
+"""100 iterations of APGD on 32 images, at a radius so small that none of them falls."""
+
+Evaluation = Callable[[Subject, attacks.ThreatModel], int]
 
 
-def prepare(
-    name: str, norm: str, count: int, options: argparse.Namespace
-) -> Callable[[], list[Row]]:
-    case = subject(name, options.limit or count, options.device)
-    threat, count = attacks.threat_model(norm, RADII[norm]), len(case.x)
-    correct: dict[str, int] = {}
+def ours(suite: str, compile: bool | None, case: Subject, threat: attacks.ThreatModel) -> int:
+    from fnrobust import evaluation
 
-    def ours(suite: object) -> None:
-        result = evaluation.evaluate(*case, threat, suite, compile=options.compile)
-        correct[str(suite)] = result.robust_correct
+    stages = [evaluation.Stage(suite, restarts=1)] if suite == "apgd-ce" else suite
+    return evaluation.evaluate(*case, threat, stages, compile=compile).robust_correct
 
-    def theirs() -> None:
-        correct["autoattack"] = reference(case, threat)
 
-    short = [
-        evaluation.Stage("apgd-ce", restarts=1, large_radii=norm == "l1"),
-        evaluation.Stage("fab-t", steps=10, targets=1),
-        evaluation.Stage("square", steps=40),
-    ]
-    first = timed(partial(ours, short), options.device)
+def cold(evaluate: Evaluation, *given: object) -> tuple[float, int]:
+    """The seconds that an evaluation takes in a new process, and the images that it leaves."""
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, spawn) as pool:
+        return pool.submit(_measured, cache, evaluate, *given).result()
 
-    def measure() -> list[Row]:
-        contenders = {suite: partial(ours, suite) for suite in ("standard", "fast")}
-        seconds = interleave(
-            {**contenders, "autoattack": theirs}, rounds=options.rounds, device=options.device
+
+def _measured(
+    cache: str, evaluate: Evaluation, case: Subject, threat: attacks.ThreatModel
+) -> tuple[float, int]:
+    os.environ.update(XDG_CACHE_HOME=cache, TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
+    counts: list[int] = []
+    return timed(lambda: counts.append(evaluate(case, threat)), case.x.device), counts[0]
+
+
+def measure(workload: str, options: argparse.Namespace) -> list[Row]:
+    name, _, norm = workload.rpartition("-")
+    if workload == STANDING:
+        case, threat = subject(name, 32, options.device), attacks.linf(1e-5)
+        with torch.no_grad():
+            case = case._replace(y=case.module(case.x).argmax(1))
+        suites, theirs = {"apgd-ce": "autoattack-for-apgd"}, partial(reference, only="apgd-ce")
+    else:
+        count = options.limit or IMAGES[options.device.type][workload] // (
+            4 if options.quick else 1
         )
-        return [
-            row(
-                f"{name}-{norm}",
-                baseline,
-                ours=seconds[suite],
-                theirs=seconds["autoattack"],
-                images=count,
-                robust_accuracy=correct[suite] / count,
-                baseline_robust_accuracy=correct["autoattack"] / count,
-                warm_up_seconds=first,
-            )
-            for suite, baseline in (("standard", "autoattack"), ("fast", "autoattack-for-fast"))
-        ]
+        case, threat = subject(name, count, options.device), attacks.threat_model(norm, RADII[norm])
+        suites, theirs = {"standard": "autoattack", "fast": "autoattack-for-fast"}, reference
 
-    return measure
+    contenders = {suite: partial(ours, suite, options.compile) for suite in suites}
+    results = in_turns(
+        {k: partial(cold, f, case, threat) for k, f in {**contenders, "theirs": theirs}.items()},
+        rounds=options.rounds,
+    )
+    seconds = {kind: [taken for taken, _ in each] for kind, each in results.items()}
+    return [
+        row(
+            workload,
+            baseline,
+            ours=seconds[suite],
+            theirs=seconds["theirs"],
+            images=len(case.x),
+            robust_accuracy=results[suite][0][1] / len(case.x),
+            baseline_robust_accuracy=results["theirs"][0][1] / len(case.x),
+        )
+        for suite, baseline in suites.items()
+    ]
 
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("--limit", type=int, help="images for each workload")
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--workload", action="append", choices=[STANDING, *IMAGES["cpu"]])
+    parser.add_argument("--limit", type=int, help="images for each suite")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument(
+        "--compile", action=argparse.BooleanOptionalAction, help="default: automatic"
+    )
     given = parser.parse_args()
-    workloads = WORKLOADS[given.device.type][: 1 if given.quick else None]
-    rows = side_by_side([partial(prepare, *each, given) for each in workloads], given.device)
+    names = given.workload or [STANDING, *IMAGES[given.device.type]][: 2 if given.quick else None]
+    rows = [each for name in names for each in measure(name, given)]
     report(rows, given.json, given.device)
-    if any(r["robust_accuracy"] > r["baseline_robust_accuracy"] + 0.03 for r in rows):
-        raise SystemExit("A suite found far fewer adversarial examples than AutoAttack did.")
+    for each in rows:
+        more = (each["robust_accuracy"] - each["baseline_robust_accuracy"]) * each["images"]
+        if round(more) > max(1, 0.03 * each["images"]):
+            raise SystemExit("A suite found far fewer adversarial examples than AutoAttack did.")

@@ -9,6 +9,7 @@ import importlib.util
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import _baselines as baselines
 import torch
@@ -26,7 +27,10 @@ WORKLOADS = {
     "preactresnet18-arwp": Workload("preact_resnet18", "arwp", 32),
     "convnext-t-convstem-apgd2": Workload("convnext_tiny_convstem", "apgd", 224),
     "vit-s-convstem-apgd2": Workload("vit_small_convstem", "apgd", 224),
+    "wrn-28-10-pgd10": Workload("wrn_28_10", "pgd", 32),
 }
+APART = {"wrn-28-10-pgd10": "-for-wrn"}
+"""What these workloads add to their baselines' names, which keeps them out of the six's means."""
 QUICK = ["preactresnet18-fgsm", "preactresnet18-pgd10"]
 
 
@@ -52,13 +56,14 @@ def method_of(work: Workload, starts: list[Tensor] | None = None) -> training.Me
     )
 
 
-def execution_on(device: torch.device, compile: bool) -> training.Execution:
+def execution_on(device: torch.device, compile: bool, **more: Any) -> training.Execution:
     on_gpu = device.type == "cuda"
     return training.Execution(
         precision="bfloat16" if on_gpu else "float32",
         channels_last=True,
         compile=compile,
         cuda_graph=compile and on_gpu,
+        **more,
     )
 
 
@@ -66,9 +71,14 @@ class Ours:
     """The step, with the interface of a baseline."""
 
     def __init__(
-        self, method: training.Method, module: nn.Module, device: torch.device, compile: bool
+        self,
+        method: training.Method,
+        module: nn.Module,
+        device: torch.device,
+        compile: bool,
+        **more: Any,
     ) -> None:
-        model, execution = models.functional(module), execution_on(device, compile)
+        model, execution = models.functional(module), execution_on(device, compile, **more)
         self.trainer = training.make_trainer(model, method, execution, donate=True)
         self.state = self.trainer.init(random.key(0, device))
 
@@ -101,8 +111,12 @@ def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Row]]:
         "uncompiled": partial(Ours, method_of(work, starts), module, device, False),
         "compiled": partial(Ours, method_of(work), module, device, True),
     }
-    peers = ["torchattacks"] * bool(small and importlib.util.find_spec("torchattacks"))
-    for kind in ["eager", "compiled-module", *peers]:
+    peers = ["compiled-module"] * options.peers
+    peers += ["torchattacks"] * bool(peers and small and importlib.util.find_spec("torchattacks"))
+    if options.attack_precision:
+        lowered = {"attack_precision": options.attack_precision}
+        makers["lowered"] = partial(Ours, method_of(work), module, device, False, **lowered)
+    for kind in ["eager", *peers]:
         makers[kind] = partial(baselines.Loop, work, module, device, kind)
     contenders, facts, updates = {}, {}, {}
     for kind, make in makers.items():
@@ -134,11 +148,14 @@ def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Row]]:
                 facts[kind]["memory"] = extra + sum(t.nbytes for t in contender.tensors())
         timings = {kind: partial(steps, contender) for kind, contender in contenders.items()}
         seconds = interleave(timings, rounds=options.rounds or (7 if on_gpu else 3), device=device)
-        pairs = [("compiled", kind, kind) for kind in ["eager", "compiled-module", *peers]]
+        pairs = [("compiled", kind, kind) for kind in ["eager", *peers]]
+        pairs.append(("uncompiled", "eager", "eager-for-uncompiled"))
+        if options.attack_precision:
+            pairs.append(("lowered", "eager", f"eager-for-{options.attack_precision}-attack"))
         rows = [
             row(
                 name,
-                baseline,
+                baseline + APART.get(name, ""),
                 ours=[s / repeats for s in seconds[ours]],
                 theirs=[s / repeats for s in seconds[theirs]],
                 batch_size=batch,
@@ -148,11 +165,11 @@ def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Row]]:
                 update_cosine=min(facts[kind]["update_cosine"] for kind in (ours, theirs)),
                 **(
                     {"memory_ratio": facts[ours]["memory"] / facts["eager"]["memory"]}
-                    if theirs == "eager"
+                    if theirs == "eager" and ours != "lowered"
                     else {}
                 ),
             )
-            for ours, theirs, baseline in [*pairs, ("uncompiled", "eager", "eager-for-uncompiled")]
+            for ours, theirs, baseline in pairs
         ]
         if work.method == "fgsm" and not options.quick:
             rows.append(
@@ -192,6 +209,15 @@ if __name__ == "__main__":
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--rounds", type=int)
+    parser.add_argument(
+        "--peers",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="also time a loop with torch.compile(model), and torchattacks if it is installed",
+    )
+    parser.add_argument(
+        "--attack-precision", choices=["bfloat16"], help="add a row that lowers the attack"
+    )
     given = parser.parse_args()
     names = given.workload or (QUICK if given.quick else list(WORKLOADS))
     rows = side_by_side([partial(prepare, name, given) for name in names], given.device)
