@@ -52,6 +52,11 @@ class Form(NamedTuple):
             result = function(*arguments)
         return mode.finish(result)
 
+    @property
+    def beats_compiler(self) -> bool:
+        """Whether it is quicker eagerly. Its batch norm is, and compiling would replace that."""
+        return self.kernels and self.shared is not None
+
     def unfused(self) -> Form:
         """For a pass that keeps the outputs of its layers."""
         return Form(self.replaces, self.kernels, None, self.prepared)
@@ -112,7 +117,8 @@ def for_attacks(model: Logits, x: Tensor) -> Logits:
         return [logits], [grad]
 
     form = quicken(respond, kernels=x.is_cpu and Survey(model, x[:1]).wants_kernels)
-    return partial(form.fixed(), model) if form.replaces else model
+    quick = partial(form.fixed(), model) if form.replaces else model
+    return torch.compiler.disable(quick) if form.beats_compiler else quick
 
 
 def contrast(logits: Tensor) -> Tensor:

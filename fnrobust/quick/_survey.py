@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ._kernels import find_compiler
 from ._mode import convolution
 
 _WORTHWHILE = 2**20  # Multiplications for each image. A smaller model waits on Python instead.
@@ -38,8 +37,8 @@ class Survey(TorchFunctionMode):
         A pass is one image, forwards or backwards. This is a count and not a timing, so that a
         command always makes the same choice. It assumes a fast processor, and so errs towards no.
         """
-        if self.wants_kernels and self.winograd > self.total / 2 and find_compiler():
-            return False  # The quick form has fused all that the compiler would.
+        if self.wants_kernels:
+            return False  # The quick form then fuses more than the compiler would.
         seconds = passes * (self.total / (_RATE * torch.get_num_threads()) + self._pixels * 1e-8)
         return seconds * _SAVED > _COMPILE_SECONDS
 
