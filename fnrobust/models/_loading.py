@@ -16,7 +16,12 @@ from ._normalize import Normalized, Statistics, network_of
 from ._surgery import classifier_names
 from ._weight_files import read_weights
 
-_WRAPPERS = ("module.", "_orig_mod.", "base_model.", "model.")
+_STATISTICS = (("mean", "std"), ("new_mean", "new_std"), ("mu", "sigma"))
+# What wrappers keep beside a network and never compute its logits with: a loss, a metric, the
+# count of torch's AveragedModel, and the `robustness` package's second copy of the network.
+_BYSTANDER = re.compile(
+    r"n_averaged$|attacker\.|([a-z]+_)?(criterion|loss|metrics?|acc|accuracy)(_[a-z0-9]+)?\."
+)
 _POSITIONS = ("pos_embed", "pos_embedding")
 _MOST_EXTRA_TOKENS = 8
 
@@ -43,11 +48,13 @@ def load_weights(
 ) -> nn.Module:
     """Load a file or dictionary of weights, which must match exactly, in place.
 
-    The leading prefixes `module.`, `_orig_mod.`, `base_model.` and `model.` are dropped.
+    Whatever wrappers add is dropped: a prefix that all names share, such as `module.` or
+    Lightning's `net.`, and the tensors of a loss or a metric.
 
     Returns:
-        The model to use: `module`, behind the file's own normalisation (`normalize.mean` and
-        `normalize.std`) if it has one.
+        The model to use: `module`, behind the file's own normalisation if it has one. That is a
+        `mean` and a `std` beside the network, such as `normalize.mean` and `normalize.std`, or the
+        `robustness` package's `normalizer.new_mean` and `new_std`.
     """
     network = network_of(module)
     weights, statistics = unwrap(_weights_of(source), network)
@@ -138,17 +145,32 @@ def unwrap(weights: Mapping[str, Tensor], network: nn.Module) -> tuple[Weights, 
     current, statistics = dict(weights), None
     layers: list[tuple[Weights, Statistics | None]] = [(current, None)]
     while current:
-        if {"normalize.mean", "normalize.std"} <= current.keys():
-            current = dict(current)
-            mean, std = (current.pop(f"normalize.{n}").flatten().tolist() for n in ("mean", "std"))
-            statistics = (tuple(mean), tuple(std))
-        elif prefix := next((p for p in _WRAPPERS if all(n.startswith(p) for n in current)), None):
-            current = {name.removeprefix(prefix): t for name, t in current.items()}
+        heads = {name.partition(".")[0] if "." in name else None for name in current}
+        if len(heads) == 1 and None not in heads:
+            current = {name.partition(".")[2]: t for name, t in current.items()}
+        elif idle := {name for name in current if _BYSTANDER.match(name) and name not in wanted}:
+            current = {name: t for name, t in current.items() if name not in idle}
+        elif statistics is None and (pair := _normalisation_in(current)):
+            mean, std = (tuple(current[name].flatten().tolist()) for name in pair)
+            current, statistics = {n: t for n, t in current.items() if n not in pair}, (mean, std)
+        elif any("_orig_mod." in name for name in current):  # A part was compiled.
+            current = {name.replace("_orig_mod.", ""): t for name, t in current.items()}
         else:
             break
         layers.append((current, statistics))
     # A network may itself have a part called `model` or `normalize`, so stop where it fits best.
-    return min(reversed(layers), key=lambda layer: len(wanted ^ layer[0].keys()))
+    return min(layers, key=lambda layer: (-len(wanted & layer[0].keys()), len(layer[0])))
+
+
+def _normalisation_in(weights: Weights) -> tuple[str, str] | None:
+    """The names of a mean and a standard deviation for each channel, outermost first."""
+    for name in sorted((n for n in weights if n.count(".") < 2), key=lambda n: n.count(".")):
+        part, dot, leaf = name.rpartition(".")
+        for other in (part + dot + std for mean, std in _STATISTICS if leaf == mean):
+            sizes = {weights[n].numel() if n in weights else 0 for n in (name, other)}
+            if sizes <= {1, 3}:
+                return name, other
+    return None
 
 
 def assign(module: nn.Module, weights: Mapping[str, Tensor], *, strict_buffers: bool) -> None:

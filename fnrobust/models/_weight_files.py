@@ -1,10 +1,11 @@
 """Reading tensors from files that anyone may have written. No code in a file is ever run."""
 
-import argparse
 import json
 import pickle
 import re
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,52 @@ EMA_PREFIX = "ema/"
 
 _LIVE_KEYS = ("model_state_dict", "model", "state_dict", "net")
 _EMA_KEYS = ("state_dict_ema", "model_ema")
+_AVERAGED = re.compile("(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
+_NOT_WEIGHTS = re.compile("optim|sched|scaler|rng|random|loss|criterion|metric|callback|loop")
+
+_NUMPY = ("multiarray._reconstruct", "multiarray.scalar")
+_PATHS = ("Path", "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
+_PLAIN_VALUES = {
+    "argparse": ("Namespace",),
+    "builtins": ("bool", "bytes", "float", "frozenset", "int", "range", "slice", "str", "tuple"),
+    "datetime": ("date", "datetime", "time", "timedelta", "timezone"),
+    "decimal": ("Decimal",),
+    "dill._dill": ("_load_type",),
+    "fractions": ("Fraction",),
+    "numpy": ("dtype", "ndarray"),
+    "numpy.core": _NUMPY,
+    "numpy._core": _NUMPY,
+    "omegaconf": ("base.ContainerMetadata", "base.Metadata", "nodes.AnyNode"),
+    "omegaconf.dictconfig": ("DictConfig",),
+    "omegaconf.listconfig": ("ListConfig",),
+    "pathlib": _PATHS,
+    "pathlib._local": _PATHS,
+    "torch.torch_version": ("TorchVersion",),
+    "types": ("SimpleNamespace",),
+    "typing": ("Any",),
+    "uuid": ("UUID",),
+}
+_PLAIN_LISTS = ("builtins.list", "collections.deque")
+_PLAIN_DICTIONARIES = (
+    "builtins.dict",
+    "collections.defaultdict",
+    "easydict.EasyDict",
+    "lightning.fabric.utilities.data.AttributeDict",
+    "lightning.pytorch.utilities.parsing.AttributeDict",
+    "lightning_fabric.utilities.data.AttributeDict",
+    "pytorch_lightning.utilities.parsing.AttributeDict",
+    "yacs.config.CfgNode",
+)
+"""Training scripts save such data beside the weights. A stand-in takes the place of each."""
 
 
 def read_weights(path: str | PathLike[str], *, ema: bool | None = None) -> Weights:
     """The tensors in a safetensors or `torch.save` file, with their names as they stand.
 
     A pickle may be a flat dictionary, or hold one under `model_state_dict`, `model`,
-    `state_dict`, `net`, `state_dict_ema` or `model_ema`. It is read with `weights_only=True`.
+    `state_dict`, `net`, `state_dict_ema` or `model_ema`, or under any other key if there is only
+    one. It is read with `weights_only=True`. Plain data beside the weights, such as NumPy values,
+    paths and a `Namespace`, is passed over without being built.
 
     Args:
         ema: Take the averaged weights, or the live ones. By default the live ones, unless the
@@ -44,8 +84,11 @@ def read_weights(path: str | PathLike[str], *, ema: bool | None = None) -> Weigh
         if ema is None and CHECKPOINT_KEY in metadata:
             ema = bool(read_description(path, metadata).get("prefer_ema") and averaged)
     else:
-        content = _unpickle(path)
-        live, averaged = _find(content, _LIVE_KEYS) or _tensors(content), _find(content, _EMA_KEYS)
+        held = dict(_dictionaries(_unpickle(path), "", 3))
+        averages = {key: each for key, each in held.items() if _AVERAGED.search(key)}
+        others = {key: each for key, each in held.items() if key not in averages}
+        live = None if ema else _chosen(path, others, _LIVE_KEYS)
+        averaged = _chosen(path, averages, _EMA_KEYS) if ema or not live else None
     found = averaged if ema or (ema is None and not live) else live
     if not found:
         kind = "" if ema is None else "averaged (EMA) " if ema else "live "
@@ -87,8 +130,7 @@ def split_ema(tensors: Weights) -> tuple[Weights, Weights | None]:
 
 def _unpickle(path: Path) -> object:
     try:
-        # Training scripts save their arguments beside the weights. A namespace is inert data.
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        with _plain_data_allowed():
             return torch.load(path, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
@@ -104,15 +146,61 @@ def _unpickle(path: Path) -> object:
         ) from error
 
 
-def _find(content: object, keys: tuple[str, ...]) -> Weights | None:
-    if not isinstance(content, Mapping):
-        return None
-    return next(filter(None, (_tensors(content.get(key)) for key in keys)), None)
+class _Value:
+    """Stands in for any plain value, and keeps nothing of it."""
+
+    def __init__(self, *arguments: object) -> None: ...
+
+    def __setstate__(self, state: object) -> None: ...
 
 
-def _tensors(content: object) -> Weights | None:
-    if isinstance(content, Mapping) and all(
-        isinstance(name, str) and isinstance(t, torch.Tensor) for name, t in content.items()
-    ):
-        return dict(content)
-    return None
+# torch's unpickler fills only the real types, so these make one of those.
+class _List:
+    def __new__(cls, *arguments: object) -> Any:
+        return []
+
+
+class _Dictionary:
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+@contextmanager
+def _plain_data_allowed() -> Iterator[None]:
+    values = [f"{module}.{name}" for module, names in _PLAIN_VALUES.items() for name in names]
+    kinds = {_Value: values, _List: _PLAIN_LISTS, _Dictionary: _PLAIN_DICTIONARIES}
+    stand_ins = [(kind, name) for kind, names in kinds.items() for name in names]
+    # The caller may have allowed some of NumPy's own functions, which cannot take stand-ins.
+    theirs = torch.serialization.get_safe_globals()
+    kept = [each for each in theirs if "numpy" not in repr([each, getattr(each, "__module__", "")])]
+    torch.serialization.clear_safe_globals()
+    try:
+        with torch.serialization.safe_globals([*kept, *stand_ins]):
+            yield
+    finally:
+        torch.serialization.add_safe_globals(theirs)
+
+
+def _dictionaries(content: object, where: str, depth: int) -> Iterator[tuple[str, Weights]]:
+    """The dictionaries of tensors that may be a model's, with the keys that lead to them."""
+    if not isinstance(content, Mapping) or depth == 0:
+        return
+    named = {key: value for key, value in content.items() if isinstance(key, str)}
+    tensors = {key: value for key, value in named.items() if isinstance(value, torch.Tensor)}
+    # A flat file may have an epoch among its weights, and a nested one a score beside them.
+    if tensors and (len(tensors) == len(content) or any("." in key for key in tensors)):
+        yield where, tensors
+    for key, value in named.items():
+        if not _NOT_WEIGHTS.search(key.lower()):
+            yield from _dictionaries(value, f"{where}/{key}".removeprefix("/"), depth - 1)
+
+
+def _chosen(path: Path, held: dict[str, Weights], usual: tuple[str, ...]) -> Weights | None:
+    if key := next((key for key in usual if key in held), None):
+        return held[key]
+    if len(held) > 1:
+        raise InputError(
+            f"{path} holds several dictionaries of weights: {', '.join(list(held)[:6])}. Save the "
+            "one that you want alone: torch.save(weights, FILE)."
+        )
+    return next(iter(held.values()), None)

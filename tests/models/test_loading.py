@@ -1,7 +1,10 @@
 import argparse
-from collections import OrderedDict
-from pathlib import Path
+import datetime
+from collections import OrderedDict, defaultdict, deque
+from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -39,6 +42,93 @@ def test_wrapped_and_prefixed_weights_load(tmp_path, prefix, holder):
     content = {holder: weights, "epoch": 3, "args": argparse.Namespace(lr=1)} if holder else weights
     torch.save(content, tmp_path / "w.pt")
     assert torch.equal(load_weights(cnn(), tmp_path / "w.pt")(X), cnn(1)(X))
+
+
+def prefixed(prefix, weights):
+    return {prefix + name: t for name, t in weights.items()}
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_plain_data_beside_the_weights_is_passed_over(tmp_path, zipped):
+    beside = {
+        "best": np.float64(0.5),
+        "counts": np.arange(6, dtype=np.int16).reshape(2, 3),
+        "names": np.array(["a", None], dtype=object),
+        "random": np.random.RandomState(0).get_state(),
+        "args": argparse.Namespace(out=Path("runs"), data=PureWindowsPath("C:/x"), n=np.int64(1)),
+        "more": SimpleNamespace(when=datetime.datetime.now(datetime.UTC), steps=range(3)),
+        "log": defaultdict(list, loss=[np.float32(1)]),
+        "recent": deque([1, 2], 5),
+        "version": torch.__version__,
+        "score": torch.tensor(0.5),
+    }
+    content = {"model": cnn(1).state_dict(), **beside}
+    torch.save(content, tmp_path / "w.pt", _use_new_zipfile_serialization=zipped)
+    with torch.serialization.safe_globals([np.ndarray, np.dtype]):
+        assert torch.equal(load_weights(cnn(), tmp_path / "w.pt")(X), cnn(1)(X))
+        assert {np.ndarray, np.dtype} <= set(torch.serialization.get_safe_globals())
+    assert torch.equal(load_weights(cnn(), tmp_path / "w.pt")(X), cnn(1)(X))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda w: {"state_dict": prefixed("net.", w), "optimizer_states": [{}], "epoch": 1},
+        lambda w: {"state_dict": {**prefixed("a.b.", w), "loss_fn.weight": torch.ones(10)}},
+        lambda w: {"swa": {**prefixed("module.", w), "n_averaged": torch.tensor(3)}},
+        lambda w: {"checkpoint": {"best_weights": w}, "optimizer": {"step": torch.ones(1)}},
+        lambda w: {name.replace("conv2.", "conv2._orig_mod."): t for name, t in w.items()},
+        lambda w: {**w, "epoch": 3},
+    ],
+)
+def test_a_layout_with_one_meaning_loads(tmp_path, layout):
+    torch.save(layout(cnn(1).state_dict()), tmp_path / "w.pt")
+    assert torch.equal(load_weights(cnn(), tmp_path / "w.pt")(X), cnn(1)(X))
+
+
+def test_a_layout_with_two_meanings_is_refused(tmp_path):
+    weights = cnn(1).state_dict()
+    torch.save({"teacher": weights, "student": weights}, tmp_path / "w.pt")
+    with pytest.raises(InputError, match="several dictionaries of weights: teacher, student"):
+        read_weights(tmp_path / "w.pt")
+    with pytest.raises(InputError, match="do not fit"):
+        load_weights(cnn(), {**prefixed("net.", weights), "temperature": torch.ones(1)})
+
+
+MEAN, STD = torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1), torch.tensor([0.5, 0.6, 0.7]).view(3, 1, 1)
+
+
+def robustness_layout(weights):
+    statistics = {"new_mean": MEAN, "new_std": STD}
+    return {
+        **prefixed("module.normalizer.", statistics),
+        **prefixed("module.model.", weights),
+        **prefixed("module.attacker.normalize.", statistics),
+        **prefixed("module.attacker.model.", weights),
+    }
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        robustness_layout,
+        lambda w: {"0.mean": MEAN, "0.std": STD, **prefixed("1.", w)},
+        lambda w: {"mu": MEAN[None], "sigma": STD[None], **prefixed("net.", w)},
+    ],
+)
+def test_a_wrappers_normalisation_is_applied(tmp_path, layout):
+    torch.save({"model": layout(cnn(1).state_dict()), "epoch": 9}, tmp_path / "w.pt")
+    loaded = load_weights(cnn(), tmp_path / "w.pt")
+    torch.testing.assert_close(loaded(X), cnn(1)((X - MEAN) / STD))
+
+
+def test_a_networks_own_statistics_stay_in_it():
+    source, module = cnn(1), cnn()
+    for each, scale in ((source, 1), (module, 0)):
+        each.register_buffer("mean", MEAN * scale)
+        each.register_buffer("std", STD * scale)
+    assert load_weights(module, prefixed("net.", source.state_dict())) is module
+    assert torch.equal(module.mean, MEAN)
 
 
 def test_normalisation_in_the_file_replaces_the_models_own(tmp_path):
