@@ -5,12 +5,13 @@ a GPU. They are forked, and so need neither a source that can be pickled nor a `
 """
 
 import gc
-import multiprocessing
+import multiprocessing.context
 import multiprocessing.util
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -75,9 +76,8 @@ class Pool:
         if staff.kind == "threads":
             self._executor = ThreadPoolExecutor(staff.size, "fnrobust-data")
         elif staff.kind == "processes":
-            context = multiprocessing.get_context("fork")
             self._executor = ProcessPoolExecutor(
-                staff.size, context, _become_worker, (function, os.getpid())
+                staff.size, _forking(), _become_worker, (function, os.getpid())
             )
             self._function = _call
         # A process that multiprocessing started waits for its children before atexit's turn.
@@ -118,6 +118,19 @@ def in_chunks(
         return [value for task in list(map(pool.submit, chunks)) for value in result_of(task)]
 
 
+def _forking() -> multiprocessing.context.BaseContext:
+    """When a worker dies, the pool terminates the others, which ignore SIGTERM."""
+
+    class Worker(multiprocessing.context.ForkProcess):
+        def terminate(self) -> None:
+            self.kill()
+
+    class Context(multiprocessing.context.ForkContext):
+        Process = Worker
+
+    return Context()
+
+
 def _stop(executor: Executor | None) -> None:
     if executor is not None:
         executor.shutdown(cancel_futures=True)
@@ -134,14 +147,12 @@ def _become_worker(function: Callable[..., Any], parent: int) -> None:
     torch.set_num_threads(1)
     # A terminal or a scheduler signals all processes. The run needs its workers until it has saved.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 
 
 def _end_with(parent: int) -> None:
-    """End this process once its parent is gone, however that came about, or asks it to."""
+    """End this process once its parent is gone, however that came about."""
     while os.getppid() == parent:
-        request = signal.sigtimedwait({signal.SIGTERM}, _WATCH_SECONDS)
-        if request is not None and request.si_pid == parent:
-            break
+        time.sleep(_WATCH_SECONDS)
     os._exit(1)

@@ -1,3 +1,5 @@
+from random import Random
+
 import numpy as np
 import pytest
 import tiny
@@ -11,6 +13,7 @@ from fnrobust import data, random
 from fnrobust.data import Augment, Loader
 from fnrobust.data._mix import beta
 from fnrobust.data._order import shuffled
+from fnrobust.data._policies import Style, operate
 from fnrobust.parallel import World
 from fnrobust.training import Batch
 
@@ -165,3 +168,46 @@ def test_preprocessing_is_torchvisions(shape):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*shape, 3), dtype=np.uint8))
     theirs = F.center_crop(F.resize(image, 32, F.InterpolationMode.BICUBIC), 28)
     assert np.array_equal(data.Preprocess(size=(28, 28), crop_fraction=0.875)(image), theirs)
+
+
+@pytest.mark.parametrize("options", [{}, {"policy": "augmix"}, {"size": 6}], ids=str)
+def test_positions_name_the_examples_of_both_sources_in_every_view(options):
+    augment = Augment(splits=2, erase=1.0, **options)
+    loader = Loader(numbered(30), 10, None, augment, second=numbered(70, 30), ratio=0.7, repeats=2)
+    batches = list(loader.batches(positions=True))
+    assert loader.examples == 100 and all(torch.equal(b.position, b.y) for b in batches)
+    assert torch.cat([b.position for b in batches]).bincount().tolist() == [4] * 100
+    share = next(loader.batches(3, world=World(1, 2), positions=True))
+    assert torch.equal(share.position, batches[3].position[share.index])
+
+
+def test_a_skipped_image_has_the_position_of_its_substitute(tmp_path):
+    (toys.write_folders(tmp_path) / "ant" / "003.png").write_bytes(b"")
+    source = data.open_source(tmp_path)
+    loader = Loader(source, 24, skip_unreadable=True)
+    (batch,) = loader.batches(positions=True)
+    assert 1 not in batch.position and len(loader.skipped) == 1
+    assert torch.equal(batch.x, data.LazyImages(source, loader.preprocess)[batch.position])
+
+
+def test_the_order_and_the_crops_are_those_of_stored_runs():
+    source = data.arrays(
+        np.tile(np.arange(1, 26, dtype=np.uint8).reshape(5, 5), (9, 1, 1)), range(9)
+    )
+    augment = Augment(pad=2, policy="randaugment-torchvision", magnitude=0, operations=1)
+    (batch,) = Loader(source, 8, augment=augment, seed=3).batches(2)
+    assert (batch.y.tolist(), (batch.x > 0).sum((1, 2, 3)).tolist()) == (
+        [2, 1, 6, 8, 5, 3, 0, 4],
+        [15, 12, 12, 20, 16, 12, 15, 20],
+    )
+
+
+@pytest.mark.parametrize(
+    ("scale", "level", "bits"),
+    [("increasing", 1, 0), ("increasing", 0.5, 2), ("original", 0.1, 0), ("torchvision", 0, 8)],
+)
+def test_posterize_keeps_the_top_bits_down_to_none(scale, level, bits):
+    values = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    style = Style(Random(0), Image.Resampling.NEAREST, (0,))
+    result = operate(Image.fromarray(values).convert("RGB"), "Posterize", level, scale, style)
+    assert np.array_equal(np.asarray(result)[..., 2], values.astype(int) >> 8 - bits << 8 - bits)
