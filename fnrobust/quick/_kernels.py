@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -21,7 +22,7 @@ from .._files import cache_folder
 log = logging.getLogger("fnrobust")
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-fPIC")
 VARIANTS = {
     "AVX-512": ("-DLANES=16", "-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"),
     "AVX2": ("-DLANES=8", "-mavx2", "-mfma"),
@@ -75,15 +76,24 @@ def load(compiler: str, flags: tuple[str, ...]) -> ctypes.CDLL:
             if path.stem == f"{name}-{_digest(path.read_bytes())}":
                 return ctypes.CDLL(str(path))
     with tempfile.TemporaryDirectory() as scratch:
-        built, units = Path(scratch) / "kernels.so", [p for p in sources if p.suffix == ".cpp"]
-        command: list[str | Path] = [compiler, *_FLAGS, *flags, *units, "-o", built]
-        subprocess.run(command, capture_output=True, text=True, check=True)
+        built = _build([compiler, *_FLAGS, *flags], sources, Path(scratch))
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             # Writing to the final name would change a file that another process has mapped.
             own = folder / f".{platform.node()}-{Path(scratch).name}"
             shutil.copy(built, own).replace(folder / f"{name}-{_digest(built.read_bytes())}.so")
         return ctypes.CDLL(str(built))
+
+
+def _build(command: list[str], sources: list[Path], folder: Path) -> Path:
+    def run(output: Path, *given: str | Path) -> Path:
+        subprocess.run([*command, *given, "-o", output], capture_output=True, text=True, check=True)
+        return output
+
+    units = [path for path in sources if path.suffix == ".cpp"]
+    with ThreadPoolExecutor() as pool:
+        objects = list(pool.map(lambda unit: run(folder / f"{unit.stem}.o", "-c", unit), units))
+    return run(folder / "kernels.so", "-shared", *objects)
 
 
 def call(name: str, *arguments: Tensor | float | None) -> None:
