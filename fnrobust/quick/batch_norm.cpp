@@ -31,6 +31,7 @@ INLINE void column_sums(Int rows, Int channels, Int threads, double* scratch, Te
 // y = `value(offset, c, count)` everywhere.
 template <class Value>
 INLINE void fill(float* y, Int rows, Int channels, Int threads, Value value) {
+  ask_for_huge_pages(y, rows * channels);
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows * channels > PARALLEL) firstprivate(value)
   for (Int r = 0; r < rows; r++)
     for (Int c = 0; c < channels; c += LANES)

@@ -1,6 +1,7 @@
 // Vectors of floats, in the extension that GCC and Clang share. The build defines LANES.
 #pragma once
 #include <omp.h>
+#include <sys/mman.h>
 
 #include <cstdint>
 
@@ -12,6 +13,15 @@ typedef float Vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias))
 
 constexpr Int least(Int a, Int b) { return a < b ? a : b; }
 constexpr Int parts(Int whole, Int part) { return (whole + part - 1) / part; }
+
+// A large tensor is often mapped afresh, and faulting its small pages in takes as long as a layer.
+INLINE void ask_for_huge_pages(const float* p, Int count) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t PAGE = 2 << 20;
+  const uintptr_t begin = (uintptr_t(p) + PAGE - 1) / PAGE * PAGE, end = uintptr_t(p + count) / PAGE * PAGE;
+  if (end > begin + PAGE) madvise((void*)begin, end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 INLINE Vec& at(const float* p) { return *(Vec*)p; }
 

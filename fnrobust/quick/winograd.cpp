@@ -202,6 +202,8 @@ Int convolve(const Image& x, const Filters& filters, const Image& y, Finish fini
   Pixels* all_places = (Pixels*)arena.take(threads * block * sizeof(Pixels) / sizeof(float));
   if (!arena.base) return arena.used;
   for (Int c = 0; c < x.c; c++) zeros[c] = 0;
+  ask_for_huge_pages(y.data, y.n * y.h * y.w * y.c);
+  ask_for_huge_pages(arena.base, arena.used);
 
 #pragma omp parallel num_threads(threads)
   {
@@ -262,6 +264,7 @@ Int correlate(const Image& x, const Image& dy, float* dw, Int threads, Arena are
   float* all_m = arena.take(threads * PP * m_plane);
   if (!arena.base) return arena.used;
   for (Int c = 0; c < channels; c++) zeros[c] = 0;
+  ask_for_huge_pages(arena.base, arena.used);
 
 #pragma omp parallel num_threads(threads)
   for (Int start = 0; start < tiles.count; start += span) {
