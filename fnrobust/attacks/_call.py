@@ -174,12 +174,15 @@ def may_wait(x: Tensor) -> bool:
 
 def check_box(threat: ThreatModel, x: Tensor) -> None:
     """Refuse images that lie outside the box by more than rounding."""
-    if x.numel() == 0 or float((threat.clamp_to_box(x.detach()) - x.detach()).abs().max()) <= SLACK:
-        return
+    x = x.detach()
+    if x.numel() and not float((threat.clamp_to_box(x) - x).abs().max()) <= SLACK:
+        raise outside_box(threat, float(x.min()), float(x.max()))
+
+
+def outside_box(threat: ThreatModel, low: float, high: float) -> InputError:
     numeric = all(isinstance(end, (int, float)) for end in threat.box)
     box = "[{:g}, {:g}]".format(*threat.box) if numeric else "the threat model's box"
-    low, high = (float(extreme) for extreme in x.detach().aminmax())
-    raise InputError(
+    return InputError(
         f"Images must lie in {box}, but these range from {low:.6g} to {high:.6g}. Normalise inside "
         "the model, so that the radius is in pixels, or give the threat model another box."
     )

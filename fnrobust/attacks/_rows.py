@@ -63,7 +63,7 @@ def per_example(value: Scalar, x: Tensor, name: str) -> Scalar:
             f"{tuple(x.shape)}. Give one number, one for each image, or a shape that broadcasts, "
             "such as C×1×1 for the channels."
         )
-    return shaped.to(x)
+    return shaped.to(x.device, x.dtype)
 
 
 def bisect(

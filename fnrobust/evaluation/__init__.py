@@ -3,6 +3,17 @@
 from ._agreement import agreement
 from ._evaluate import evaluate
 from ._result import Audit, Progress, Result, StageResult
-from ._suites import Stage
+from ._stages import Stage
+from ._suites import SUITES, check_suite
 
-__all__ = ["Audit", "Progress", "Result", "Stage", "StageResult", "agreement", "evaluate"]
+__all__ = [
+    "SUITES",
+    "Audit",
+    "Progress",
+    "Result",
+    "Stage",
+    "StageResult",
+    "agreement",
+    "check_suite",
+    "evaluate",
+]

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .._errors import InputError
 from ..attacks import cross_entropy
-from ._subject import Examples, Logits, device_of, reference, true_float32
+from ..models import admit
+from ._subject import Examples, Logits, device_of, true_float32
 
 
 @torch.no_grad()
@@ -24,9 +25,10 @@ def agreement(
     The default is the soft cross-entropy, so identical models give their entropy, and not zero.
     """
     examples = Examples(x, torch.zeros(len(x), dtype=torch.int64))
-    device, total = device_of(first, examples.x), 0.0
-    models = reference(first, device), reference(second, device)
+    device, total = device_of(first, examples.device), 0.0
     with true_float32(device):
+        few = examples.images(torch.arange(min(examples.n, 2)), device)
+        models = admit(first, few), admit(second, few)
         for rows in torch.arange(examples.n).split(batch_size):
             a, b = (model(examples.images(rows, device)) for model in models)
             if a.shape != b.shape:

@@ -1,20 +1,28 @@
 """Signs that a robustness figure cannot be trusted (Croce & Hein 2020), as warnings."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._errors import InputError
+from ..attacks import ModelScore, cross_entropy, margin
+from ..attacks._score import raw_reading
 from ._result import StageResult
-from ._subject import Logits
+from ._subject import Examples, Logits, true_float32
+from ._verdicts import Judge
 
 MASKING = 0.002
 """The share of all examples that Square may break after other attacks, before it is a sign."""
 
 _FAB_MASKING = 0.02  # FAB uses gradients too, and often adds a little to APGD under l1 and l2.
+
+NOT_FINITE = (
+    "Some gradients were not finite (NaN or infinite), and the attacks used their finite part. "
+    "That weakens them. Look for a square root, logarithm or division inside torch.where."
+)
 
 
 class Traits(NamedTuple):
@@ -23,6 +31,16 @@ class Traits(NamedTuple):
     logits: Tensor
     randomised: bool
     dynamic: bool
+    squashed: bool
+
+
+class Gradients(NamedTuple):
+    """Of `examples`, how many have no gradient of the margin, none of the cross-entropy, or NaN."""
+
+    examples: int
+    flat: int
+    saturated: int
+    not_finite: int
 
 
 class _AutogradWatch(TorchFunctionMode):
@@ -39,18 +57,40 @@ class _AutogradWatch(TorchFunctionMode):
 def inspect(model: Logits, x: Tensor) -> Traits:
     with _AutogradWatch() as watch:
         logits = model(x.clone())
-    if not isinstance(logits, Tensor) or logits.shape[:-1] != x.shape[:1] or logits.shape[1] < 2:
-        given = f"shape {(*logits.shape,)}" if isinstance(logits, Tensor) else type(logits).__name__
-        raise InputError(
-            f"The model must give {len(x)}×K logits, with K at least 2, for images of shape "
-            f"{(*x.shape,)}, but gave {given}."
-        )
     passes = torch.stack([logits, *(model(x.clone()) for _ in range(4))]).float()
     passes = passes.nan_to_num(0, 0, 0)
     directions = passes / (passes.norm(dim=-1, keepdim=True) + 1e-10)
     spread = (directions[:, None] - directions).norm(dim=-1).max()
     varied = (passes.argmax(-1) != passes[0].argmax(-1)).any()
-    return Traits(logits.float().cpu(), bool(varied | (spread > 1e-4)), watch.seen)
+    randomised = bool(varied | (spread > 1e-4))
+    return Traits(logits.float().cpu(), randomised, watch.seen, _squashed(model, x, logits))
+
+
+def _squashed(model: Logits, x: Tensor, logits: Tensor) -> bool:
+    """Whether outputs lie in [0, 1] by construction, as they still do for absurd images."""
+
+    def inside(outputs: Tensor) -> bool:
+        return not ((outputs - 0.5).abs() > 0.5 + 1e-5).any()
+
+    if not inside(logits):
+        return False
+    with suppress(Exception):  # The model may refuse them.
+        return inside(model(1000 * x - 500)) and inside(model(500 - 1000 * x))
+    return True
+
+
+def count_gradients(examples: Examples, rows: Tensor, judge: Judge) -> Gradients:
+    device, counts = judge.batching.world.device, torch.zeros(3, dtype=torch.int64)
+    for part in judge.batching.split(rows):
+        x, y = examples.images(part, device), examples.y[part].to(device)
+        with true_float32(device):
+            grads = [
+                raw_reading(ModelScore(judge.model, y, loss=loss), x, True).grad.flatten(1)
+                for loss in (margin, cross_entropy)
+            ]
+        signs = [(grad.nan_to_num(0.0) == 0).all(1) for grad in grads]
+        counts += torch.stack([*signs, ~grads[0].isfinite().all(1)]).sum(1).cpu()
+    return Gradients(len(rows), *counts.tolist())
 
 
 def of_model(traits: Traits, uses_eot: bool) -> list[str]:
@@ -60,10 +100,11 @@ def of_model(traits: Traits, uses_eot: bool) -> list[str]:
             "The model is randomised: the same images gave different outputs. These attacks "
             "overrate such models. Use the rand suite."
         )
-    if ((outputs - 0.5).abs() < 0.5 + 1e-5).all() and ((outputs.sum(1) - 1).abs() < 1e-5).all():
+    if traits.squashed:
+        layer = "softmax" if ((outputs.sum(1) - 1).abs() < 1e-3).all() else "sigmoid"
         warnings.append(
             "The model's outputs look like probabilities, not logits, which weakens the "
-            "attacks. Remove the final softmax."
+            f"attacks. Remove the final {layer}."
         )
     if traits.dynamic:
         warnings.append(
@@ -83,34 +124,57 @@ def of_accuracy(correct: int, n: int, classes: int) -> list[str]:
     ]
 
 
-def of_gradients(flat: int, saturated: int, correct: int) -> list[str]:
-    """`flat` examples have no gradient of the margin, and `saturated` none of the cross-entropy."""
-    if flat:
-        return [
-            f"Gradient masking is likely: {flat} of the first {correct} correct examples have a "
-            "zero gradient. Gradient attacks overrate such a model. Look for rounding or another "
-            "step with no derivative."
-        ]
-    if saturated:
-        return [
-            f"Gradient masking is likely: the logits are so large that {saturated} of the first "
-            f"{correct} correct examples have a zero gradient of the cross-entropy. PGD and "
+def of_gradients(counts: Gradients, cause: str | None) -> list[str]:
+    """`cause` says why the model's input has no gradient, if it has none."""
+    warnings, correct = [NOT_FINITE] * bool(counts.not_finite), counts.examples
+    if counts.flat:
+        advice = "Look for rounding or another step with no derivative."
+        if counts.flat == correct:
+            advice = (
+                "They could not move these images, so what they leave standing is no measure of "
+                f"robustness. Square needs no gradient. {cause or advice}"
+            )
+        warnings.append(
+            f"Gradient masking is likely: {counts.flat} of the first {correct} correct examples "
+            f"have a zero gradient. Gradient attacks overrate such a model. {advice}"
+        )
+    elif counts.saturated:
+        warnings.append(
+            f"Gradient masking is likely: the logits are so large that {counts.saturated} of the "
+            f"first {correct} correct examples have a zero gradient of the cross-entropy. PGD and "
             "APGD-CE overrate such a model."
-        ]
-    return []
+        )
+    return warnings
 
 
-def of_stages(stages: Sequence[StageResult], n: int, individual: bool) -> list[str]:
+def of_logits(nan_count: int) -> list[str]:
+    message = (
+        f"The model gave NaN or infinite logits for {nan_count} attacked images. They name no "
+        "class, so those images do not count as robust."
+    )
+    return [message] * bool(nan_count)
+
+
+def of_refusals(name: str, count: int) -> str:
+    return f"{name} returned {count} images outside the ball or the box. They were not counted."
+
+
+def of_idleness(name: str) -> str:
+    return (
+        f"{name} returned every image unchanged, so what it leaves standing is no measure of "
+        "robustness."
+    )
+
+
+def of_stages(
+    stages: Sequence[StageResult], families: Sequence[str], n: int, individual: bool
+) -> list[str]:
     """Compare Square and FAB with the attacks that should have left them nothing."""
-    warnings = []
-    for i, stage in enumerate(stages):
-        family = stage.name.partition("-")[0]
-        others = [
-            other.robust_correct
-            for other in (stages if individual else stages[:i])
-            if other.name.startswith(("pgd", "apgd", "fab" if family == "square" else "pgd"))
-        ]
-        limit = {"square": MASKING, "fab": _FAB_MASKING}.get(family)
+    warnings, both = [], list(zip(stages, families, strict=True))
+    for i, (stage, family) in enumerate(both):
+        rivals = ("gradient", "boundary") if family == "random" else ("gradient",)
+        others = [s.robust_correct for s, f in (both if individual else both[:i]) if f in rivals]
+        limit = {"random": MASKING, "boundary": _FAB_MASKING}.get(family)
         if limit and others and (gain := min(others) - stage.robust_correct) > limit * n:
             warnings.append(
                 f"Gradient masking is possible: {stage.name} lowered the accuracy by "

@@ -3,28 +3,34 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import attacks, random, tree
-from .._errors import InputError, check_range
-from ..attacks import Attack, ThreatModel
+from .. import random
+from .._compile import cannot_compile
+from .._errors import InputError, check_range, choose
+from ..attacks import ThreatModel
+from ..models import admit
 from ..parallel import World
 from . import _checks as checks
-from ._campaign import Campaign
+from ._batching import Batching, fitting_batch_size
+from ._cascade import Cascade
 from ._engine import Engine
-from ._fast import run_fast
-from ._journal import Journal
+from ._identity import behaviour, content_digest
+from ._journal import Cached, Journal, Record
 from ._result import Audit, Progress, Result
-from ._setup import default_batch_size, runners
-from ._subject import Examples, Logits, device_of, reference, true_float32, weights_hash
-from ._suites import Stage, Suite, fit, stages_of
+from ._setup import PRECISIONS, runners
+from ._subject import Examples, Logits, device_of, true_float32, weights_hash
+from ._suites import Choice, Suite, check_abilities, fit, qualified, suite_of
+from ._threats import check_threat, for_examples, is_usual, largest_radius, on_device, threats_for
+from ._verdicts import Judge, Store
 
 _INSPECTED = 32
+_PROBED = 4
 
 
 def evaluate(
@@ -32,7 +38,7 @@ def evaluate(
     x: Tensor,
     y: Tensor,
     threat: ThreatModel,
-    suite: str | Sequence[str | Stage | Attack] = "standard",
+    suite: Choice = "standard",
     *,
     radii: Sequence[float] = (),
     flip: bool = False,
@@ -43,6 +49,8 @@ def evaluate(
     compile: bool | None = None,
     keep_images: int | None = None,
     state: str | PathLike[str] | None = None,
+    cache: str | PathLike[str] | None = None,
+    code: Sequence[str] = (),
     world: World | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Result:
@@ -51,176 +59,251 @@ def evaluate(
     The model, the inputs and the global generator are left as they were.
 
     Args:
-        model: A module or a function, from images in [0, 1] to logits. A module is copied, and
-            run in inference mode on its own device, or on the world's.
-        x: Images, as floats in [0, 1] or as uint8. They may stay on the CPU.
+        model: A module or a function, from images to logits. A module is run in float32 and in
+            inference mode, on its own device or on the world's.
+        x: Images, as floats in the threat model's box or as uint8. They may stay on the CPU, or
+            on disk: anything will do that has a `shape` and gives the images of some rows, such
+            as `data.LazyImages` or a memory-mapped array.
         y: Their class numbers.
-        suite: clean, pgd, fast, short, standard, plus or rand; or a list of attacks.
+        suite: A name from `SUITES`, or a list of suites, attacks and stages.
         radii: More radii, for `Result.curve`. What falls at one is not attacked at a larger.
         flip: Average the logits over each image and its mirror, and attack that model.
         individual: Run each attack on all the correct examples, to compare the attacks.
-        batch_size: For each process. It changes only rounding.
-        precision: Of the search, "float32" or "bfloat16". Verdicts are confirmed in float32.
+        batch_size: For each process. It changes only rounding. By default it follows from the
+            memory that the model needs, and it is halved whenever memory runs out.
+        precision: Of the search, "float32" or "bfloat16". Either way, an image counts as
+            adversarial only if it fools the model in float32.
         compile: By default, only if the job is long enough to repay it.
         keep_images: Hold only this many adversarial images of each attack. By default all.
         state: A file in which to record finished work, and from which to resume.
+        cache: In place of `state`, a folder in which to keep such a file until the work is done.
+        code: Digests of anything else that must not change before resuming, such as source files.
         world: The processes that share the work. Each must make the same call.
         progress: Called many times a stage.
     """
     if not isinstance(threat, ThreatModel):
         raise InputError("threat must be a threat model, such as attacks.linf(8 / 255).")
+    if state is not None and cache is not None:
+        raise InputError("Give a state file or a cache folder, but not both.")
     check_range("batch_size", batch_size, at_least=1)
     check_range("keep_images", keep_images, at_least=0)
-    threats = [
-        attacks.threat_model(threat.norm, eps) for eps in sorted({float(threat.eps), *radii})
-    ]
-    name, stages = stages_of(suite, threat.norm)
-    if individual and (name == "fast" or len(threats) > 1):
-        raise InputError("Individual attacks cannot be combined with the fast suite or more radii.")
-    examples = Examples(x, y)
-    world = world or World(device=device_of(model, examples.x))
-    module, device = reference(model, world.device), world.device
-    batch_size = batch_size or default_batch_size(examples, device)
-    first = examples.images(torch.arange(min(examples.n, _INSPECTED, batch_size)), device)
-    with random.forked(random.fold(random.key(seed), world.rank), device):
+    dtype, precision = choose("precision", precision, PRECISIONS), precision.lower()
+    asked, report = suite_of(suite, threat), progress or (lambda _: None)
+    with torch.inference_mode(False):
+        examples = Examples(x, y, threat)
+    threat, threats = threats_for(threat, radii, examples.shape)
+    asked = _suited(asked, threat, len(threats), examples, individual, dtype is not None)
+    world = world or World(device=device_of(model, examples.device))
+    device = world.device
+    if compile and (lack := cannot_compile(device)):
+        raise InputError(f"{lack} Or turn compiling off.")
+    with (
+        torch.inference_mode(False),
+        torch.autocast(device.type, enabled=False),
+        random.forked(random.fold(random.key(seed), world.rank), device),
+    ):
+        batching = Batching(batch_size or _INSPECTED, world)
+
+        def first(count: int) -> tuple[ThreatModel, Tensor]:
+            rows = torch.arange(min(examples.n, count))
+            own = for_examples(threats[-1], rows, examples.shape)
+            return on_device(own, device), examples.images(rows, device)
+
+        def few() -> Tensor:
+            return first(min(batching.size, _INSPECTED))[1]
+
+        check_abilities(asked, *first(1))
+        if not is_usual(threat):
+            check_threat(*first(_PROBED))
         with true_float32(device):
-            traits = checks.inspect(module, first)
-        traits = world.first(traits)
+            admitted = batching.locally(lambda: admit(model, few()))
+            if batch_size is None:
+                size = batching.locally(lambda: fitting_batch_size(admitted, few()))
+                size = size if batching.size == _INSPECTED else min(size, batching.size)
+                batching.size = min(world.gather(size))
+            traits = world.first(batching.locally(lambda: checks.inspect(admitted, few())))
         classes = traits.logits.shape[1]
         if not 0 <= int(examples.y.min()) <= int(examples.y.max()) < classes:
             raise InputError(
                 f"The model has {classes} classes, but the labels run from {int(examples.y.min())} "
                 f"to {int(examples.y.max())}."
             )
-        fitted, weights = fit(name, stages, threat.norm, classes), weights_hash(module)
+        fitted, weights = fit(asked, classes), weights_hash(model)
         identity = {
             "model": [weights, flip],
             "data": examples.hash,
             "norm": threat.norm,
-            "radius": [each.eps for each in threats],
-            "attacks": [name, individual, *[plan._replace(own=None) for plan in fitted.plans]],
+            "radius": [largest_radius(each) for each in threats],
+            "threat model": None if is_usual(threat) else content_digest(threat),
+            "attacks": _described(fitted, individual),
+            "code": list(code),
             "seed": seed,
             "precision": precision,
             "images kept": keep_images,
         }
-        exact, quick = runners(
-            module, first, traits, fitted, examples.n // world.size, flip, precision, compile
-        )
         with world.together():
-            path = Path(state) if state is not None and world.rank == 0 else None
-            sample = traits.logits[:1] * (not traits.randomised)
-            journal = Journal(path, identity, sample)
+            if cache is not None and world.rank == 0:
+                journal: Journal = Cached(Path(cache), identity)
+            else:
+                journal = Journal(None if state is None or world.rank else Path(state), identity)
         with closing(journal):
+            how: dict[str, Any] = {"flip": flip, "dtype": dtype, "compile": compile}
+            how |= {"count": examples.n // world.size, "structure": str(model)}
+            exact, quick = batching.locally(lambda: runners(admitted, few(), traits, fitted, **how))
+            batching.release.append(quick.release)
+            judge = Judge(exact.model, traits.randomised, batching)
+            top = min(max(5, *(1 + plan.targets for plan in fitted.plans), 0), classes)
+
+            def probed() -> dict[str, Record]:
+                found = behaviour(exact.model, *first(_PROBED), traits.randomised)
+                sample = {} if traits.randomised else {"logits": traits.logits[:1]}
+                return {"model": sample, "behaviour": found}
+
+            clean = _clean_record(examples, judge, top, journal, probed, report)
+            correct = (clean["classes"][:, 0] == examples.y).nonzero().flatten()
+            masking: list[str] = []
+            if any(plan.kind.family != "random" for plan in fitted.plans):
+                rows = correct[: 4 * _INSPECTED]
+                counts = batching.locally(lambda: checks.count_gradients(examples, rows, judge))
+                masking = checks.of_gradients(world.first(counts), admitted.no_gradient)
             engine = Engine(
                 examples=examples,
-                ranked=torch.zeros(0),
+                judge=judge,
                 exact=exact,
                 quick=quick,
                 classes=classes,
-                randomised=traits.randomised,
-                batch_size=batch_size,
+                batching=batching,
                 seed=seed,
-                world=world,
                 journal=journal,
+                store=Store(examples.shape[1:]),
                 keep=keep_images,
+                clean=clean["logits"],
+                ranked=clean["classes"],
+                suspect=bool(masking) or traits.randomised or traits.dynamic,
             )
-            report = progress or (lambda _: None)
-            top = max(5, 1 + max((plan.targets for plan in fitted.plans), default=0))
-            clean, engine.ranked = _clean_pass(engine, min(top, classes), report)
-            correct = (engine.ranked[:, 0] == examples.y).nonzero().flatten()
-            masking = _gradient_warnings(engine, correct) if fitted.plans else []
-            warnings = [
-                *checks.of_accuracy(len(correct), examples.n, classes),
-                *checks.of_model(traits, any(plan.eot > 1 for plan in fitted.plans)),
-                *masking,
-                *fitted.warnings,
-            ]
-            campaigns: list[Campaign] = []
+            cascades: list[Cascade] = []
             for each in threats:
-                campaign = Campaign(
-                    engine, each, next(reversed(campaigns), None), individual, report
-                )
-                if name == "fast":
-                    suspect = bool(masking) or traits.randomised or traits.dynamic
-                    run_fast(campaign, fitted.plans, clean, suspect)
-                for plan in fitted.plans if name != "fast" else ():
-                    campaign.attack(plan)
-                campaigns.append(campaign)
+                cascade = Cascade(engine, each, next(reversed(cascades), None), individual, report)
+                for kind, plans in fitted.parts:
+                    kind.run(cascade, plans)
+                cascades.append(cascade)
+            journal.finish()
+    warnings = [
+        *checks.of_accuracy(len(correct), examples.n, classes),
+        *checks.of_model(traits, any(plan.eot > 1 for plan in fitted.plans)),
+        *masking,
+        *fitted.warnings,
+    ]
     facts = {"classes": classes, "seed": seed, "precision": precision, "flip": flip}
-    results = [_result(c, fitted, warnings, weights_hash=weights, **facts) for c in campaigns]
-    main = next(result for result in results if result.threat.eps == float(threat.eps))
+    results = [_result(each, fitted, warnings, weights_hash=weights, **facts) for each in cascades]
+    main = next(result for result in results if result.threat is threat)
     return replace(main, curve=tuple(results)) if len(results) > 1 else main
 
 
-def _clean_pass(
-    engine: Engine, top: int, report: Callable[[Progress], None]
-) -> tuple[Tensor, Tensor]:
-    """The largest logits of each clean image, and their classes."""
-    examples, world = engine.examples, engine.world
+def _suited(
+    suite: Suite,
+    threat: ThreatModel,
+    radii: int,
+    examples: Examples,
+    individual: bool,
+    lowered: bool,
+) -> Suite:
+    """Refuse what cannot be combined, and label what departs from the published attacks."""
+    if individual and (suite.adaptive or radii > 1):
+        raise InputError("Individual attacks cannot be combined with the fast suite or more radii.")
+    remedy = "Give it as Stage(build=...), with a function from the threat model to the attack."
+    for name in (plan.name for plan in suite.plans if not plan.follows):
+        if for_examples(threat, torch.arange(1), examples.shape) is not threat:
+            raise InputError(f"{name} cannot know the threat model of each batch. {remedy}")
+        if radii > 1:
+            suite.warnings.append(f"{name} was the same attack at every radius. {remedy}")
+    if suite.autoattack and not is_usual(threat):
+        suite = qualified(suite, "under a threat model of its own")
+    return qualified(suite, "searched in bfloat16") if lowered and suite.plans else suite
+
+
+def _described(suite: Suite, individual: bool) -> list[Any]:
+    """The suite as journals have it. The user's own code is identified stage by stage."""
+    plans = [
+        [
+            *(p.stream.rpartition("/")[0], None, p.loss if isinstance(p.loss, str) else None),
+            *(p.steps, p.restarts, p.targets, p.eot, p.large_radii, p.stream),
+        ]
+        for p in suite.plans
+    ]
+    return [suite.name, individual, *plans, *(suite.adaptive if suite.name == "custom" else ())]
+
+
+def _clean_record(
+    examples: Examples,
+    judge: Judge,
+    top: int,
+    journal: Journal,
+    probed: Callable[[], dict[str, Record]],
+    report: Callable[[Progress], None],
+) -> Record:
+    """The largest logits of each clean image, and their classes.
+
+    On resuming they are computed again, to see that the model is the same, and the recorded ones
+    are used, since rounding must not change which examples are attacked.
+    """
+    batching, world = judge.batching, judge.batching.world
     with world.together():
-        saved = next(engine.journal.records("clean"), None)
-    if saved := world.first(saved):
-        return saved["logits"], saved["classes"]
-    values, classes = torch.zeros(examples.n, top), torch.zeros(examples.n, top, dtype=torch.int64)
-    mine, found = torch.arange(examples.n)[world.rank :: world.size], []
-    with world.together():
-        for done, rows in enumerate(mine.split(engine.batch_size) if len(mine) else (), 1):
-            logits = engine.logits(examples.images(rows, world.device)).cpu()
+        resuming = journal.saved("clean") is not None
+    resuming, mine = world.first(resuming), torch.arange(examples.n)[world.rank :: world.size]
+
+    def passes() -> tuple[Tensor, Tensor, Tensor]:
+        values, classes = torch.zeros(len(mine), top), torch.zeros(len(mine), top).long()
+        for places in batching.split(torch.arange(len(mine))):
+            logits = judge.logits(examples.images(mine[places], world.device)).cpu()
             if not logits.isfinite().all():
-                example = int(rows[(~logits.isfinite()).any(1)][0])
+                example = int(mine[places][(~logits.isfinite()).any(1)][0])
                 raise InputError(f"The model's logits are not finite, first for image {example}.")
             ordered = logits.sort(dim=1, descending=True, stable=True)
-            found.append((rows, ordered.values[:, :top].clone(), ordered.indices[:, :top].clone()))
-            share = min(done * engine.batch_size / len(mine), 1.0)
-            report(Progress(0.0, "clean", share, examples.n, examples.n))
-    for rows, own_values, own_classes in (part for parts in world.gather(found) for part in parts):
-        values[rows], classes[rows] = own_values, own_classes
+            values[places], classes[places] = ordered.values[:, :top], ordered.indices[:, :top]
+            if not resuming:
+                share = (int(places[-1]) + 1) / len(mine)
+                report(Progress(0.0, "clean", share, examples.n, examples.n))
+        return mine, values, classes
+
+    parts = batching.retry(lambda: batching.share(passes))
+    rows, values, classes = (torch.cat(column) for column in zip(*parts, strict=True))
+    clean = {"logits": values[rows.argsort()], "classes": classes[rows.argsort()]}
     with world.together():
-        engine.journal.add("clean", {"logits": values, "classes": classes})
-    return values, classes
+        if journal.active:
+            journal.check_model({**probed(), **({} if judge.randomised else {"clean": clean})})
+            if (saved := journal.saved("clean")) is None:
+                journal.add("clean", clean)
+            clean = saved or clean
+    return world.first(clean)
 
 
-def _gradient_warnings(engine: Engine, correct: Tensor) -> list[str]:
-    """Look for vanishing gradients at the first correct examples."""
-    rows, device = correct[: 4 * _INSPECTED], engine.world.device
-    counts = [0, 0]
-    for part in rows.split(engine.batch_size) if len(rows) else ():
-        x, y = engine.examples.images(part, device), engine.examples.y[part].to(device)
-
-        def score(loss: Callable[..., Tensor], y: Tensor, z: Tensor) -> tuple[Tensor, None]:
-            return loss(engine.exact.model(z), y), None
-
-        for i, loss in enumerate((attacks.margin, attacks.cross_entropy)):
-            with true_float32(device):
-                grad = tree.value_and_grad(partial(score, loss, y), x)[2]
-            counts[i] += int((grad.nan_to_num(0.0).flatten(1) == 0).all(1).sum())
-    return engine.world.first(checks.of_gradients(counts[0], counts[1], len(rows)))
-
-
-def _result(campaign: Campaign, suite: Suite, warnings: list[str], **facts: object) -> Result:
-    engine, finds = campaign.engine, campaign.finds
+def _result(cascade: Cascade, suite: Suite, warnings: list[str], **facts: Any) -> Result:
+    engine, finds = cascade.engine, cascade.finds
     examples, predictions = engine.examples, engine.ranked[:, 0].clone()
     predictions[list(finds)] = torch.tensor([find.prediction for find in finds.values()]).long()
-    signs = checks.of_stages(campaign.stages, examples.n, campaign.individual)
+    nan_count = sum(find.prediction < 0 for find in finds.values())
+    signs = checks.of_stages(cascade.stages, cascade.families, examples.n, cascade.individual)
+    every = [*warnings, *cascade.warnings, *checks.of_logits(nan_count), *signs]
     return Result(
         suite=suite.name,
         title=suite.title,
         autoattack=suite.autoattack,
-        threat=campaign.threat,
+        threat=cascade.threat,
         labels=examples.y,
         clean_top5=engine.ranked[:, :5],
         predictions=predictions,
-        broken_by=campaign.broken_by,
-        stages=tuple(campaign.stages),
-        adversarial={i: finds[i].image for i in sorted(finds) if finds[i].image is not None},  # type: ignore[misc]
-        warnings=(*warnings, *campaign.warnings, *signs),
+        broken_by=cascade.broken_by,
+        stages=tuple(cascade.stages),
+        adversarial=engine.store.images(finds),
+        warnings=tuple(dict.fromkeys(every)),
         audit=Audit(
             largest_norm=max((find.norm for find in finds.values()), default=0.0),
-            nan_count=sum(find.norm != find.norm for find in finds.values()),
+            nan_count=nan_count,
             min_pixel=min([examples.low, *(find.low for find in finds.values())]),
             max_pixel=max([examples.high, *(find.high for find in finds.values())]),
         ),
-        individual=campaign.individual,
+        individual=cascade.individual,
         data_hash=examples.hash,
-        **facts,  # type: ignore[arg-type]
+        **facts,
     )

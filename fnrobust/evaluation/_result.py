@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..attacks import ThreatModel
+from ._threats import largest_radius
 
 
 class StageResult(NamedTuple):
@@ -30,7 +31,11 @@ class StageResult(NamedTuple):
 
 
 class Audit(NamedTuple):
-    """Extremes over the images as they finally stand, attacked or not."""
+    """Extremes over the images as they finally stand, attacked or not.
+
+    Attributes:
+        nan_count: Attacked images for which the logits were NaN or infinite.
+    """
 
     largest_norm: float
     nan_count: int
@@ -64,13 +69,15 @@ class Result:
         autoattack: Whether this is a published version of AutoAttack, with nothing changed.
         classes: How many logits the model gives.
         clean_top5: The likeliest classes of each clean image, best first (N×min(5, classes)).
-        predictions: The class given to the adversarial image, or else to the clean one.
+        predictions: The class given to the adversarial image, or else to the clean one. It is
+            −1 where the logits were NaN or infinite.
         broken_by: The place in `stages` of the first attack that broke an example, or −1.
         stages: The attacks in order. At a radius past the first of a curve, the first entry is
             "smaller radii", for what was found there.
         adversarial: Float32 images (C×H×W) by example number, for those that an attack broke.
-            With several processes only rank 0 holds them.
-        precision: That of the search. Every verdict is confirmed in float32.
+            Past 256 MB they are read from a temporary file. Only rank 0 holds them.
+        precision: That of the search. Each adversarial image is confirmed in float32. That an
+            example stands means only that the search found nothing.
         weights_hash: SHA-256 of a module's state; None for a plain function.
         data_hash: SHA-256 of the images and labels.
         curve: With `radii`, the result at every radius in rising order, this one included.
@@ -100,6 +107,11 @@ class Result:
     @property
     def n(self) -> int:
         return len(self.labels)
+
+    @property
+    def radius(self) -> float:
+        """The threat model's radius, or the largest if examples or pixels have their own."""
+        return largest_radius(self.threat)
 
     @property
     def clean_predictions(self) -> Tensor:

@@ -1,47 +1,76 @@
-"""Carrying a batch through iterations of a search: eagerly, compiled, or as CUDA graphs."""
+"""Carrying a batch through iterations of a search: eagerly, compiled, or as CUDA graphs.
+
+The first result of a compiled function or a graph is compared with the plain one. If it fails or
+disagrees, the speed-up is dropped with a warning, unless the user asked for it.
+"""
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import tree
 from .._compile import compiled
+from .._errors import RunError
 from .._memory import overwrite
-from ..attacks import ThreatModel
-from ..attacks._fab import nearest_boundary
-from ..attacks._score import Reading
-from ..attacks._search import Move, Search, State
+from ..attacks import ModelScore, Move, Reading, Search
+from ..attacks._rows import axes
+from ..attacks._score import Loss, raw_reading, without_nan
+from ..attacks._search import State
+from ._batching import is_out_of_memory
+from ._graphs import Graphs
 from ._subject import Logits
-from ._suites import LOSSES, Plan
 
-_log = logging.getLogger("fnrobust")
+log = logging.getLogger("fnrobust")
 
-_HOT = 8  # An iteration that a search repeats this often is worth compiling and capturing.
-
-Iteration = tuple[Move, ...]
+_HOT = 8  # An update that a search repeats this often is worth compiling and capturing.
 
 
-class Lanes(NamedTuple):
-    """Runs of a search, side by side. Every tensor has a row for each."""
+class Batch(NamedTuple):
+    """Runs of a search, side by side. Every tensor has a row for each.
+
+    Attributes:
+        gradients: The sum of all their gradients so far, which shows whether those were finite.
+    """
 
     y: Tensor
     target: Tensor | None
     state: State
+    gradients: Tensor
+
+
+class Task:
+    """A search, with what it maximises.
+
+    Attributes:
+        lasting: It serves many batches, so that compiling and capturing its updates can pay.
+    """
+
+    def __init__(self, search: Search, loss: Loss, eot: int, *, lasting: bool) -> None:
+        self.search, self.loss, self.eot, self.lasting = search, loss, eot, lasting
+        counts = Counter(id(move) for moves in search.iterations for move in moves)
+        self.hot = {move for move, count in counts.items() if count >= _HOT and lasting}
+
+
+class _Disagreement(Exception):
+    def __str__(self) -> str:
+        return "its result differs from the plain one"
 
 
 class Runner:
-    """Advances lanes against one form of the model.
+    """Advances batches against one form of the model.
 
     Args:
-        context: Holds while the model runs, or while its kernels are recorded.
         kind: Describes the model's structure. Runners of one kind share compiled code.
-        capture: Replay hot iterations as CUDA graphs. Batches should then come in few sizes.
+        required: The user asked for compilation, so its failure is an error.
+        repeatable: The model gives the same result twice, so results can be compared.
+        capture: Replay CUDA graphs. Batches should then come in few sizes.
+        context: Holds while the model runs, or while its kernels are recorded.
     """
 
     def __init__(
@@ -50,133 +79,179 @@ class Runner:
         *,
         compile: bool = False,
         kind: str = "",
+        required: bool = False,
+        repeatable: bool = True,
         capture: bool = False,
         context: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        self.model, self.compile, self.capture, self.context = model, compile, capture, context
-        self.kind = kind
-        self.slots: dict[int, Lanes] = {}
-        self.graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
-        self.stream: torch.cuda.Stream | None = None
+        self.model, self.compile, self.kind, self.required = model, compile, kind, required
+        self.repeatable, self.capture, self.context = repeatable, capture, context
+        self.release()
 
-    def begin(self, plan: Plan, threat: ThreatModel, search: Search) -> None:
-        """Take up another search, and let go of the last one's graphs."""
-        if getattr(self, "search", None) is search:
-            return
-        self.plan, self.threat, self.search = plan, threat, search
-        counts = Counter(map(id, search.iterations))
-        self.hot = {moves for moves, count in counts.items() if count >= _HOT}
-        self.slots, self.graphs = {}, {}
+    def release(self) -> None:
+        """Let go of the graphs and their memory."""
+        self.task: Task | None = None
+        self.graphs, self.compared = Graphs(), set[Hashable]()
+        self.slots: dict[Hashable, Any] = {}
 
-    def advance(self, lanes: Lanes, iterations: Sequence[Iteration]) -> Lanes:
-        slot = None
-        with self.context(), torch.cuda.device_of(lanes.y):
-            for moves in iterations:
-                if self.capture and id(moves) in self.hot:
-                    if lanes is not slot:
-                        lanes = slot = self._load(lanes)
-                    self._replay(lanes, moves)
-                else:
-                    lanes = self._iterate(lanes, moves)
-        return lanes if slot is None else tree.map(torch.clone, lanes)
+    def advance(self, task: Task, batch: Batch, iterations: Sequence[Any]) -> Batch:
+        """The batch after some iterations. The one that is given does not change."""
+        if task is not self.task and task.lasting:
+            self.release()
+            self.task = task
+        moves = [move for iteration in iterations for move in iteration]
+        with self.context(), torch.cuda.device_of(batch.y):
+            if self.capture and task.lasting:
+                try:
+                    return self._replayed(task, batch, moves)
+                except Exception as error:
+                    if is_out_of_memory(error) or isinstance(error, RunError):
+                        raise
+                    problem = _summary(error)
+                self.capture = False
+                self.release()
+                batch = self._stepped(task, batch, moves)  # A fault of the model's shows here.
+                log.warning("CUDA graphs failed (%s), so the attacks run without them.", problem)
+                return batch
+            return self._stepped(task, batch, moves)
 
-    def _iterate(self, lanes: Lanes, moves: Iteration) -> Lanes:
-        state = lanes.state
+    def _stepped(self, task: Task, batch: Batch, moves: list[Move]) -> Batch:
         for move in moves:
-            reading = self._look(state.point, lanes.y, lanes.target, move.gradient)
-            if self.compile and id(moves) in self.hot and len(lanes.y) > 1:
-                _any_size((state, reading))
-                state = _compiled(getattr(move.update, "func", move.update), self.threat.norm)(
-                    *getattr(move.update, "args", ()), state, reading
-                )
+            reading, gradients = self._look(task, move, batch)
+            batch = Batch(batch.y, batch.target, self._update(task, move, batch, reading), gradients)
+        return batch
+
+    def _replayed(self, task: Task, batch: Batch, moves: list[Move]) -> Batch:
+        """Every pass through the model is a graph, so all of them share one pool of memory."""
+        size = len(batch.y)
+        slot = self._store(size, batch)
+        for move in moves:
+            kind = size, move.gradient, move.look
+            self._replay(kind, partial(self._look, task, move, slot), slot.gradients)
+            update = partial(self._update, task, move, slot, self.slots[kind][0])
+            if id(move) in task.hot:
+                self._replay((size, id(move)), update, slot.state)
             else:
-                state = move.update(state, reading)
-        return Lanes(lanes.y, lanes.target, state)
+                overwrite(slot.state, update())
+        return tree.map(torch.clone, slot)
 
-    def _look(self, z: Tensor, y: Tensor, target: Tensor | None, gradient: bool) -> Reading:
-        readings = [self._look_once(z, y, target, gradient) for _ in range(self.plan.eot)]
-        if len(readings) == 1:
-            return readings[0]
-        mean = tree.map(lambda *each: sum(each) / len(each), *readings)
-        return mean._replace(fooled=None if mean.fooled is None else mean.fooled > 0.5)
+    def _store(self, key: Hashable, values: Any) -> Any:
+        """Copy tensors to the memory that graphs read and write."""
+        if key in self.slots:
+            return overwrite(self.slots[key], values)
+        clone = partial(torch.clone, memory_format=torch.contiguous_format)
+        return self.slots.setdefault(key, tree.map(clone, values))
 
-    def _look_once(self, z: Tensor, y: Tensor, target: Tensor | None, gradient: bool) -> Reading:
-        def margins(at: Tensor) -> Tensor:
-            logits = self.model(at)  # A compiled backward pass cannot be repeated.
-            return logits - logits.gather(1, y[:, None])
+    def _replay(self, key: Hashable, function: Callable[[], Any], into: Any) -> None:
+        """Write a function's result in place: a state, or the sum of gradients after a reading."""
+        if key in self.graphs:
+            self.graphs[key].replay()
+            return
+        expected = self.graphs.rehearse(lambda: tree.map(torch.clone, function()))
+        reads = isinstance(into, Tensor)
+        self.slots[key] = target = (tree.map(torch.empty_like, expected[0]), into) if reads else into
+        self.graphs.record(key, lambda: overwrite(target, function())).replay()
+        if not (_readings_agree(target[0], expected[0]) if reads else _agree(target, expected)):
+            raise _Disagreement
 
-        def score(at: Tensor) -> tuple[Tensor, Tensor]:
-            logits = self._logits(at)
-            return LOSSES[self.plan.loss](logits, y, target), logits.argmax(1) != y
+    def _look(self, task: Task, move: Move, batch: Batch) -> tuple[Reading, Tensor]:
+        """The reading at the state's point, without its labels, and the new sum of gradients."""
+        readings = [self._look_once(task, move, batch) for _ in range(task.eot)]
+        reading = readings[0]
+        if len(readings) > 1:
+            reading = tree.map(lambda *each: sum(each) / len(each), *readings)
+            reading = reading._replace(fooled=None if reading.fooled is None else reading.fooled > 0.5)
+        if (grad := reading.grad) is None:
+            return reading, batch.gradients
+        gradients = batch.gradients + grad.sum(axes(grad))
+        return reading._replace(grad=without_nan(grad).contiguous()), gradients
 
-        if not gradient:
-            with torch.no_grad():
-                return Reading(*score(z))
-        if self.plan.name.startswith("fab") and target is None:
-            return nearest_boundary(self.threat, margins, z)
-        loss, fooled, grad = tree.value_and_grad(score, z)
-        return Reading(loss, fooled, grad.contiguous())
+    def _look_once(self, task: Task, move: Move, batch: Batch) -> Reading:
+        z = batch.state.point
 
-    def _logits(self, z: Tensor) -> Tensor:
-        if not self.compile or len(z) == 1:  # The compiler would take a batch of one apart.
-            return self.model(z)
-        _any_size(z)
-        return _compiled(_call, self.kind)(self.model, z)
+        def read(model: Logits) -> Reading:
+            score = ModelScore(model, batch.y, loss=task.loss, target=batch.target)
+            found = move.look(score, z) if move.look else raw_reading(score, z, bool(move.gradient))
+            return Reading(*found[:4])
 
-    def _load(self, lanes: Lanes) -> Lanes:
-        """Copy lanes to the memory that the graphs of this batch size read and write."""
-        size = len(lanes.y)
-        if size in self.slots:
-            overwrite(self.slots[size], lanes)
-        else:
-            self.slots[size] = tree.map(
-                lambda leaf: leaf.clone(memory_format=torch.contiguous_format), lanes
-            )
-        return self.slots[size]
+        # A compiled backward pass cannot be repeated, and a batch of one would be taken apart.
+        if not self.compile or move.look or len(z) == 1:
+            return read(self.model)
 
-    def _replay(self, slot: Lanes, moves: Iteration) -> None:
-        key = id(moves), len(slot.y)
-        if key not in self.graphs:
-            self.graphs[key] = self._record(lambda: self._iterate(slot, moves), slot)
-        self.graphs[key].replay()
+        def quick(at: Tensor) -> Tensor:
+            _any_size(at)
+            return _compiled(_call, self.kind)(self.model, at)
 
-    def _record(self, iterate: Callable[[], Lanes], slot: Lanes) -> torch.cuda.CUDAGraph:
-        graph, self.stream = torch.cuda.CUDAGraph(), self.stream or torch.cuda.Stream()
-        # Nothing in a graph's pool outlives a replay, so all graphs can share one.
-        pool = next(iter(self.graphs.values())).pool() if self.graphs else None
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self.stream):
-            iterate()  # Compiles, and lets the libraries choose kernels and allocate.
-            torch.cuda.synchronize()
-            free, total = torch.cuda.mem_get_info()
-            if free < total / 2:  # Cached memory cannot be released to the pool during capture.
-                torch.cuda.empty_cache()
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-            try:
-                overwrite(slot, iterate())
-            finally:
-                graph.capture_end()
-        torch.cuda.synchronize()
-        return graph
+        agree = _readings_agree if self.repeatable else lambda found, expected: True
+        return self._compiled(move.gradient, partial(read, quick), partial(read, self.model), agree)
+
+    def _update(self, task: Task, move: Move, batch: Batch, reading: Reading) -> State:
+        state, reading = batch.state, Reading(*reading[:4], batch.y, batch.target)
+        if not (self.compile and id(move) in task.hot and len(batch.y) > 1):
+            return move.update(state, reading)
+
+        def quick() -> State:
+            _any_size((state, reading))
+            update, arguments = move.update, ()
+            if isinstance(update, partial) and not update.keywords:
+                update, arguments = update.func, update.args  # type: ignore[assignment]
+            return _compiled(update, str([type(each) for each in arguments]))(*arguments, state, reading)
+
+        return self._compiled(("update", id(move)), quick, lambda: move.update(state, reading), _agree)
+
+    def _compiled(
+        self,
+        key: Hashable,
+        quick: Callable[[], Any],
+        plain: Callable[[], Any],
+        agree: Callable[[Any, Any], bool],
+    ) -> Any:
+        try:
+            found = quick()
+            if key not in self.compared and not agree(found, plain()):
+                raise _Disagreement
+        except Exception as error:
+            if is_out_of_memory(error) or self.graphs.recording:
+                raise
+            expected = plain()  # A fault of the model's or the attack's own shows here.
+            if self.required:
+                raise RunError(
+                    f"Compiling failed ({_summary(error)}). Evaluate without it."
+                ) from error
+            log.warning("Compiling failed (%s), so the attacks run without it.", _summary(error))
+            self.compile = False
+            return expected
+        self.compared.add(key)
+        return found
 
 
-def can_capture(model: Logits, x: Tensor) -> bool:
-    """Whether the model's passes never wait for the host, as a CUDA graph requires."""
+def padded_size(count: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, …, so that few graphs serve, with little padding."""
+    power = 1 << (count - 1).bit_length()
+    return power * 3 // 4 if 4 * count <= 3 * power else power
 
-    def passes() -> None:
-        tree.value_and_grad(lambda at: (model(at), None), x)
 
-    passes()
-    before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        passes()
-    except RuntimeError as error:
-        _log.info("The model synchronises with the host, so it runs without graphs: %s", error)
-        return False
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+def _readings_agree(found: Reading, expected: Reading) -> bool:
+    """Alike, even in bfloat16, where rounding moves many units across the kink of a ReLU."""
+    for a, b, tolerance in ((found.logits, expected.logits, 0.05), (found.grad, expected.grad, 0.3)):
+        if b is not None:
+            a, b = a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)
+            if (a - b).norm() > tolerance * b.norm():
+                return False
     return True
+
+
+def _agree(found: State, expected: State) -> bool:
+    """Alike but for the few choices that rounding decides."""
+    pairs = list(zip(tree.leaves(found), tree.leaves(expected), strict=True))
+    if any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):
+        return False
+    apart = [(~a.isclose(b, 1e-3, 1e-5, True)).sum() > 1 + b.numel() // 20 for a, b in pairs]
+    return not torch.stack(apart).any()
+
+
+def _summary(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
 
 
 def _any_size(rows: object) -> None:

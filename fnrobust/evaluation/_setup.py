@@ -1,32 +1,22 @@
-"""Choosing how to run the search: the model's form, its precision, the batch, compilation."""
+"""Choosing how to run the search: the model's form, its precision, compilation and graphs."""
 
-import logging
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from .._compile import has_compiler, tf32_products
-from .._errors import InputError, choose
-from ..models._inference import for_inference
+from .._compile import cannot_compile, tf32_products
+from ..quick import for_attacks
 from ._checks import Traits
-from ._runner import Runner, can_capture
-from ._subject import Examples, Logits, true_float32, with_flip
+from ._graphs import can_capture
+from ._runner import Runner
+from ._subject import Logits, true_float32, with_flip
 from ._suites import Suite
 
-log = logging.getLogger("fnrobust")
+PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
 
-_PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
 _COMPILE_SECONDS = 300
-
-
-def default_batch_size(examples: Examples, device: torch.device) -> int:
-    """On a CPU, small enough to stay in its caches. On a GPU, large enough to fill it."""
-    if device.type != "cuda":
-        return min(max(2**18 // examples.pixels, 8), 256)
-    memory = torch.cuda.get_device_properties(device).total_memory
-    return min(max(memory // (4096 * examples.pixels), 8), 512)
 
 
 def runners(
@@ -34,42 +24,47 @@ def runners(
     x: Tensor,
     traits: Traits,
     suite: Suite,
+    *,
     count: int,
     flip: bool,
-    precision: str,
+    dtype: torch.dtype | None,
     compile: bool | None,
+    structure: str,
 ) -> tuple[Runner, Runner]:
     """The exact runner, and the quick one that searches first.
 
     Args:
         x: A few images.
         count: The examples that this process will attack.
+        structure: Describes the model, so that others like it share its compiled code.
     """
-    dtype, device = choose("precision", precision, _PRECISIONS), x.device
-    if compile and not has_compiler():
-        raise InputError(
-            "Compiling needs a C++ compiler, such as g++. Install one, or turn it off."
-        )
+    device, required = x.device, bool(compile)
     wrap = with_flip if flip else lambda given: given
     exact = Runner(wrap(model), context=partial(true_float32, device))
     plain = not (traits.randomised or traits.dynamic)
-    if not suite.plans or not (plain or dtype or compile):
+    if not any(plan.steps for plan in suite.plans) or not (plain or dtype or compile):
         return exact, exact
     with true_float32(device):
-        form = for_inference(model, x) if plain and isinstance(model, nn.Module) else model
+        form = for_attacks(model, x) if plain else model
     if compile is None:
-        passes = sum(plan.passes for plan in suite.plans) / (10 if suite.name == "fast" else 1)
-        compile = plain and count * passes * _seconds(form, x) > _COMPILE_SECONDS and has_compiler()
+        passes = sum(kind.share * plan.passes for kind, plans in suite.parts for plan in plans)
+        slow = plain and count * passes * _seconds(model, x) > _COMPILE_SECONDS
+        compile = slow and cannot_compile(device) is None
 
     def lowered(z: Tensor) -> Tensor:
         with torch.autocast(device.type, dtype, cache_enabled=False):
             return form(z).float()
 
     searched = wrap(lowered if dtype else form)
-    kind = f"{form} {flip} {precision} {x.shape[1:]} {device}"
-    capture = device.type == "cuda" and plain and can_capture(searched, x)
-    context = partial(tf32_products, True)
-    return exact, Runner(searched, compile=compile, kind=kind, capture=capture, context=context)
+    return exact, Runner(
+        searched,
+        compile=compile,
+        kind=f"{structure} {flip} {dtype} {x.shape[1:]} {device}",
+        required=required,
+        repeatable=plain,
+        capture=device.type == "cuda" and plain and can_capture(searched, x[:2]),
+        context=partial(tf32_products, True),
+    )
 
 
 def _seconds(model: Logits, x: Tensor) -> float:

@@ -1,16 +1,20 @@
-"""The model and the examples under evaluation, checked and held in their reference form."""
+"""The model and the examples under evaluation."""
 
-import copy
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._compile import tf32_products
+from .._compile import ieee_float32
 from .._errors import InputError
+from ..attacks import ThreatModel, linf
+from ..attacks._call import SLACK, outside_box
+from ._threats import for_examples
 
 Logits = Callable[[Tensor], Tensor]
 
@@ -18,32 +22,62 @@ _SLICE = 2**24  # Values to read at once, so that no step copies all of a large 
 
 
 class Examples:
-    """Images and labels. The images stay where and as they are, and are read a batch at a time."""
+    """Images and labels. The images stay where and as they are, and are read a batch at a time.
 
-    def __init__(self, x: Any, y: Any) -> None:
-        self.x, y = torch.as_tensor(x).detach(), torch.as_tensor(y).detach().cpu()
-        if self.x.ndim < 2 or self.x.numel() == 0:
-            raise InputError(f"x must be a batch of images, but its shape is {(*self.x.shape,)}.")
-        if not (self.x.is_floating_point() or self.x.dtype == torch.uint8):
-            raise InputError(f"x must be uint8, or floats in [0, 1], but is {self.x.dtype}.")
-        if y.is_floating_point() or y.shape != self.x.shape[:1]:
-            raise InputError(
-                f"y must hold a class number for each of the {len(self.x)} images, but is "
-                f"{y.dtype} of shape {(*y.shape,)}."
-            )
-        self.y, self.n, self.pixels = y.to(torch.int64, copy=True), len(y), self.x[0].numel()
-        parts = self.x.split(max(_SLICE // self.pixels, 1))
-        extremes = _unit(torch.stack([torch.stack(part.aminmax()) for part in parts]))
-        self.low, self.high = float(extremes.min()), float(extremes.max())
-        if not 0 <= self.low <= self.high <= 1:
-            raise InputError(
-                f"Images must lie in [0, 1], but these range from {self.low:.6g} to "
-                f"{self.high:.6g}. Normalise inside the model, so that the radius is in pixels."
-            )
-        self.hash = _digest(f"{self.x.dtype}{(*self.x.shape,)}", [*parts, self.y])
+    Args:
+        x: A tensor, an array, or anything with a `shape` that gives the images of a slice or of
+            an array of rising row numbers.
+        threat: Its box must hold the images. By default that is [0, 1].
+    """
 
-    def images(self, index: Tensor, device: torch.device) -> Tensor:
-        return _unit(self.x[index.to(self.x.device)].to(device)).contiguous()
+    def __init__(self, x: Any, y: Any, threat: ThreatModel | None = None) -> None:
+        if isinstance(x, Tensor) or not hasattr(x, "shape"):
+            x = torch.as_tensor(x).detach()
+        self.x, self.shape = x, tuple(x.shape)
+        if len(self.shape) < 2 or 0 in self.shape:
+            raise InputError(f"x must be a batch of images, but its shape is {self.shape}.")
+        self.n, self.pixels = self.shape[0], math.prod(self.shape[1:])
+        self.device = x.device if isinstance(x, Tensor) else torch.device("cpu")
+        dtype = _tensor(x[:1]).dtype
+        if not (dtype.is_floating_point or dtype == torch.uint8):
+            raise InputError(f"x must be uint8, or floats in [0, 1], but is {dtype}.")
+        self.y, self.threat = _labels(y, self.n), threat or linf(0.0)
+        self.low, self.high, self.excess = math.inf, -math.inf, 0.0
+        self.hash = digest(f"{dtype}{self.shape}", self._surveyed())
+        if not self.excess <= SLACK:
+            raise outside_box(self.threat, self.low, self.high)
+        if self.excess and not any(isinstance(end, Tensor) for end in self.threat.box):
+            low, high = map(float, self.threat.box)
+            self.low, self.high = max(self.low, low), min(self.high, high)
+
+    def _surveyed(self) -> Iterator[Tensor]:
+        """The images in parts, and then the labels, noting the extremes on the way."""
+        step = max(_SLICE // self.pixels, 1)
+        for start in range(0, self.n, step):
+            part = _tensor(self.x[start : start + step])
+            x = _unit(part)
+            excess = (self._clamped(x, torch.arange(start, start + len(x))) - x).abs_().max()
+            low, high, excess = torch.stack([*x.aminmax(), excess]).tolist()
+            self.low, self.high = np.minimum(self.low, low).item(), np.maximum(self.high, high).item()
+            self.excess = np.maximum(self.excess, excess).item()
+            yield part
+        yield self.y
+
+    def images(self, rows: Tensor, device: torch.device) -> Tensor:
+        if isinstance(self.x, Tensor):
+            found = self.x[rows.to(self.x.device)]
+        else:
+            distinct, places = rows.unique(return_inverse=True)
+            found = _tensor(self.x[distinct.numpy()])[places]
+        x = _unit(found.to(device))
+        return (self._clamped(x, rows) if self.excess else x).contiguous()
+
+    def _clamped(self, x: Tensor, rows: Tensor) -> Tensor:
+        return for_examples(self.threat, rows, self.shape).clamp_to_box(x)
+
+
+def _tensor(part: Any) -> Tensor:
+    return part.detach() if isinstance(part, Tensor) else torch.from_numpy(np.array(part))
 
 
 def _unit(x: Tensor) -> Tensor:
@@ -51,27 +85,32 @@ def _unit(x: Tensor) -> Tensor:
     return x / torch.full((), 255.0, device=x.device) if x.dtype == torch.uint8 else x.float()
 
 
-def reference(model: Logits, device: torch.device) -> Logits:
-    """A float32 copy of a module in inference mode, or a plain function as it is."""
-    if not callable(model):
-        raise InputError(f"The model must be a module or a function, but is {type(model)}.")
-    if not isinstance(model, nn.Module):
-        return model
-    module = copy.deepcopy(model).to(device).float()
-    with suppress(NotImplementedError):  # An exported program has only the mode it was traced in.
-        module.eval()
-    return module
+def _labels(given: Any, n: int) -> Tensor:
+    """Class numbers, from N or N×1 whole numbers or from one-hot rows."""
+    y = given = torch.as_tensor(given).detach().cpu()
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    elif y.ndim == 2 and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all():
+        y = y.int().argmax(1)
+    if y.shape != (n,) or (y.is_floating_point() and (y != y.round()).any()):
+        raise InputError(
+            f"y must hold a class number for each of the {n} images, but is {given.dtype} of "
+            f"shape {(*given.shape,)}."
+        )
+    return y.to(torch.int64, copy=True)
 
 
-def device_of(model: Logits, x: Tensor) -> torch.device:
-    return next(model.parameters(), x).device if isinstance(model, nn.Module) else x.device
+def device_of(model: Logits, otherwise: torch.device) -> torch.device:
+    weights = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+    return weights[0].device if weights else otherwise
 
 
 def weights_hash(model: Logits) -> str | None:
+    """SHA-256 of a module's state in float32."""
     if not isinstance(model, nn.Module):
         return None
     state = {k: v for k, v in sorted(model.state_dict().items()) if isinstance(v, Tensor)}
-    return _digest(",".join(state), state.values())
+    return digest(",".join(state), (v.float() if v.is_floating_point() else v for v in state.values()))
 
 
 def with_flip(model: Logits) -> Logits:
@@ -81,24 +120,12 @@ def with_flip(model: Logits) -> Logits:
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
     """Turn off autocast, and the TF32 and bfloat16 arithmetic that can stand in for float32."""
-    backends: Any = torch.backends
-    if device.type == "cuda":
-        switches = [backends.cudnn.conv, backends.cudnn.rnn]
-    else:
-        switches = [backends.mkldnn.matmul, backends.mkldnn.conv]
-    before = [switch.fp32_precision for switch in switches]
-    try:
-        for switch in switches:
-            switch.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False), tf32_products(False):
-            yield
-    finally:
-        for switch, value in zip(switches, before, strict=True):
-            switch.fp32_precision = value
+    with torch.autocast(device.type, enabled=False), ieee_float32():
+        yield
 
 
-def _digest(header: str, tensors: Iterable[Tensor]) -> str:
-    digest = hashlib.sha256(header.encode())
+def digest(header: str, tensors: Iterable[Tensor]) -> str:
+    found = hashlib.sha256(header.encode())
     for tensor in tensors:
-        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+        found.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return found.hexdigest()

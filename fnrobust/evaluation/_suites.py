@@ -1,199 +1,197 @@
-"""Which attacks to run, and on what budget."""
+"""The suites: which attacks to run, and in what order."""
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._errors import InputError, check_range, choose
-from ..attacks import ATTACKS, LOSSES, Attack, ThreatModel
-from ..attacks._search import Budget, Search
+from .._errors import InputError, unknown
+from .._factories import is_factory
+from ..attacks import Attack, ThreatModel, threat_model
+from ._cascade import Cascade
+from ._fast import run_fast
+from ._stages import Plan, Stage, plan_of, searches
 
-SUITES = ("clean", "pgd", "fast", "short", "standard", "plus", "rand")
-
-
-class _Defaults(NamedTuple):
-    loss: str
-    steps: int
-    restarts: int
-    targets: int
+Choice = str | Stage | Attack | Sequence[str | Stage | Attack]
 
 
-_ATTACKS = {
-    "pgd": _Defaults("ce", 50, 1, 0),
-    "apgd-ce": _Defaults("ce", 100, 5, 0),
-    "apgd-dlr": _Defaults("dlr", 100, 5, 0),
-    "apgd-t": _Defaults("dlr", 100, 1, 9),
-    "fab": _Defaults("margin", 100, 5, 0),
-    "fab-t": _Defaults("margin", 100, 1, 9),
-    "square": _Defaults("margin", 5000, 1, 0),
-}
-_OWN = _Defaults("ce", 0, 1, 0)
+def _in_turn(cascade: Cascade, plans: list[Plan]) -> None:
+    for plan in plans:
+        cascade.attack(plan)
 
 
-@dataclass(frozen=True)
-class Stage:
-    """One attack of a custom suite. What is left unset is as in AutoAttack's custom version.
+class SuiteKind(NamedTuple):
+    """A row of `SUITES`.
 
     Attributes:
-        attack: "pgd", "apgd-ce", "apgd-dlr", "apgd-t", "fab", "fab-t", "square", or your own
-            `attack(score, x, key)`, which gets one key for each example.
-        steps: Iterations, or Square's queries.
-        restarts: Runs from different random starts, for each target.
-        targets: How many of the likeliest wrong classes to aim at in turn; 0 for none.
-        loss: "ce", "dlr" or "margin". It is the `score` that your own attack gets.
-        eot: Passes to average over, for a randomised model.
-        large_radii: For APGD under L1, run at three and two times the radius first.
+        title: What a report calls its figure.
+        summary: What it runs, for the help.
+        stages: Its stages under a threat model.
+        published: Whether it is a published version of AutoAttack.
+        run: Runs the stages' plans, by default each in turn on the examples that still stand.
+        share: Roughly how much of its plans' budget it spends.
     """
 
-    attack: str | Attack
-    _: KW_ONLY
-    steps: int | None = None
-    restarts: int | None = None
-    targets: int | None = None
-    loss: str | None = None
-    eot: int = 1
-    large_radii: bool = False
-
-    def __post_init__(self) -> None:
-        if isinstance(self.attack, str):
-            choose("attack", self.attack, _ATTACKS)
-        elif not callable(self.attack):
-            raise InputError(f"An attack must be a name or a function, but is {self.attack!r}.")
-        elif self.steps is not None or self.eot != 1:
-            raise InputError("steps and eot cannot act on an attack of your own. Set them in it.")
-        for name, least in (("steps", 1), ("restarts", 1), ("targets", 0), ("eot", 1)):
-            check_range(name, getattr(self, name), at_least=least)
-        if self.loss is not None:
-            choose("loss", self.loss, LOSSES)
-        name = self.attack.lower() if isinstance(self.attack, str) else ""
-        if name.startswith("fab") and (self.loss or "margin").lower() != "margin":
-            raise InputError(f"FAB works on the margin, and cannot use the loss {self.loss!r}.")
-        if self.large_radii and not name.startswith("apgd"):
-            raise InputError("large_radii is a schedule of APGD, and acts on no other attack.")
+    title: str
+    summary: str
+    stages: Callable[[ThreatModel], list[Stage]]
+    published: bool = False
+    run: Callable[[Cascade, list[Plan]], None] = _in_turn
+    share: float = 1.0
 
 
-class Plan(NamedTuple):
-    """A stage with nothing left unset. `stream` tells its random draws from other stages'."""
+def _apgd_pair(threat: ThreatModel) -> list[Stage]:
+    if threat.sparse:
+        return [Stage("apgd-ce", large_radii=True), Stage("apgd-t", targets=5, large_radii=True)]
+    return [Stage("apgd-ce", restarts=1), Stage("apgd-t")]
 
-    name: str
-    own: Attack | None
-    loss: str
-    steps: int
-    restarts: int
-    targets: int
-    eot: int
-    large_radii: bool
-    stream: str
 
-    @property
-    def budget(self) -> str:
-        counts = (self.restarts, "restarts"), (self.eot, "EOT passes")
-        parts = [
-            self.steps and f"{self.steps} {'queries' if self.name == 'square' else 'steps'}",
-            self.name == "pgd" and not self.own and "step ε/4",
-            self.targets and f"{self.targets} target{'s' * (self.targets > 1)}",
-            *(f"{count} {what}" for count, what in counts if count > 1),
-            self.large_radii and "large-radius schedule",
-            (self.own or self.loss != _ATTACKS[self.name].loss) and f"{self.loss} loss",
-        ]
-        return ", ".join(part for part in parts if isinstance(part, str))
+def _standard(threat: ThreatModel) -> list[Stage]:
+    return [*_apgd_pair(threat), Stage("fab-t"), Stage("square")]
 
-    @property
-    def passes(self) -> int:
-        """Roughly the forward and backward passes that one robust example costs."""
-        each = {"square": 1, "fab": 3, "fab-t": 3}.get(self.name, 2)
-        return each * self.steps * self.restarts * max(self.targets, 1) * self.eot
 
-    def search(self, threat: ThreatModel, like: Tensor, restarted: bool) -> Search:
-        budget = Budget(like, self.steps, 1, True, restarted, self.large_radii)
-        return ATTACKS[self.name].search(threat, budget)
+def _plus(threat: ThreatModel) -> list[Stage]:
+    return [Stage(name) for name in ("apgd-ce", "apgd-dlr", "fab", "square", "apgd-t", "fab-t")]
+
+
+def _rand(threat: ThreatModel) -> list[Stage]:
+    return [Stage(name, restarts=1, eot=20) for name in ("apgd-ce", "apgd-dlr")]
+
+
+SUITES = {
+    "clean": SuiteKind("No attack", "No attack", lambda threat: []),
+    "pgd": SuiteKind("PGD-50", "50 steps of PGD", lambda threat: [Stage("pgd")]),
+    "fast": SuiteKind(
+        "Fast suite",
+        "The attacks of standard, on the examples that may still fall",
+        _standard,
+        run=run_fast,
+        share=0.1,
+    ),
+    "short": SuiteKind("APGD-CE and APGD-T", "The first two attacks of standard", _apgd_pair),
+    "standard": SuiteKind("AutoAttack (standard)", "AutoAttack", _standard, published=True),
+    "plus": SuiteKind("AutoAttack (plus)", "AutoAttack with more restarts", _plus, published=True),
+    "rand": SuiteKind("AutoAttack (rand)", "For randomised models", _rand, published=True),
+}
+"""The suites by name."""
+
+_CUSTOM = SuiteKind("Custom suite", "", lambda threat: [])
 
 
 class Suite(NamedTuple):
-    """A suite fitted to a model. The plans of `fast` are those that it falls back on."""
+    """What was asked for, as plans. Each part is a named suite or a single attack."""
 
     name: str
     title: str
     autoattack: bool
-    plans: list[Plan]
+    parts: list[tuple[SuiteKind, list[Plan]]]
     warnings: list[str]
 
+    @property
+    def plans(self) -> list[Plan]:
+        return [plan for _, plans in self.parts for plan in plans]
 
-def stages_of(suite: str | Sequence[str | Stage | Attack], norm: str) -> tuple[str, list[Stage]]:
-    """The name and stages of a suite, given by name or as a list."""
-    if not isinstance(suite, str):
-        if not isinstance(suite, Sequence) or not suite:
-            raise InputError("The suite must be a name, or a list of at least one attack.")
-        stages = [each if isinstance(each, Stage) else Stage(each) for each in suite]
-        if norm != "l1" and any(stage.large_radii for stage in stages):
-            raise InputError(f"large_radii is a schedule for l1, but the norm is {norm}.")
-        return "custom", stages
-    apgd_ce, apgd_t = Stage("apgd-ce", restarts=1), Stage("apgd-t")
-    if norm == "l1":
-        apgd_ce = Stage("apgd-ce", large_radii=True)
-        apgd_t = Stage("apgd-t", targets=5, large_radii=True)
-    standard = [apgd_ce, apgd_t, Stage("fab-t"), Stage("square")]
-    table = {
-        "clean": [],
-        "pgd": [Stage("pgd")],
-        "fast": standard,
-        "short": standard[:2],
-        "standard": standard,
-        "plus": [Stage(a) for a in ("apgd-ce", "apgd-dlr", "fab", "square", "apgd-t", "fab-t")],
-        "rand": [Stage(a, restarts=1, eot=20) for a in ("apgd-ce", "apgd-dlr")],
-    }
-    return suite.lower(), choose("suite", suite, table)
+    @property
+    def adaptive(self) -> list[int]:
+        """The places of the parts that decide as they go what to attack."""
+        return [i for i, (kind, _) in enumerate(self.parts) if kind.run is not _in_turn]
 
 
-def plan_of(stage: Stage, classes: int) -> Plan:
-    """Fill in a stage's defaults, within what a model with this many classes allows."""
-    if isinstance(stage.attack, str):
-        name, own = stage.attack.lower(), None
-    else:
-        name, own = getattr(stage.attack, "__name__", type(stage.attack).__name__), stage.attack
-    defaults = _OWN if own else _ATTACKS[name]
-    targets = min(defaults.targets if stage.targets is None else stage.targets, classes - 1)
-    loss = (stage.loss or defaults.loss).lower()
-    if loss == "dlr" and classes < (4 if targets else 3):
-        loss = "margin"
-    steps, restarts = stage.steps or defaults.steps, stage.restarts or defaults.restarts
-    return Plan(name, own, loss, steps, restarts, targets, stage.eot, stage.large_radii, name)
+def check_suite(suite: Choice, threat: ThreatModel) -> None:
+    """Refuse a suite that names no attack, or that cannot run under a threat model.
+
+    `evaluate` does the same. This needs no model or images, so it can come before reading them.
+    """
+    check_abilities(suite_of(suite, threat), threat, torch.zeros(1, 3, 8, 8))
 
 
-def fit(name: str, stages: list[Stage], norm: str, classes: int) -> Suite:
-    """Fit a suite to the number of classes, and say what that changed."""
-    plans: list[Plan] = []
-    warnings, changed = [], False
-    for stage in stages:
-        plan, wanted = plan_of(stage, classes), plan_of(stage, 2**31)
-        if plan.loss != wanted.loss:
-            changed = True
-            warnings.append(
-                f"With {classes} classes the DLR loss is undefined, so {plan.name} used the "
-                "margin. The result is non-standard."
-            )
-        if plan.targets < wanted.targets:
-            warnings.append(
-                f"With {classes} classes, {plan.name} could aim at only {plan.targets} of its "
-                f"{wanted.targets} targets."
-            )
-        earlier = sum(other.name == plan.name for other in plans)
-        plans.append(plan._replace(stream=f"{plan.name}/{earlier}"))
-    if name == "plus" and norm == "l1":
+def check_abilities(suite: Suite, threat: ThreatModel, like: Tensor) -> None:
+    for plan in suite.plans:
+        if plan.own is None:
+            plan._replace(steps=1).attack(threat, like, 2, False)
+
+
+def stages_of(suite: Choice, norm: str) -> tuple[str, list[Stage]]:
+    """The name and the stages of a suite."""
+    name, parts = _parts(suite, threat_model(norm, 0))
+    return name, [stage for _, stages in parts for stage in stages]
+
+
+def suite_of(choice: Choice, threat: ThreatModel) -> Suite:
+    """The plans of a suite, given by name or as a list of suites and attacks."""
+    name, parts = _parts(choice, threat)
+    seen: Counter[str] = Counter()
+
+    def planned(stage: Stage) -> Plan:
+        plan = plan_of(stage, threat)
+        seen[plan.stream] += 1
+        return plan._replace(stream=f"{plan.stream}/{seen[plan.stream] - 1}")
+
+    warnings = []
+    if name == "plus" and threat.sparse:
         warnings.append(
             "The plus suite is meant for linf and l2. It lacks the large-radius schedule, so "
             "under l1 it can be weaker than standard."
         )
-    published = name in ("standard", "plus", "rand")
-    title = {
-        "clean": "No attack",
-        "pgd": "PGD-50",
-        "fast": "Fast suite",
-        "short": "APGD-CE and APGD-T",
-        "custom": "Custom suite",
-    }.get(name, f"{name.capitalize()} suite" if changed else f"AutoAttack ({name})")
-    return Suite(
-        name, title + ", non-standard" * changed, published and not changed, plans, warnings
-    )
+    whole = SUITES.get(name, _CUSTOM)
+    plans = [(kind, [planned(stage) for stage in stages]) for kind, stages in parts]
+    return Suite(name, whole.title, whole.published, plans, warnings)
+
+
+def _parts(choice: Choice, threat: ThreatModel) -> tuple[str, list[tuple[SuiteKind, list[Stage]]]]:
+    entries: Sequence[str | Stage | Attack]
+    if isinstance(choice, str):
+        entries = [entry for entry in choice.split(",") if entry.strip()]
+    elif isinstance(choice, Stage) or callable(choice):
+        entries = [choice]
+    else:
+        entries = choice
+    if not isinstance(entries, Sequence) or not entries:
+        raise InputError("The suite must be a name, or a list of at least one attack.")
+    parts, name = [], "custom"
+    for entry in entries:
+        word = entry.strip().lower() if isinstance(entry, str) else ""
+        # In a list, a name that both an attack and a suite have is the attack's.
+        if word in SUITES and (isinstance(choice, str) or word not in searches()):
+            parts.append((SUITES[word], SUITES[word].stages(threat)))
+            name = word
+        elif isinstance(entry, str):
+            if not (word in searches() or is_factory(entry)):
+                raise unknown("suite or attack", entry.strip(), {*SUITES, *searches()})
+            parts.append((_CUSTOM, [Stage(entry.strip())]))
+        else:
+            parts.append((_CUSTOM, [entry if isinstance(entry, Stage) else Stage(entry)]))
+    return name if len(parts) == 1 else "custom", parts
+
+
+def fit(suite: Suite, classes: int) -> Suite:
+    """Fit a suite to the number of classes, and say what that changed."""
+    warnings, changed = [], []
+
+    def fitted(plan: Plan) -> Plan:
+        targets, loss = min(plan.targets, classes - 1), plan.loss
+        if loss == "dlr" and classes < (4 if targets else 3):
+            loss = "margin"
+            changed.append(plan)
+            warnings.append(
+                f"With {classes} classes the DLR loss is undefined, so {plan.name} used the "
+                "margin. The result is non-standard."
+            )
+        if targets < plan.targets:
+            warnings.append(
+                f"With {classes} classes, {plan.name} could aim at only {targets} of its "
+                f"{plan.targets} targets."
+            )
+        return plan._replace(targets=targets, loss=loss)
+
+    parts = [(kind, [fitted(plan) for plan in plans]) for kind, plans in suite.parts]
+    suite = suite._replace(parts=parts, warnings=[*warnings, *suite.warnings])
+    return qualified(suite, "non-standard") if changed else suite
+
+
+def qualified(suite: Suite, how: str) -> Suite:
+    """A suite that is not run as it was published, and so is not to be called AutoAttack."""
+    title = f"{suite.name.capitalize()} suite" if suite.autoattack else suite.title
+    return suite._replace(title=f"{title}, {how}", autoattack=False)
