@@ -8,6 +8,7 @@ from ._call import Attack, best_of, with_random_start
 from ._fab import fab
 from ._losses import cross_entropy, dlr, kl, margin, random_targets
 from ._norms import L1, L2, Linf, l1, l2, linf
+from ._perturb import perturb
 from ._pgd import fgsm, pgd
 from ._score import ModelScore, Reading, Score
 from ._search import Move, Search
@@ -43,6 +44,7 @@ __all__ = [
     "linf",
     "margin",
     "parse_number",
+    "perturb",
     "pgd",
     "random_targets",
     "square",

@@ -19,13 +19,16 @@ def agreement(
     *,
     criterion: Callable[[Tensor, Tensor], Tensor] = cross_entropy,
     batch_size: int = 256,
+    device: torch.device | None = None,
 ) -> float:
     """The mean over the images of `criterion(first(x), softmax(second(x)))`, in inference mode.
 
     The default is the soft cross-entropy, so identical models give their entropy, and not zero.
+    The images may be of any kind that `evaluate` takes. The models run on `device`, by default
+    that of the first.
     """
-    examples = Examples(x, torch.zeros(len(x), dtype=torch.int64))
-    device, total = device_of(first, examples.device), 0.0
+    examples = Examples(x, torch.zeros(x.shape[0], dtype=torch.int64))
+    device, total = device or device_of(first, examples.device), 0.0
     with true_float32(device):
         few = examples.images(torch.arange(min(examples.n, 2)), device)
         models = admit(first, few), admit(second, few)

@@ -17,7 +17,7 @@ log = logging.getLogger("fnrobust")
 T = TypeVar("T")
 
 GROUP = 4
-"""Batches that each process searches together. More stay fuller, but an interruption loses more."""
+"""Batches that a process searches together. More stay fuller, but an interruption loses more."""
 
 _COPIES = 16  # Of an image, in the state of a search while it is repacked.
 _CPU_BYTES = 2**31
@@ -63,13 +63,13 @@ class Batching:
         return outcomes
 
     def retry(self, work: Callable[[], T]) -> T:
-        """Do `work` again with half the batch, for as long as a `share` in it runs out of memory."""
+        """Do `work` again with half the batch, as long as a `share` in it runs out of memory."""
         while True:
             try:
                 return work()
             except _OutOfMemory as error:
                 if self.size == 1:
-                    raise RunError(f"Even one image at a time needs too much memory: {error}") from None
+                    raise RunError(f"Even one image needs too much memory: {error}") from None
             self.size //= 2
             if self.world.rank == 0:
                 log.warning("Out of memory. The evaluation goes on in batches of %d.", self.size)
@@ -82,8 +82,8 @@ class Batching:
     def locally(self, work: Callable[[], T]) -> T:
         """This process's result of work that all do, each by itself, in whatever batch fits."""
         kept: list[T] = []
-        self.retry(lambda: (kept.clear(), self.share(lambda: kept.append(work()))))  # type: ignore[func-returns-value]
-        return kept[0]
+        self.retry(lambda: self.share(lambda: kept.append(work())))
+        return kept[-1]
 
     def split(self, rows: Tensor) -> tuple[Tensor, ...]:
         return rows.split(self.size) if len(rows) else ()

@@ -130,9 +130,10 @@ def of_gradients(counts: Gradients, cause: str | None) -> list[str]:
     if counts.flat:
         advice = "Look for rounding or another step with no derivative."
         if counts.flat == correct:
+            advice = f"The cause is that {cause}." if cause else advice
             advice = (
                 "They could not move these images, so what they leave standing is no measure of "
-                f"robustness. Square needs no gradient. {cause or advice}"
+                f"robustness. {advice} Square needs no gradient."
             )
         warnings.append(
             f"Gradient masking is likely: {counts.flat} of the first {correct} correct examples "

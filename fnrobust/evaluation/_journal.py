@@ -196,11 +196,15 @@ class Cached(Journal):
             self._give_up(error.__cause__ or error)
 
     def check_model(self, found: dict[str, Record]) -> None:
+        resumed = self.saved("clean") is not None
         try:
             super().check_model(found)
         except InputError:
             self._start_again()
             super().check_model(found)
+        else:
+            if resumed:
+                log.warning("Resuming from %s", self.path)
 
     def finish(self) -> None:
         if self.active:

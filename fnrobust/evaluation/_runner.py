@@ -118,7 +118,9 @@ class Runner:
     def _stepped(self, task: Task, batch: Batch, moves: list[Move]) -> Batch:
         for move in moves:
             reading, gradients = self._look(task, move, batch)
-            batch = Batch(batch.y, batch.target, self._update(task, move, batch, reading), gradients)
+            batch = Batch(
+                batch.y, batch.target, self._update(task, move, batch, reading), gradients
+            )
         return batch
 
     def _replayed(self, task: Task, batch: Batch, moves: list[Move]) -> Batch:
@@ -149,7 +151,9 @@ class Runner:
             return
         expected = self.graphs.rehearse(lambda: tree.map(torch.clone, function()))
         reads = isinstance(into, Tensor)
-        self.slots[key] = target = (tree.map(torch.empty_like, expected[0]), into) if reads else into
+        self.slots[key] = target = (
+            (tree.map(torch.empty_like, expected[0]), into) if reads else into
+        )
         self.graphs.record(key, lambda: overwrite(target, function())).replay()
         if not (_readings_agree(target[0], expected[0]) if reads else _agree(target, expected)):
             raise _Disagreement
@@ -160,7 +164,9 @@ class Runner:
         reading = readings[0]
         if len(readings) > 1:
             reading = tree.map(lambda *each: sum(each) / len(each), *readings)
-            reading = reading._replace(fooled=None if reading.fooled is None else reading.fooled > 0.5)
+            reading = reading._replace(
+                fooled=None if reading.fooled is None else reading.fooled > 0.5
+            )
         if (grad := reading.grad) is None:
             return reading, batch.gradients
         gradients = batch.gradients + grad.sum(axes(grad))
@@ -195,9 +201,13 @@ class Runner:
             update, arguments = move.update, ()
             if isinstance(update, partial) and not update.keywords:
                 update, arguments = update.func, update.args  # type: ignore[assignment]
-            return _compiled(update, str([type(each) for each in arguments]))(*arguments, state, reading)
+            return _compiled(update, str([type(each) for each in arguments]))(
+                *arguments, state, reading
+            )
 
-        return self._compiled(("update", id(move)), quick, lambda: move.update(state, reading), _agree)
+        return self._compiled(
+            ("update", id(move)), quick, lambda: move.update(state, reading), _agree
+        )
 
     def _compiled(
         self,
@@ -233,7 +243,10 @@ def padded_size(count: int) -> int:
 
 def _readings_agree(found: Reading, expected: Reading) -> bool:
     """Alike, even in bfloat16, where rounding moves many units across the kink of a ReLU."""
-    for a, b, tolerance in ((found.logits, expected.logits, 0.05), (found.grad, expected.grad, 0.3)):
+    for a, b, tolerance in (
+        (found.logits, expected.logits, 0.05),
+        (found.grad, expected.grad, 0.3),
+    ):
         if b is not None:
             a, b = a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)
             if (a - b).norm() > tolerance * b.norm():

@@ -4,10 +4,9 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
 from .._compile import cannot_compile, tf32_products
-from ..quick import for_attacks
+from ..quick import Survey, for_attacks
 from ._checks import Traits
 from ._graphs import can_capture
 from ._runner import Runner
@@ -17,6 +16,7 @@ from ._suites import Suite
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
 
 _COMPILE_SECONDS = 300
+_GPU_RATE = 2.5e13  # Multiplications in a second.
 
 
 def runners(
@@ -48,8 +48,7 @@ def runners(
         form = for_attacks(model, x) if plain else model
     if compile is None:
         passes = sum(kind.share * plan.passes for kind, plans in suite.parts for plan in plans)
-        slow = plain and count * passes * _seconds(model, x) > _COMPILE_SECONDS
-        compile = slow and cannot_compile(device) is None
+        compile = plain and _repays(model, x[:1], count * passes) and cannot_compile(device) is None
 
     def lowered(z: Tensor) -> Tensor:
         with torch.autocast(device.type, dtype, cache_enabled=False):
@@ -67,9 +66,9 @@ def runners(
     )
 
 
-def _seconds(model: Logits, x: Tensor) -> float:
-    """A rough cost of one pass over one image, which does not depend on the machine's load."""
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        model(x[:1])
-    flops = counter.get_total_flops()
-    return flops / 5e13 if x.is_cuda else flops / 8e10 + x[0].numel() * 1e-8
+def _repays(model: Logits, x: Tensor, passes: float) -> bool:
+    """Whether compiling would repay its time. This is a count, so the choice always repeats."""
+    survey = Survey(model, x)
+    if x.is_cuda:
+        return passes * survey.total / _GPU_RATE > _COMPILE_SECONDS
+    return survey.repays_compiling(passes)

@@ -58,7 +58,10 @@ class Examples:
             x = _unit(part)
             excess = (self._clamped(x, torch.arange(start, start + len(x))) - x).abs_().max()
             low, high, excess = torch.stack([*x.aminmax(), excess]).tolist()
-            self.low, self.high = np.minimum(self.low, low).item(), np.maximum(self.high, high).item()
+            self.low, self.high = (
+                np.minimum(self.low, low).item(),
+                np.maximum(self.high, high).item(),
+            )
             self.excess = np.maximum(self.excess, excess).item()
             yield part
         yield self.y
@@ -110,7 +113,9 @@ def weights_hash(model: Logits) -> str | None:
     if not isinstance(model, nn.Module):
         return None
     state = {k: v for k, v in sorted(model.state_dict().items()) if isinstance(v, Tensor)}
-    return digest(",".join(state), (v.float() if v.is_floating_point() else v for v in state.values()))
+    return digest(
+        ",".join(state), (v.float() if v.is_floating_point() else v for v in state.values())
+    )
 
 
 def with_flip(model: Logits) -> Logits:

@@ -3,12 +3,11 @@ import copy
 import pytest
 import tiny
 import torch
-from torch import nn
+from linear import linear, truly_robust
 
-from fnrobust import InputError, attacks, evaluation, random
+from fnrobust import InputError, attacks, evaluation
 from fnrobust.evaluation import Stage, evaluate
-from fnrobust.evaluation._suites import fit, stages_of
-from fnrobust.models._inference import for_inference
+from fnrobust.evaluation._suites import suite_of
 
 NORMS = {"linf": 0.03, "l2": 0.25, "l1": 1.0}
 BRIEF = [
@@ -20,24 +19,6 @@ BRIEF = [
     Stage("fab-t", steps=10, targets=2),
     Stage("square", steps=100),
 ]
-
-
-def linear(classes=5, count=40):
-    """A linear model, with images that touch 0 and 1, and labels that it mostly gets right."""
-    with random.forked(random.key(0)):
-        model = nn.Sequential(nn.Flatten(), nn.Linear(48, classes))
-    x = random.uniform(random.key(1), (count, 3, 4, 4), -0.2, 1.2).clamp(0, 1)
-    y = model(x).argmax(1)
-    y[::10] = (y[::10] + 1) % classes
-    return model, x, y
-
-
-def truly_robust(model, x, y, eps):
-    """Under Linf, each pixel goes to whichever end of its range favours the rival class."""
-    weight, bias, x = model[1].weight.double(), model[1].bias.double(), x.flatten(1).double()
-    slope = weight - weight[y, None]
-    worst = (x[:, None] + eps * slope.sign()).clamp(0, 1)
-    return ((slope * worst).sum(2) + bias - bias[y, None] <= 0).all(1)
 
 
 @pytest.mark.parametrize("suite", ["short", "fast"])
@@ -112,7 +93,7 @@ def test_all_wrong_all_broken_and_a_single_image_are_handled():
     ],
 )
 def test_suites_have_the_published_budgets(suite, norm, budgets):
-    plans = fit(*stages_of(suite, norm), norm, 1000).plans
+    plans = suite_of(suite, attacks.threat_model(norm, 0.1)).plans
     assert "|".join(f"{p.name} {p.steps} {p.restarts} {p.targets}" for p in plans) == budgets
     assert {p.eot for p in plans} == {20 if suite == "rand" else 1}
 
@@ -238,33 +219,6 @@ def test_resuming_loses_nothing_and_refuses_another_evaluation(tmp_path, suite):
 def test_bad_input_is_named(change, message):
     with pytest.raises(InputError, match=message):
         evaluate(*change(*linear()), attacks.linf(0.03))
-
-
-def test_batch_norm_is_folded_only_where_it_is_the_one_reader():
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.plain = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
-            self.conv, self.norm = nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)
-
-        def forward(self, x):
-            x = self.conv(self.plain(x))
-            return (x + self.norm(x)).view(len(x), -1)
-
-    module, x = Net(), tiny.batch().x
-    module(3 * x)
-    quick = for_inference(module.eval(), x)
-    assert (type(quick.plain[1]), type(quick.norm)) == (nn.Identity, nn.BatchNorm2d)
-    torch.testing.assert_close(quick(x), module(x))
-
-
-@pytest.mark.parametrize("geometry", [(4, 2, 1), (3, 1, 0), ((3, 2), (2, 3), (0, 1))])
-def test_the_quick_first_layer_has_the_gradient_of_a_convolution(geometry):
-    plain, x = nn.Conv2d(3, 5, *geometry), tiny.batch().x.requires_grad_()
-    quick = for_inference(plain, x)
-    assert type(quick) is not nn.Conv2d
-    gradients = [torch.autograd.grad(layer(x).square().sum(), x) for layer in (quick, plain)]
-    torch.testing.assert_close(*gradients)
 
 
 def test_identical_models_agree_to_their_entropy():
