@@ -203,6 +203,11 @@ def ordinary(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
+def with_ordinary_tensors(function: Callable[[Tensor], Any], x: Tensor) -> Any:
+    with _OrdinaryTensors():
+        return function(x)
+
+
 class _OrdinaryTensors(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from .. import random
 from .._errors import InputError
-from ..models import admit
-from ._call import Attack, ordinary
+from ..models import Admitted, admit
+from ._call import Attack, ordinary, with_ordinary_tensors
 from ._losses import cross_entropy
 from ._score import RIGHT_CALL, Loss, ModelScore
 
@@ -47,7 +48,7 @@ def perturb(
         x, y = x.detach().clone(), ordinary(torch.as_tensor(y, device=x.device))
         if not len(x):
             return x
-        admitted = admit(model, x[:2], copy=False)
+        admitted = attackable(model, x[:2], copy=False)
         _check_labels(y, len(x), admitted.classes)
 
         def logits(z: Tensor) -> Tensor:
@@ -65,6 +66,15 @@ def perturb(
         labels = y[:, 0] if y.shape[1:] == (1,) else y
         score = ModelScore(logits, labels.long() if labels.ndim == 1 else labels, loss=loss)
         return attack(score, x, ordinary(key)).detach()
+
+
+def attackable(model: Callable[[Tensor], Any], x: Tensor, *, copy: bool = True) -> Admitted:
+    """`admit`, which also takes a function that holds weights made in inference mode."""
+    admitted = admit(model, x, copy=copy)
+    if admitted.no_gradient and not isinstance(model, torch.nn.Module) and callable(model):
+        mended = admit(partial(with_ordinary_tensors, model), x)
+        return admitted if mended.no_gradient else mended
+    return admitted
 
 
 def _check_labels(y: Tensor, count: int, classes: int) -> None:

@@ -14,7 +14,6 @@ from .. import random
 from .._compile import cannot_compile
 from .._errors import InputError, check_range, choose
 from ..attacks import ThreatModel
-from ..models import admit
 from ..parallel import World
 from . import _checks as checks
 from ._batching import Batching, fitting_batch_size
@@ -24,7 +23,7 @@ from ._identity import behaviour, content_digest
 from ._journal import Cached, Journal, Record
 from ._result import Audit, Progress, Result
 from ._setup import PRECISIONS, runners
-from ._subject import Examples, Logits, device_of, true_float32, weights_hash
+from ._subject import Examples, Logits, device_of, entered, true_float32, weights_hash
 from ._suites import Choice, Suite, check_abilities, fit, qualified, suite_of
 from ._threats import check_threat, for_examples, is_usual, largest_radius, on_device, threats_for
 from ._verdicts import Judge, Store
@@ -116,7 +115,11 @@ def evaluate(
         if not is_usual(threat):
             check_threat(*first(_PROBED))
         with true_float32(device):
-            admitted = batching.locally(lambda: admit(model, few()))
+            gradients_only = all(
+                plan.kind.family in ("gradient", "boundary") for plan in asked.plans
+            )
+            needed = gradients_only and bool(asked.plans)
+            admitted, no_gradient = batching.locally(lambda: entered(model, few(), needed))
             if batch_size is None:
                 size = batching.locally(lambda: fitting_batch_size(admitted, few()))
                 size = size if batching.size == _INSPECTED else min(size, batching.size)
@@ -165,7 +168,7 @@ def evaluate(
             if any(plan.kind.family != "random" for plan in fitted.plans):
                 rows = correct[: 4 * _INSPECTED]
                 counts = batching.locally(lambda: checks.count_gradients(examples, rows, judge))
-                masking = checks.of_gradients(world.first(counts), admitted.no_gradient)
+                masking = checks.of_gradients(world.first(counts), no_gradient)
             engine = Engine(
                 examples=examples,
                 judge=judge,

@@ -16,6 +16,7 @@ from ._suites import Suite
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
 
 _COMPILE_SECONDS = 300
+_FEWEST_PASSES = 20_000
 _GPU_RATE = 2.5e13  # Multiplications in a second.
 
 
@@ -68,6 +69,8 @@ def runners(
 
 def _repays(model: Logits, x: Tensor, passes: float) -> bool:
     """Whether compiling would repay its time. This is a count, so the choice always repeats."""
+    if passes < _FEWEST_PASSES:
+        return False
     survey = Survey(model, x)
     if x.is_cuda:
         return passes * survey.total / _GPU_RATE > _COMPILE_SECONDS

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import tree
 from .._compile import ieee_float32
 from .._errors import InputError
 from ..attacks import ThreatModel, linf
 from ..attacks._call import SLACK, outside_box
+from ..attacks._perturb import attackable
 from ._threats import for_examples
 
 Logits = Callable[[Tensor], Tensor]
@@ -101,6 +103,29 @@ def _labels(given: Any, n: int) -> Tensor:
             f"shape {(*given.shape,)}."
         )
     return y.to(torch.int64, copy=True)
+
+
+def entered(model: Logits, x: Tensor, needs_gradient: bool) -> tuple[Logits, str | None]:
+    """The model as a function to logits, and why its input has no gradient if it has none.
+
+    One that fails when it is asked for a gradient gives zero instead, so that the gradient attacks
+    of a suite can hand over to Square.
+    """
+    admitted = attackable(model, x)
+    if admitted.no_gradient is None:
+        return admitted, None
+    try:
+        tree.value_and_grad(lambda z: (admitted(z), None), x[:1])
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        if needs_gradient:
+            raise InputError(
+                f"Every attack of this suite needs the model's gradient, but "
+                f"{admitted.no_gradient}. Square needs none."
+            ) from error
+        return torch.no_grad()(lambda z: admitted(z.detach())), admitted.no_gradient
+    return admitted, admitted.no_gradient
 
 
 def device_of(model: Logits, otherwise: torch.device) -> torch.device:

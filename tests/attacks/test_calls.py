@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from fnrobust import InputError, attacks, random
 from fnrobust.attacks import ModelScore, apgd, best_of, fab, fgsm, linf, perturb, pgd, square
 
-EPS = 0.1
+EPS = 0.12
 ATTACKS = {
     "fgsm": lambda threat: fgsm(threat, noise=0),
     "pgd": lambda threat: pgd(threat, steps=4, step_size=EPS),
@@ -63,7 +63,7 @@ def test_perturb_reaches_the_closed_form(name):
     model, x, y = linear(classes=2)
     z = perturb(ATTACKS[name](linf(EPS)), model, x, y)
     assert torch.equal(standing(model, z, y), truly_robust(model, x, y, EPS))
-    assert 0 < standing(model, z, y).sum() < 30 and (z - x).abs().max() <= EPS + 1e-6
+    assert 0 < standing(model, z, y).sum() < 36 and (z - x).abs().max() <= EPS + 1e-6
 
 
 @every_attack

@@ -82,7 +82,8 @@ class ReleasedChild(type(linf(0.1))):
 @pytest.mark.parametrize(("norm", "eps"), [(linf, 0.1), (l2, 0.6), (l1, 2.0)])
 def test_each_example_may_have_its_own_radius_though_they_are_as_many_as_the_width(name, norm, eps):
     model, x, y = linear(count=4)
-    radii, keys = eps * torch.tensor([0, 1, 2, 0.5]), random.split(random.key(0), 4)
+    model, x = model.double(), x.double()
+    radii, keys = eps * torch.tensor([0, 1, 2, 0.5]).double(), random.split(random.key(0), 4)
     whole = ATTACKS[name](norm(radii))(attacks.ModelScore(model, y), x, keys)
     for i, radius in enumerate(radii.tolist()):
         score = attacks.ModelScore(model, y[i : i + 1])

@@ -41,12 +41,12 @@ def test_a_version_keeps_its_budgets_when_its_attacks_are_listed(version, norm, 
 
 def test_individual_attacks_each_get_all_the_images():
     model, x, y = linear(2)
-    adversary = AutoAttack(model, eps=0.1, version="custom", attacks_to_run=["apgd-ce", "fab"])
+    adversary = AutoAttack(model, eps=0.12, version="custom", attacks_to_run=["apgd-ce", "fab"])
     adversary.apgd.n_iter, adversary.fab.n_iter, adversary.fab.n_restarts = 2, 12, 1
     found = adversary.run_standard_evaluation_individual(x, y)
     assert list(found) == ["apgd-ce", "fab"] and not torch.equal(*found.values())
     for x_adv in found.values():
-        assert torch.equal(model(x_adv).argmax(1) == y, truly_robust(model, x, y, 0.1))
+        assert torch.equal(model(x_adv).argmax(1) == y, truly_robust(model, x, y, 0.12))
 
 
 def test_what_would_not_act_is_refused():

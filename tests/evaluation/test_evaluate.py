@@ -213,7 +213,7 @@ def test_resuming_loses_nothing_and_refuses_another_evaluation(tmp_path, suite):
         (lambda m, x, y: (m, x, y + 3), "5 classes"),
         (lambda m, x, y: (m, x, y[1:]), "class number for each"),
         (lambda m, x, y: (lambda z: m(z) / 0, x, y), "not finite"),
-        (lambda m, x, y: (lambda z: m(z)[:, 0], x, y), "logits"),
+        (lambda m, x, y: (lambda z: m(z).sum(), x, y), "logits"),
     ],
 )
 def test_bad_input_is_named(change, message):

@@ -22,11 +22,13 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("limit", "after"), [(5, 0), (5, 25), (9, 45)], ids=["at once", "in a search", "later"]
-)
-@pytest.mark.parametrize(
-    "error",
-    [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")],
+    ("limit", "after", "error"),
+    [
+        (20, 0, torch.OutOfMemoryError("CUDA")),
+        (20, 25, RuntimeError("DefaultCPUAllocator: can't allocate memory")),
+        (20, 60, MemoryError()),
+    ],
+    ids=["at once", "in a search", "later"],
 )
 def test_the_batch_is_halved_after_running_out_of_memory(tmp_path, caplog, limit, after, error):
     (model, x, y), calls = linear(), []

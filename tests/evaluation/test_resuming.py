@@ -91,7 +91,7 @@ def test_a_randomised_model_resumes_and_another_threat_model_does_not(tmp_path):
     interrupt(noisy, x, y, attacks.linf(torch.full((8,), 0.01)), SUITE, **options)
     assert finish(noisy, x, y, attacks.linf(torch.full((8,), 0.01)), SUITE, **options)[1] == "fab-t"
     for threat in (attacks.linf(0.01), attacks.linf(torch.linspace(0, 0.01, 8))):
-        with pytest.raises(InputError, match="differs in: threat model"):
+        with pytest.raises(InputError, match=r"differs in: .*threat model"):
             evaluate(noisy, x, y, threat, SUITE, **options)
 
 
@@ -168,7 +168,7 @@ def test_a_cache_that_cannot_be_written_is_passed_by(tmp_path, monkeypatch, capl
 
         def small(self, database):
             begin(self, database)
-            database.execute("PRAGMA max_page_count = 7")
+            database.execute("PRAGMA max_page_count = 1")
 
         monkeypatch.setattr(_journal.Journal, "_begin", small)
     assert torch.equal(evaluate(*arguments, cache=cache).robust, truly_robust(*linear(), 0.03))

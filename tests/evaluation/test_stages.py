@@ -61,10 +61,10 @@ def test_a_function_sees_logits_labels_and_targets():
 
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_fab_acts_as_an_attack_of_ones_own(wrapped):
-    (model, x, y), threat = linear(classes=2), attacks.linf(0.1)
+    (model, x, y), threat = linear(classes=2), attacks.linf(0.12)
     fab = attacks.fab(threat, steps=12)
     result = evaluate(model, x, y, threat, [(lambda *call: fab(*call)) if wrapped else fab])
-    assert torch.equal(result.robust, truly_robust(model, x, y, 0.1))
+    assert torch.equal(result.robust, truly_robust(model, x, y, 0.12))
 
 
 @pytest.mark.parametrize("loss", attacks.LOSSES)
@@ -149,7 +149,7 @@ def test_fast_gives_the_full_attack_to_just_the_targets_within_a_fifth():
 def test_a_false_claim_of_the_quick_form_is_searched_again_on_the_model_itself(monkeypatch):
     model, x, y = linear()
     monkeypatch.setattr(_setup, "for_attacks", lambda model, x: lambda z: -model(z))
-    result = evaluate(model, x, y, THREAT, [Stage("apgd-t", steps=3)])
+    result = evaluate(model, x, y, THREAT, [Stage("apgd-t", steps=3, loss="margin")])
     assert torch.equal(result.robust, truly_robust(model, x, y, 0.03))
     assert all(model(z[None]).argmax() != y[i] for i, z in result.adversarial.items())
 
@@ -185,7 +185,8 @@ def test_the_work_grows_no_faster_than_the_images():
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
             made = [leaf for leaf in tree.leaves(result) if isinstance(leaf, torch.Tensor)]
-            self.values += sum(leaf.numel() for leaf in made if not func.is_view)
+            fresh = not (func.is_view or func._schema.is_mutable)
+            self.values += sum(leaf.numel() for leaf in made if fresh)
             return result
 
     def work(count):
