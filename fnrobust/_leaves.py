@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._tracing import is_plain_eager
+from ._tracing import foreach, is_plain_eager
 
 
 class Leaves:
@@ -27,7 +27,7 @@ class Leaves:
         """`torch.<op>(leaf, *operands)` for each leaf; `op` must have a foreach form."""
         if self.tensors and is_plain_eager():
             lists = [x.tensors if isinstance(x, Leaves) else x for x in operands]
-            return Leaves(getattr(torch, f"_foreach_{op}")(self.tensors, *lists))
+            return Leaves(foreach(op)(self.tensors, *lists))
         function = getattr(torch, op)
         return Leaves(
             [
@@ -53,7 +53,7 @@ class Leaves:
         if not (self.tensors and is_plain_eager()):
             return Leaves([leaf.clone() for leaf in self.tensors])
         copies = [torch.empty_like(leaf) for leaf in self.tensors]
-        torch._foreach_copy_(copies, self.tensors)
+        foreach("copy_")(copies, self.tensors)
         return Leaves(copies)
 
     def norms(self) -> Tensor:

@@ -1,8 +1,12 @@
 """Keeping a tree in fixed memory, for donated states and CUDA graphs."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from . import tree
+from ._tracing import foreach
 from ._types import Tree
 
 
@@ -17,9 +21,31 @@ def overwrite(old: Tree, new: Tree) -> Tree:
     if torch.compiler.is_compiling():
         # Addresses are unknown. Inductor fuses a product for free, and wrongly drops a clone.
         values = [value * 1 for _, value in pairs]
-    else:
-        written = {target.data_ptr() for target, _ in pairs}
-        values = [value.clone() if value.data_ptr() in written else value for _, value in pairs]
-    for (target, _), value in zip(pairs, values, strict=True):
-        target.copy_(value)
+        for (target, _), value in zip(pairs, values, strict=True):
+            target.copy_(value)
+        return old
+    pairs = [(target, value) for target, value in pairs if not _is_view_of(value, target)]
+    written = {target.data_ptr() for target, _ in pairs}
+    # One kernel copies all the tensors of a type, unless some pair differs in layout.
+    groups: dict[Any, list[tuple[Tensor, Tensor]]] = {}
+    for target, value in pairs:
+        alike = (target.dtype, target.device, target.stride()) == (
+            value.dtype,
+            value.device,
+            value.stride(),
+        )
+        value = value.clone() if value.data_ptr() in written else value
+        groups.setdefault((target.dtype, target.device, alike), []).append((target, value))
+    for group in groups.values():
+        foreach("copy_")(*zip(*group, strict=True))
     return old
+
+
+def _is_view_of(a: Tensor, b: Tensor) -> bool:
+    """Whether they are the same memory, as a leaf is that has passed through `vmap` unchanged."""
+    return (a.data_ptr(), a.shape, a.stride(), a.dtype) == (
+        b.data_ptr(),
+        b.shape,
+        b.stride(),
+        b.dtype,
+    )

@@ -16,11 +16,21 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 
 def is_plain_eager() -> bool:
     """False while torch.compile traces, and inside `vmap` or another torch.func transform."""
-    return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+    return not (torch.compiler.is_compiling() or is_transformed())
 
 
 def is_vmapped(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and torch._C._functorch.is_batchedtensor(x)
+
+
+def is_transformed() -> bool:
+    """True inside `vmap` or another torch.func transform, compiled or not."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail unless the 0-d `condition` holds, without making the host wait for it."""
+    torch._assert_async(condition, message)
 
 
 def never_compiled(function: F) -> F:

@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -22,6 +23,9 @@ T = TypeVar("T")
 
 TIMEOUT = 600.0
 """Seconds that a process waits for the others before it gives up."""
+
+CAPTURED: "weakref.WeakSet[torch.cuda.CUDAGraph]" = weakref.WeakSet()
+"""CUDA graphs that hold collectives. NCCL does not shut down while one of them is alive."""
 
 _BUCKET_BYTES = 32 * 2**20
 
@@ -120,6 +124,8 @@ def join(device: str | None = None, *, timeout: float = TIMEOUT) -> Iterator[Wor
             f"Process {rank} of {size} stopped, because another died or was silent for "
             f"{timeout:g} s. ({str(error).splitlines()[0]})"
         ) from error
+    for graph in CAPTURED:
+        graph.reset()
     dist.destroy_process_group()
 
 

@@ -14,9 +14,9 @@ from .._errors import InputError
 from .._types import Weights
 from ._copies import named_tensors
 from ._functional import Apply, Model, Run, model_of
-from ._logits import logits_of
+from ._logits import logits_of, tensor_of
 
-_CUT = (
+CUT = (
     "its logits have no gradient with respect to the image, as happens when a part of it runs "
     "under torch.no_grad() or the input is detached"
 )
@@ -75,10 +75,11 @@ def admit(
         raise InputError(f"The model must be a module or a function, but is {type(model)}.")
     with torch.inference_mode(False), random.forked(random.key(0, "cpu"), x.device):
         x = _varied(x.detach().clone())
-        pair = x[:2] if len(x) > 1 else _varied(torch.cat([x, x]))
+        pair = _pair(x)
         if isinstance(model, Model):
-            found = isinstance(model.apply, Run) and model.apply.logits
-            result = model if found else model._replace(apply=partial(_with_logits, model.apply))
+            apply = model.apply
+            apply = apply.with_logits() if isinstance(apply, Run) else partial(_with_logits, apply)
+            result = model._replace(apply=apply)
         else:
             module = model if isinstance(model, nn.Module) else _Function(model)
             passes = {False: pair, True: x} if train else {False: pair}
@@ -90,7 +91,7 @@ def admit(
         if train:
             with _explained(x, train=True), torch.no_grad():
                 result.apply(*result[:2], x, train=True, key=random.key(0, x.device))
-        return Admitted(result, logits.shape[1], *_input_gradient(result, pair))
+        return Admitted(result, logits.shape[1], *input_gradient(result, x))
 
 
 def count_logits(module: nn.Module, x: Tensor) -> int:
@@ -114,6 +115,10 @@ def _with_logits(
 ) -> tuple[Tensor, Weights]:
     output, buffers = apply(params, buffers, x, **options)
     return logits_of(output, x), buffers
+
+
+def _pair(x: Tensor) -> Tensor:
+    return _varied(torch.cat([x[:1], x[-1:]]).detach())
 
 
 def _varied(x: Tensor) -> Tensor:
@@ -182,7 +187,7 @@ def _response(run: Run, weights: Weights, x: Tensor, train: bool) -> list[Tensor
             return [logits.detach(), *_pulled_back(logits, [x, *leaves])]
         except torch.OutOfMemoryError:
             raise
-        except Exception:  # It may need no gradient, and `_input_gradient` says if it has none.
+        except Exception:  # It may need no gradient, and `input_gradient` says if it has none.
             with torch.no_grad():
                 return [run(weights, {}, x.detach(), train=train, key=key)[0]]
 
@@ -210,19 +215,19 @@ def _size(t: Tensor) -> Tensor:
     return t.to_dense().float().nan_to_num(0.0, 0.0, 0.0).norm()
 
 
-def _input_gradient(model: Model, x: Tensor) -> tuple[str | None, bool]:
-    """Why there is none, and whether it is finite."""
+def input_gradient(model: Model, x: Tensor) -> tuple[str | None, bool]:
+    """Why the model has none near these images, if so, and whether it is finite."""
     try:
-        with torch.enable_grad():
-            x = x.detach().requires_grad_()
-            logits = model.apply(model.params, model.buffers, x)[0]
+        with torch.enable_grad(), random.forked(random.key(0, "cpu"), x.device):
+            x = _pair(x).requires_grad_()
+            logits = tensor_of(model.apply(model.params, model.buffers, x)[0], x)
             (gradient,) = _pulled_back(logits, [x])
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         return f"it cannot be differentiated ({type(error).__name__}: {error})", True
     if gradient is None:
-        return _CUT, True
+        return CUT, True
     finite = gradient.isfinite()
     if not finite.any():
         return "the gradient of its logits with respect to the image is nowhere finite", False

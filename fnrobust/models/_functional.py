@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy as shallow_copy
 from threading import RLock
 from typing import Any, NamedTuple, Protocol
 
@@ -145,6 +146,15 @@ class Run:
         """Whether the compiler can follow a pass, as far as passes so far have shown."""
         shells = self.inference, self.training
         return all(isinstance(shell, Copied) and _traceable(shell) for shell in shells)
+
+    @property
+    def recomputes(self) -> bool:
+        return bool(self.inference.recomputes or self.training.recomputes)
+
+    def with_logits(self) -> Run:
+        run = shallow_copy(self)
+        run.logits, run.proven = True, set(self.proven)
+        return run
 
     def checkpointed(self) -> Run:
         return Run(self.module, copy=self.copy, logits=self.logits, checkpoint=True)

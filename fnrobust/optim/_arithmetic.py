@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._leaves import Leaves
-from .._tracing import is_plain_eager
+from .._tracing import foreach, is_plain_eager
 from .._types import Scalar
 
 
@@ -22,8 +22,8 @@ def compute(op: str, first: Leaves, *rest: Any, reuse: bool = False, **constants
         return Leaves([getattr(torch, op)(*row, **constants) for row in rows])
     lists = [x.tensors if isinstance(x, Leaves) else x for x in rest]
     if not reuse:
-        return Leaves(getattr(torch, f"_foreach_{op}")(first.tensors, *lists, **constants))
-    getattr(torch, f"_foreach_{op}_")(first.tensors, *lists, **constants)
+        return Leaves(foreach(op)(first.tensors, *lists, **constants))
+    foreach(f"{op}_")(first.tensors, *lists, **constants)
     return first
 
 
@@ -49,3 +49,15 @@ def row_norms(tensor: Tensor) -> Tensor:
     if tensor.ndim <= 1:
         return torch.linalg.vector_norm(tensor)
     return torch.linalg.vector_norm(tensor, dim=tuple(range(1, tensor.ndim)), keepdim=True)
+
+
+def lerp(a: Leaves, b: Leaves, share: Scalar) -> Leaves:
+    """a + share·(b − a), which is exactly a at 0, b at 1, and either where they are equal."""
+    if not isinstance(share, Tensor):
+        return a.apply("lerp", b, share)
+    if not (share.is_cuda and is_plain_eager()):
+        return a.apply("lerp", b, Leaves([share] * len(a.tensors)))
+    # The fused kernel takes no 0-d weight. So start from the nearer end, as that kernel does.
+    far = (share >= 0.5).to(share.dtype)
+    nearer = add_scaled(a.apply("mul", 1 - far), b, far, reuse=True)
+    return compute("add", nearer, compute("mul", b - a, share - far, reuse=True), reuse=True)

@@ -12,6 +12,7 @@ from .. import tree
 from .._errors import check_range, unknown
 from .._leaves import Leaves
 from .._types import Scalar, Tree
+from ._arithmetic import lerp
 from ._schedules import Schedule
 
 _KINDS = ("constant", "ramp", "scaled")
@@ -42,10 +43,8 @@ def ema(decay: Scalar) -> Average:
             new = Leaves([result[i] for i in places])
             if dtype.is_floating_point:
                 share = 1 - decay
-                shares = (
-                    Leaves([share.to(dtype)] * len(places)) if isinstance(share, Tensor) else share
-                )
-                new = Leaves([old[i] for i in places]).apply("lerp", new, shares)
+                share = share.to(dtype) if isinstance(share, Tensor) else share
+                new = lerp(Leaves([old[i] for i in places]), new, share)
             else:
                 new = new.copy()
             for i, leaf in zip(places, new.tensors, strict=True):

@@ -15,6 +15,7 @@ from .._types import Key, Scalar, Tree
 from ..parallel import World
 from ._arithmetic import add_scaled, compute, row_norms
 from ._noise import normal_like
+from ._rows import Rows
 
 GradFn = Callable[..., tuple[Tree, Any]]
 
@@ -174,18 +175,23 @@ class _Noise(NamedTuple):
 
     def add(self, params: Tree, state: Tree, key: Key) -> Tree:
         weights, build = tree.flatten(params)
-        spread = Leaves([row_norms(w) for w in weights]).apply("mul", self.sigma)
+        rows = Rows(weights)
+        joined, draws = rows.join(weights), rows.join(normal_like(key, weights))
+        spread = Leaves([row_norms(w) for w in joined]).apply("mul", self.sigma)
         if self.eta:
-            spread = (Leaves(tree.leaves(state)) * self.eta + 1.0).apply("rsqrt") * spread
-        draws = Leaves(normal_like(key, weights))
-        return build(compute("addcmul", Leaves(weights), draws, spread).tensors)
+            damping = (Leaves(rows.join(tree.leaves(state))) * self.eta + 1.0).apply("rsqrt")
+            spread = damping * spread
+        return build(rows.split(compute("addcmul", Leaves(joined), Leaves(draws), spread).tensors))
 
     def energy(self, grads: Tree) -> Tree:
         if not self.eta:
             return ()
         flat, build = tree.flatten(grads)
-        rows = Leaves([row_norms(g) if g.ndim > 1 else g for g in flat])
-        return build((rows * rows).tensors)
+        matrices = [g for g in flat if g.ndim > 1]
+        rows = Rows(matrices)
+        norms = iter(rows.split([row_norms(g) for g in rows.join(matrices)]))
+        sizes = Leaves([next(norms) if g.ndim > 1 else g for g in flat])
+        return build((sizes * sizes).tensors)
 
     def record(self, state: Tree, energy: Tree) -> Tree:
         flat, build = tree.flatten(energy)

@@ -2,18 +2,24 @@
 
 from .._types import Batch
 from ._criteria import Criterion, binary_cross_entropy, cross_entropy, jensen_shannon
-from ._objectives import Forward, Objective, adversarial, mart, standard, trades
+from ._execution import Execution
+from ._objectives import adversarial, mart, standard, trades
+from ._protocols import Forward, Measure, Metrics, Objective, Sizes, StatefulObjective
 from ._state import Method, State
-from ._trainer import Execution, Trainer, make_trainer
+from ._trainer import Trainer, make_trainer
 
 __all__ = [
     "Batch",
     "Criterion",
     "Execution",
     "Forward",
+    "Measure",
     "Method",
+    "Metrics",
     "Objective",
+    "Sizes",
     "State",
+    "StatefulObjective",
     "Trainer",
     "adversarial",
     "binary_cross_entropy",

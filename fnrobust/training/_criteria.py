@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._errors import InputError, check_range
+from ..models._logits import logits_of
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 """`criterion(logits, y) -> loss per example`, with y class numbers (N) or soft labels (N×K)."""
@@ -16,7 +17,7 @@ Criterion = Callable[[Tensor, Tensor], Tensor]
 
 def cross_entropy() -> Criterion:
     """−Σ_k q_k log softmax(f)_k."""
-    return lambda logits, y: F.cross_entropy(logits, y, reduction="none")
+    return lambda logits, y: F.cross_entropy(*matched(logits, y), reduction="none")
 
 
 def binary_cross_entropy(*, threshold: float | None = None) -> Criterion:
@@ -27,6 +28,8 @@ def binary_cross_entropy(*, threshold: float | None = None) -> Criterion:
     check_range("threshold", threshold, at_least=0, below=1)
 
     def criterion(logits: Tensor, y: Tensor) -> Tensor:
+        single = logits.numel() == y.numel() == y.shape[0]  # One logit, and its target.
+        logits, y = (logits.reshape(-1, 1), y.reshape(-1, 1)) if single else matched(logits, y)
         q = soft(y, logits)
         if threshold is not None:
             q = (q > threshold).to(q.dtype)
@@ -45,6 +48,7 @@ def jensen_shannon(*, splits: int, weight: float = 12.0) -> Criterion:
     check_range("weight", weight, at_least=0)
 
     def criterion(logits: Tensor, y: Tensor) -> Tensor:
+        logits, y = matched(logits, y)
         if len(logits) % splits:
             raise InputError(f"A batch of {len(logits)} cannot hold {splits} views of each image.")
         count = len(logits) // splits
@@ -55,6 +59,20 @@ def jensen_shannon(*, splits: int, weight: float = 12.0) -> Criterion:
         return (clean + weight * divergence).repeat(splits)
 
     return criterion
+
+
+def matched(logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """N×K logits and their labels, from squeezed logits, a single logit, or N×1 labels."""
+    logits = classifying(logits, y)
+    if y.ndim == 2 and y.shape[1] == 1:
+        share = y.is_floating_point() and logits.shape[1] == 2  # Of the second of two classes.
+        y = torch.cat([1 - y, y], 1) if share else y[:, 0].long()
+    return logits, y.long() if y.ndim == 1 else y
+
+
+def classifying(logits: Tensor, like: Tensor) -> Tensor:
+    """N×K logits, where `like` has N rows. A map of logits for each pixel stays as it is."""
+    return logits if logits.ndim > 2 and max(logits.shape[2:]) > 1 else logits_of(logits, like)
 
 
 def soft(y: Tensor, logits: Tensor, smoothing: float = 0.0) -> Tensor:

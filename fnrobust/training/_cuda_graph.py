@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import tree
 from .._memory import overwrite
 from .._types import Tree
+from ..parallel import CAPTURED, World
 
 _WARM_UP_STEPS = 2
 
@@ -20,8 +21,10 @@ class Graphed:
     later state that live elsewhere, such as new settings, are copied in.
     """
 
-    def __init__(self, step: Callable[[Any, Any], tuple[Any, Any]], pool: Any) -> None:
-        self.step, self.pool = step, pool
+    def __init__(
+        self, step: Callable[[Any, Any], tuple[Any, Any]], pool: Any, world: World
+    ) -> None:
+        self.step, self.pool, self.world = step, pool, world
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, state: Tree, batch: Tree) -> tuple[Any, Any]:
@@ -45,7 +48,9 @@ class Graphed:
             overwrite(state, saved)
         torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        # Loader threads go on using the device during the capture.
+        # The loader's and NCCL's threads go on using the device during the capture.
         with torch.cuda.graph(graph, self.pool, stream, capture_error_mode="thread_local"):
             self.metrics = self.step(*self.inputs)[1]
+        if self.world.size > 1:
+            CAPTURED.add(graph)
         return graph

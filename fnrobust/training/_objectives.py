@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -12,35 +10,10 @@ from torch import Tensor
 from .. import attacks, random
 from .._errors import check_range
 from .._types import Batch, Key, Scalar
-from ._criteria import Criterion, cross_entropy, hard, soft
-
-Metrics = dict[str, Tensor]
-"""Figures to log, by name."""
+from ._criteria import Criterion, classifying, cross_entropy, hard, matched, soft
+from ._protocols import Forward, Metrics, Objective, current
 
 _CROSS_ENTROPY = cross_entropy()
-
-
-class Forward(Protocol):
-    """The model at the step's weights, from images to logits of at least float32.
-
-    In `prepare` it runs in inference mode unless `train` is true, and changes no running
-    statistics either way. In `loss` it runs in training mode unless `train` is false, and
-    each such call updates them.
-    """
-
-    def __call__(self, x: Tensor, *, train: bool = ...) -> Tensor: ...
-
-
-class Objective(NamedTuple):
-    """Two pure functions of `(forward, batch, key)`, where `key` has an entry for each example.
-
-    Attributes:
-        prepare: Returns the batch with `x_adv`. It runs once, at the unperturbed weights.
-        loss: Returns the loss of each example, and metrics with a value for each example.
-    """
-
-    prepare: Callable[[Forward, Batch, Key], Batch]
-    loss: Callable[[Forward, Batch, Key], tuple[Tensor, Metrics]]
 
 
 def standard(*, criterion: Criterion = _CROSS_ENTROPY, smoothing: float = 0.0) -> Objective:
@@ -82,15 +55,17 @@ def adversarial(
     def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
         attack_key, target_key = random.split(key) if targeted else (key, key)
 
-        def score(z: Tensor) -> Tensor:
-            logits = forward(z, train=attack_in_training_mode)
+        def maximised(logits: Tensor, y: Tensor) -> Tensor:
+            logits, y = matched(logits, y)
             if targeted:
-                targets = attacks.random_targets(target_key, hard(batch.y), logits.shape[-1])
+                targets = attacks.random_targets(target_key, hard(y), logits.shape[-1])
                 return -attack_loss(logits, targets)
-            if soft_labels and batch.y.ndim > 1:
-                return attack_loss(logits, soft(batch.y, logits, smoothing))
-            return attack_loss(logits, hard(batch.y))
+            if soft_labels and y.ndim > 1:
+                return attack_loss(logits, soft(y, logits, smoothing))
+            return attack_loss(logits, hard(y))
 
+        model = _classifier(forward, attack_in_training_mode)
+        score = attacks.ModelScore(model, batch.y, loss=maximised)
         return batch._replace(x_adv=attack(score, batch.x, attack_key))
 
     def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
@@ -114,21 +89,25 @@ def trades(
 ) -> Objective:
     """ℓ(f(x), y) + β·KL(p ‖ p′), with p = softmax f(x) and p′ = softmax f(z) (Zhang et al. 2019).
 
-    The attack maximises the same divergence. Its gradient is zero at x, so the attack needs
-    a random start. In the loss, the gradient flows through both p and p′.
+    The attack maximises the same divergence. Its gradient is zero at x, so one of this package's
+    attacks that would start there starts at random. In the loss, the gradient flows through both
+    p and p′.
     """
     check_range("beta", beta, at_least=0)
     loss_of = _smoothed(criterion, smoothing)
 
     def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
-        model = partial(forward, train=attack_in_training_mode)
+        model = _classifier(forward, attack_in_training_mode)
         with torch.no_grad():
             clean = model(batch.x)
-        return batch._replace(x_adv=attack(lambda z: attacks.kl(clean, model(z)), batch.x, key))
+        score = attacks.ModelScore(model, batch.y, loss=lambda f, y: attacks.kl(clean, f))
+        search = attacks.with_random_start(current(attack))
+        return batch._replace(x_adv=search(score, batch.x, key))
 
     def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
         clean, attacked = forward(batch.x), forward(_attacked(batch))
-        value = loss_of(clean, batch.y) + beta * attacks.kl(clean, attacked)
+        divergence = attacks.kl(classifying(clean, batch.x), classifying(attacked, batch.x))
+        value = loss_of(clean, batch.y) + beta * divergence
         return value, _accuracies(clean, attacked, batch.y)
 
     return Objective(prepare, loss)
@@ -144,12 +123,12 @@ def mart(
     check_range("beta", beta, at_least=0)
 
     def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
-        if batch.y.ndim > 1:
+        clean, y = matched(forward(batch.x), batch.y)
+        if y.ndim > 1:
             raise TypeError("MART needs hard labels, so it cannot follow Mixup or CutMix.")
-        clean, attacked = forward(batch.x), forward(_attacked(batch))
-        true = soft(batch.y, clean)
+        attacked, true = classifying(forward(_attacked(batch)), y), soft(y, clean)
         rival = (attacked.softmax(-1) * (1 - true)).amax(-1)
-        boosted = _CROSS_ENTROPY(attacked, batch.y) - torch.log(1.0001 - rival)
+        boosted = _CROSS_ENTROPY(attacked, y) - torch.log(1.0001 - rival)
         doubt = 1 - (clean.softmax(-1) * true).sum(-1)
         value = boosted + beta * doubt * attacks.kl(clean, attacked)
         return value, _accuracies(clean, attacked, batch.y)
@@ -163,7 +142,16 @@ def _smoothed(criterion: Criterion, smoothing: float) -> Criterion:
     check_range("smoothing", smoothing, at_least=0, below=1)
     if not smoothing:
         return criterion
-    return lambda logits, y: criterion(logits, soft(y, logits, smoothing))
+
+    def smoothed(logits: Tensor, y: Tensor) -> Tensor:
+        logits, y = matched(logits, y)
+        return criterion(logits, soft(y, logits, smoothing))
+
+    return smoothed
+
+
+def _classifier(forward: Forward, train: bool) -> Callable[[Tensor], Tensor]:
+    return lambda x: classifying(forward(x, train=train), x)
 
 
 def _attacked(batch: Batch) -> Tensor:
@@ -173,6 +161,7 @@ def _attacked(batch: Batch) -> Tensor:
 
 
 def _correct(logits: Tensor, y: Tensor) -> Tensor:
+    logits, y = matched(logits, y)
     return logits.argmax(-1) == hard(y)
 
 

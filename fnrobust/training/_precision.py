@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._tracing import is_vmapped
 from .._types import Scalar, Weights
 
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -36,7 +37,7 @@ def next_scale(scale: LossScale, finite: Tensor) -> LossScale:
 def autocast(dtype: torch.dtype | None, x: Tensor) -> AbstractContextManager[object]:
     if dtype is None:
         return nullcontext()
-    if not torch.compiler.is_compiling() and torch._C._functorch.is_batchedtensor(x):
+    if is_vmapped(x):
         raise TypeError("Autocast does not work under vmap. Use float32 for stacked models.")
     # The cache keys on a tensor's identity, which says nothing when weights are arguments.
     return torch.autocast(x.device.type, dtype, cache_enabled=False)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,17 +13,20 @@ from torch import Tensor
 from .. import random, tree
 from .._errors import InputError
 from .._memory import overwrite
-from .._tracing import replaceable
-from .._types import Batch, Key, Scalar, Tree, Weights
+from .._tracing import is_plain_eager, replaceable
+from .._types import Batch, Key, LocatedBatch, Scalar, Tree, Weights
 from ..models import Model
 from ..models._keyed import Tap
-from ..models._sync_norm import SyncedNorm
 from ..optim import Captures, capture
 from ..parallel import World
 from ..quick import PLAIN, Form
-from ._objectives import Metrics
-from ._precision import autocast, lowered, next_scale, scale_gradient, widen
-from ._state import Method, State
+from ._forward import Call, Caller, Outputs, Passes
+from ._guards import check_connected, check_gradient, check_images
+from ._parts import in_parts, interleaved, rejoined
+from ._precision import lowered, next_scale, scale_gradient
+from ._protocols import Metrics, StatefulObjective
+from ._remembering import Memory, check_rows, recalled, remembered, with_fields
+from ._state import ExtendedState, Method, State
 
 Batches = Batch | tuple[Batch, Batch]
 """A step takes a pair of batches if its perturbation asks for two."""
@@ -49,100 +51,133 @@ class Pass(NamedTuple):
     buffers: Weights
     metrics: Metrics
     captures: Captures | None
+    memory: Memory | None
+
+
+class Descent(NamedTuple):
+    """The next state, less what the objective keeps, and all that is needed to update that."""
+
+    state: State
+    metrics: Metrics
+    memories: list[Memory | None]
+    finite: Tensor | None
+
+
+@dataclass
+class Findings:
+    """What is learnt of the models outside the step's pure stages.
+
+    Attributes:
+        checking: The step may wait for the device, to check its model and its images.
+        lowers: For each mode, whether the weights may be cast before an attack's passes.
+    """
+
+    checking: bool = False
+    has_gradient: bool = False
+    lowers: dict[bool, bool] = field(default_factory=dict)
+    teacher: Passes | None = None
 
 
 @dataclass
 class Stages:
     """The stages of one model and method. Compiling replaces some with compiled equivalents."""
 
-    model: Model
+    passes: Passes
     method: Callable[..., Method]
     dtype: torch.dtype | None
+    attack_dtype: torch.dtype | None
     accumulate: int
     channels_last: bool
     batch_norm: str
     world: World
-    attack_dtype: torch.dtype | None
+    donate: bool
+    findings: Findings
     in_place: bool = False
     form: Form = PLAIN
 
     def step(self, state: State, batches: Batches) -> tuple[State, Metrics]:
-        keys, attacked = self.prepare(state, batches)
-        return self.descend(state, attacked, keys)
+        keys, loaded = self.load(state.key, state.step, state.settings, batches)
+        attacked = self.attack(state, loaded)
+        return self.remember(attacked, self.descend(state, attacked, keys))
 
     def refresh(self, state: State, batches: Batches) -> State:
         """Refresh the preconditioner from the batch that the coming step will train on."""
         preconditioner = self.method(**state.settings).preconditioner
         if preconditioner is None:
             return state
-        keys, attacked = self.prepare(state, batches)
-        batch = attacked if isinstance(attacked, Batch) else attacked[0]
+        keys, loaded = self.load(state.key, state.step, state.settings, batches)
+        batch = self.attack(state, loaded[:1])[0]
         # Not compiled: factorising costs more than compiling would save.
         captures = self._accumulated(Stages.gradient, state, keys, True, state.params, batch)[1]
         fresh = preconditioner.refresh(state.preconditioner, captures.captures or {})
         return state._replace(preconditioner=fresh)
 
-    def prepare(self, state: State, batches: Batches) -> tuple[Keys, Batches]:
-        """Augment and attack."""
-        perturbation = self.method(**state.settings).perturbation
-        wanted = 1 if perturbation is None else perturbation.batches
-        given = [batches] if isinstance(batches, Batch) else list(batches)
-        if len(given) != wanted or not all(isinstance(batch, Batch) for batch in given):
-            raise TypeError(f"This step takes {'a Batch' if wanted == 1 else 'a pair of Batches'}.")
-        keys, loaded = self.load(state.key, state.step, state.settings, given)
-        attacked = [self._attack(state, *each) for each in loaded]
-        return keys, attacked[0] if wanted == 1 else (attacked[0], attacked[1])
-
     def load(
-        self, key: Key, step: Tensor, settings: Tree, batches: list[Batch]
+        self, key: Key, step: Tensor, settings: Tree, batches: Batches
     ) -> tuple[Keys, list[tuple[Batch, Key]]]:
         """The step's keys, and each batch as augmented floats with its keys for the attack."""
+        method, loaded = self.method(**settings), []
+        wanted = 1 if method.perturbation is None else method.perturbation.batches
+        listed = [batches] if isinstance(batches, Batch) else list(batches)
+        if len(listed) != wanted or not all(isinstance(batch, Batch) for batch in listed):
+            raise TypeError(f"This step takes {'a Batch' if wanted == 1 else 'a pair of Batches'}.")
         keys = Keys(*random.split(random.fold(key, step), 4).unbind())
-        augment, loaded = self.method(**settings).augment, []
-        for number, given in enumerate(batches):
+        for number, given in enumerate(listed):
             x, y, index = given.x, given.y, given.index
             if index is None:
                 index = torch.arange(len(x), device=x.device) + self.world.rank * len(x)
+            if y.ndim == 2 and y.shape[1] == 1 and not y.is_floating_point():
+                y = y[:, 0]
             batch = Batch(x / 255 if x.dtype == torch.uint8 else x, y, index)
-            if augment is not None:
-                batch = augment(batch, keys.augment + number * _NEXT_PASS)
+            if method.augment is not None:
+                batch = method.augment(batch, keys.augment + number * _NEXT_PASS)
             # The second batch of a pair gets streams of its own.
             index = (index if batch.index is None else batch.index) + number * 2**32
             batch = Batch(self._laid_out(batch.x), batch.y, index)
+            if isinstance(method.objective, StatefulObjective):
+                batch = batch.at(given.position if isinstance(given, LocatedBatch) else None)
             loaded.append((batch, random.fold(keys.attack, index)))
         return keys, loaded
 
+    def attack(self, state: State, loaded: list[tuple[Batch, Key]]) -> list[Batch]:
+        return [self._attacked(state, batch, keys) for batch, keys in loaded]
+
     def logits(
-        self, form: Form, weights: Tree, x: Tensor, key: Key, train: bool, scale: Any
-    ) -> Tensor:
+        self, form: Form, weights: Tree, x: Tensor, key: Key, scale: Any, train: bool, layer: Any
+    ) -> Outputs:
         """A pass of the attack. Its input gradient is scaled on the way through float16."""
         x = x if scale is None else scale_gradient(x, 1 / scale)
-        logits = form(self._apply, weights[0], weights[1], x, key, train, None, self.attack_dtype)[
-            0
-        ]
-        return logits if scale is None else scale_gradient(logits, scale)
+        found = form(self.passes, weights[0], weights[1], x, key, train, self.attack_dtype, layer)
+        return found[0] if scale is None else tree.map(lambda t: scale_gradient(t, scale), found[0])
 
-    def descend(self, state: State, batches: Batches, keys: Keys) -> tuple[State, Metrics]:
+    def descend(self, state: State, batches: list[Batch], keys: Keys) -> Descent:
         """Perturb, differentiate and update."""
         method = self.method(**state.settings)
         record = method.preconditioner is not None and method.preconditioner.needs_captures
+        memories: list[Memory | None] = [None for _ in batches]
 
         def grad_fn(params: Weights, batch: Batch, local: bool = False) -> tuple[Weights, Pass]:
             grads, found = self._accumulated(None, state, keys, record, params, batch)
+            number = int(len(batches) > 1 and batch.index is batches[1].index)
+            if memories[number] is None:  # A batch's first pass is the one that is remembered.
+                memories[number] = found.memory
             return (grads, found) if local else self._reduced(grads, found, state.buffers)
 
-        batch = batches if isinstance(batches, Batch) else batches[0]
         if method.perturbation is None:
-            return self.update(state, batch, *grad_fn(state.params, batch), None)
-        grads, perturbation, found = method.perturbation.apply(
-            grad_fn, state.params, state.perturbation, batches, keys.noise
-        )
-        return self.update(state, batch, grads, found, perturbation)
+            new = self.update(state, batches[0], *grad_fn(state.params, batches[0]), None)
+        else:
+            given = batches[0] if len(batches) == 1 else (batches[0], batches[1])
+            grads, perturbation, found = method.perturbation.apply(
+                grad_fn, state.params, state.perturbation, given, keys.noise
+            )
+            new = self.update(state, batches[0], grads, found, perturbation)
+        return Descent(new[0], new[1], memories, new[2])
 
     def gradient(
         self,
         params: Weights,
         buffers: Weights,
+        teacher: Tree,
         batch: Batch,
         key: Key,
         settings: Tree,
@@ -151,36 +186,49 @@ class Stages:
     ) -> tuple[Weights, Pass]:
         """The gradient of `scale` times the mean loss of one part of a batch."""
         objective = self.method(**settings).objective
+        stateful, count = isinstance(objective, StatefulObjective), batch.x.shape[0]
         keys = random.fold(key, batch.index)  # type: ignore[arg-type]
+        wanted = isinstance(objective, StatefulObjective) and objective.input_gradient
 
-        def loss_fn(params: Weights, tap: Tap | None = None) -> tuple[Tensor, Tree]:
+        def loss_fn(at: Tree, tap: Tap | None = None) -> tuple[Tensor, Tree]:
             current, key = buffers, keys
 
-            def forward(x: Tensor, *, train: bool = True) -> Tensor:
+            def call(x: Tensor, train: bool, layer: str | bool) -> Outputs:
                 nonlocal current, key
                 key = key + _NEXT_PASS
                 tapped = tap if torch.is_grad_enabled() else None
-                form = self.form if tapped is None else self.form.unfused()
-                logits, current = form(
-                    self._apply, params, current, x, key, train, tapped, self.dtype
+                form = self.form if tapped is None and layer is False else self.form.unfused()
+                found, current = form(
+                    self.passes, at[0], current, x, key, train, self.dtype, layer, tapped
                 )
-                return logits
+                return found
 
-            losses, metrics = objective.loss(forward, batch, keys)
+            forward = Caller(call, True, self._teacher(teacher, self.dtype, None))
+            found = objective.loss(forward, batch._replace(x_adv=at[1]) if wanted else batch, keys)
+            losses, metrics = (found[0], found[1]) if stateful else found
+            if batch.x_adv is not None and batch.x_adv.shape == batch.x.shape:
+                metrics = {**metrics, "unmoved": (batch.x_adv == batch.x).flatten(1).all(1)}
             means = {k: v.to(losses.dtype).mean() for k, v in {**metrics, "loss": losses}.items()}
             written = {name: t for name, t in current.items() if t is not buffers[name]}
-            return means["loss"] * scale, (written, means)
+            notes = check_rows(found[2], count) if len(found) > 2 else {}
+            return means["loss"] * scale, (written, means, notes)
 
+        if wanted and batch.x_adv is None:
+            raise InputError("The input's gradient is that of x_adv, which prepare did not set.")
+        at, captures = (params, batch.x_adv if wanted else None), None
         if record:
-            _, aux, grads, captures = capture(loss_fn, params, loss_scale=scale)
-            return grads, Pass(aux[0], aux[1], captures)
-        _, aux, grads = tree.value_and_grad(loss_fn, params)
-        return grads, Pass(aux[0], aux[1], None)
+            _, aux, grads, captures = capture(loss_fn, at, loss_scale=scale)
+        else:
+            _, aux, grads = tree.value_and_grad(loss_fn, at)
+        memory = {**batch.memory, **aux[2]} if stateful else None
+        if wanted and memory is not None:
+            memory["input_gradient"] = grads[1] * (count / scale)
+        return grads[0], Pass(aux[0], aux[1], captures, memory)
 
     def update(
         self, state: State, batch: Batch, grads: Weights, found: Pass, perturbation: Tree
-    ) -> tuple[State, Metrics]:
-        """From the gradient to the next state."""
+    ) -> tuple[State, Metrics, Tensor | None]:
+        """From the gradient to the next state, and with float16 whether the step was taken."""
         method, metrics = self.method(**state.settings), found.metrics
         finite = None if state.loss_scale is None else tree.all_finite((grads, found.buffers))
         if method.gradient_hook is not None:
@@ -191,34 +239,98 @@ class Stages:
         updates, optimizer = method.optimizer.update(grads, state.optimizer, state.params)
         params, buffers = tree.add(state.params, updates), {**state.buffers, **found.buffers}
         del grads, updates
-        ema = None if method.ema is None else method.ema.update(state.ema, (params, buffers))
-        new = State(params, buffers, optimizer, perturbation, curvature, ema, *state[6:])
+        ema = None
+        if method.ema is not None and state.ema is not None:  # Else the host keeps it.
+            ema = method.ema.update(state.ema, (params, buffers))
+        new = type(state)(params, buffers, optimizer, perturbation, curvature, ema, *state[6:])
         if finite is not None and state.loss_scale is not None:
             # Every process sees the same averaged gradient, so all skip together.
             new = tree.where(finite, new, state)
             new = new._replace(loss_scale=next_scale(state.loss_scale, finite))
             metrics = {**metrics, "loss_scale": new.loss_scale.value.clone()}
         new = new._replace(step=state.step + 1)
-        return (overwrite(state, new) if self.in_place else new), metrics
+        return (overwrite(state, new) if self.in_place else new), metrics, finite
 
-    def _attack(self, state: State, batch: Batch, keys: Key) -> Batch:
-        objective = self.method(**state.settings).objective
+    def remember(self, batches: list[Batch], descent: Descent) -> tuple[State, Metrics]:
+        """Write what the objective keeps."""
+        state: Any = descent.state
+        if isinstance(state, ExtendedState):
+            objective: Any = self.method(**state.settings).objective
+            memories: Any = descent.memories
+            kept = remembered(
+                objective,
+                state.objective,
+                batches,
+                memories,
+                descent.finite,
+                self.world,
+                self.donate,
+            )
+            state = state._replace(
+                objective=overwrite(state.objective, kept) if self.in_place else kept
+            )
+        return state, descent.metrics
+
+    def _attacked(self, state: State, batch: Batch, keys: Key) -> Batch:
+        objective, findings = self.method(**state.settings).objective, self.findings
         scale = None if state.loss_scale is None else state.loss_scale.value / len(batch.x)
-        weights = lowered(state.params, self.attack_dtype), state.buffers
-        form, parts = self.form.fixed(), []
-        for part, part_keys in self._parts((batch, keys)):
+        form, teacher, parts = self.form.fixed(), None, []
+        weights: dict[bool, Tree] = {}
+        if isinstance(state, ExtendedState):
+            batch = with_fields(recalled(state.objective, batch), shared=state.objective.shared)
+            teacher = self._teacher(state.objective.teacher, self.attack_dtype, scale)
+        elif isinstance(objective, StatefulObjective):
+            raise InputError("This state was not made by the `init` of a StatefulObjective.")
+        for part, part_keys in in_parts(batch, keys, self.accumulate):
             passes = [part_keys]
 
-            def forward(x: Tensor, *, train: bool = False, passes: list[Key] = passes) -> Tensor:
-                passes[0] = passes[0] + _NEXT_PASS
-                x = self._laid_out(x)
-                return self.logits(form, weights, x, passes[0], train, scale)
+            def call(x: Tensor, train: bool, layer: Any, passes: list[Key] = passes) -> Outputs:
+                passes[0], x = passes[0] + _NEXT_PASS, self._laid_out(x)
+                if findings.checking and x.requires_grad and not findings.has_gradient:
+                    check_gradient(Model(state.params, state.buffers, self.passes.apply), x)
+                    findings.has_gradient = True
+                if train not in weights:
+                    weights[train] = self._for_attack(state, x, passes[0], train), state.buffers
+                quick = form if layer is False else form.unfused()
+                found = self.logits(quick, weights[train], x, passes[0], scale, train, layer)
+                check_connected(x, found[0])
+                return found
 
-            parts.append(objective.prepare(forward, part, part_keys))
-        if len(parts) > 1:
-            parts = [tree.map(lambda *each: torch.stack(each, 1).flatten(0, 1), *parts)]
-        x_adv = parts[0].x_adv
-        return parts[0]._replace(x_adv=None if x_adv is None else self._laid_out(x_adv.detach()))
+            parts.append(objective.prepare(Caller(call, False, teacher), part, part_keys))
+        prepared = rejoined(parts, batch)
+        if prepared.x_adv is not None:
+            prepared = prepared._replace(x_adv=self._laid_out(prepared.x_adv.detach()))
+        check_images(prepared, findings.checking)
+        return prepared
+
+    def _for_attack(self, state: State, x: Tensor, key: Key, train: bool) -> Weights:
+        """The weights, cast beforehand unless the model keeps some of its layers in float32."""
+        dtype, lowers = self.attack_dtype, self.findings.lowers
+        if dtype is not None and is_plain_eager() and train not in lowers:
+
+            def logits(params: Weights) -> Tensor:
+                with torch.no_grad(), random.forked(random.key(0, "cpu"), x.device):
+                    return self.passes(params, state.buffers, x, key, train, dtype)[0][0]
+
+            expected = logits(state.params)
+            try:
+                lowers[train] = torch.equal(logits(lowered(state.params, dtype)), expected)
+            except RuntimeError:
+                lowers[train] = False
+        return lowered(state.params, dtype) if dtype and lowers.get(train) else state.params
+
+    def _teacher(self, weights: Tree, dtype: torch.dtype | None, scale: Any) -> Call | None:
+        if weights is None:
+            return None
+        passes = self.findings.teacher
+        assert passes is not None
+
+        def call(x: Tensor, train: bool, layer: str | bool) -> Outputs:
+            x = x if scale is None else scale_gradient(x, 1 / scale)
+            found = passes(weights[0], weights[1], x, None, False, dtype, layer)[0]
+            return found if scale is None else tree.map(lambda t: scale_gradient(t, scale), found)
+
+        return call
 
     def _accumulated(
         self, stage: Any, state: State, keys: Keys, record: bool, params: Weights, batch: Batch
@@ -228,9 +340,12 @@ class Stages:
         scale: Scalar = 1 / self.accumulate
         if state.loss_scale is not None:
             scale = state.loss_scale.value * scale
+        teacher = state.objective.teacher if isinstance(state, ExtendedState) else None
         grads, passes, buffers = None, [], state.buffers
-        for part in self._parts(batch):
-            more, found = gradient(params, buffers, part, keys.model, state.settings, scale, record)
+        for part, _ in in_parts(batch, None, self.accumulate):
+            more, found = gradient(
+                params, buffers, teacher, part, keys.model, state.settings, scale, record
+            )
             grads = more if grads is None else tree.add(grads, more)
             buffers = {**buffers, **found.buffers}
             passes.append(found)
@@ -240,6 +355,7 @@ class Stages:
                 found.buffers,
                 tree.map(lambda *each: torch.stack(each).mean(), *[p.metrics for p in passes]),
                 tree.map(lambda *each: torch.cat(each), *[p.captures for p in passes]),
+                interleaved([p.memory for p in passes]),
             )
         if state.loss_scale is not None:
             grads = tree.scale(grads, 1 / state.loss_scale.value)
@@ -256,31 +372,7 @@ class Stages:
         }
         grads, metrics, moved = self.world.mean((grads, found.metrics, moved))
         buffers = {**found.buffers, **{k: before[k] + change for k, change in moved.items()}}
-        return grads, Pass(buffers, metrics, found.captures)
-
-    def _apply(
-        self,
-        params: Weights,
-        buffers: Weights,
-        x: Tensor,
-        key: Key,
-        train: bool,
-        tap: Tap | None,
-        dtype: torch.dtype | None,
-    ) -> tuple[Tensor, Weights]:
-        synced = train and self.batch_norm == "sync" and self.world.size > 1
-        with autocast(dtype, x), SyncedNorm(self.world) if synced else nullcontext():
-            logits, buffers = self.model.apply(params, buffers, x, train=train, key=key, tap=tap)
-        return widen(logits), buffers
-
-    def _parts(self, rows: Tree) -> list[Tree]:
-        """Every k-th example, so that each part keeps the order of augmentation splits."""
-        count, k = len(tree.leaves(rows)[0]), self.accumulate
-        if count % k:
-            raise InputError(f"A batch of {count} cannot be accumulated in {k} equal parts.")
-        if k == 1:
-            return [rows]
-        return [tree.map(lambda t, i=i: t[i::k].clone(), rows) for i in range(k)]
+        return grads, found._replace(buffers=buffers, metrics=metrics)
 
     def _laid_out(self, x: Tensor) -> Tensor:
         # `contiguous` takes no memory format under vmap.

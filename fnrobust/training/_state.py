@@ -10,8 +10,22 @@ from .._errors import unknown
 from .._tracing import replaceable
 from .._types import Batch, Key, Tree, Weights
 from ..optim import Average, Perturbation, Preconditioner, Transform
-from ._objectives import Metrics, Objective
 from ._precision import LossScale
+from ._protocols import Metrics, Objective, StatefulObjective
+
+
+@replaceable
+class ObjectiveState(NamedTuple):
+    """What a `StatefulObjective` keeps from step to step.
+
+    Attributes:
+        memory: Tensors with a row for each example of the data set, by name.
+        teacher: The frozen model's parameters and buffers, or None.
+    """
+
+    memory: dict[str, Tensor]
+    shared: Tree
+    teacher: tuple[Weights, Weights] | None
 
 
 @replaceable
@@ -37,6 +51,11 @@ class State(NamedTuple):
     key: Key
     settings: dict[str, Tensor]
 
+    @property
+    def objective(self) -> "ObjectiveState | None":
+        """What a `StatefulObjective` keeps. Only then is it a field, the eleventh."""
+        return None
+
     def with_settings(self, **values: float | list[float]) -> "State":
         """The state with other settings: numbers, or for stacked states lists of them."""
         settings = dict(self.settings)
@@ -46,6 +65,27 @@ class State(NamedTuple):
             new = torch.tensor(value, dtype=settings[name].dtype)
             settings[name] = new.to(self.key.device, non_blocking=True)
         return self._replace(settings=settings)
+
+
+class _Extended(NamedTuple):
+    params: Weights
+    buffers: Weights
+    optimizer: Tree
+    perturbation: Tree
+    preconditioner: Tree
+    ema: tuple[Weights, Weights] | None
+    loss_scale: LossScale | None
+    step: Tensor
+    key: Key
+    settings: dict[str, Tensor]
+    objective: ObjectiveState
+
+
+@replaceable
+class ExtendedState(_Extended, State):  # type: ignore[misc]
+    """A `State` with the field `objective`. It is a type of its own, as programs unpack ten."""
+
+    __slots__ = ()
 
 
 class Method(NamedTuple):
@@ -61,7 +101,7 @@ class Method(NamedTuple):
             gradient of all processes, the state before the step and the attacked batch.
     """
 
-    objective: Objective
+    objective: Objective | StatefulObjective
     optimizer: Transform
     perturbation: Perturbation | None = None
     preconditioner: Preconditioner | None = None

@@ -1,10 +1,13 @@
-"""The objectives that a configuration can name."""
+"""The objectives that a configuration can name, and the way in for a user's own."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .._errors import InputError
+from ..attacks import Attack
 from ._objectives import adversarial, mart, trades
+from ._protocols import LateAttack, Objective, StatefulObjective
 
 
 class Named(NamedTuple):
@@ -31,3 +34,24 @@ OBJECTIVES = {
     "trades": Named(trades, random_start=True),
     "mart": Named(mart, hard_labels=True),
 }
+
+
+def built_once(factory: Callable[[Attack], Any]) -> Callable[[Attack], Any]:
+    """`factory(attack) -> objective` as a function that is cheap enough to call within a step.
+
+    A step builds its attack anew from the radius of the moment. The factory may load a teacher,
+    so it is run only now, with a stand-in that passes each call on to the step's attack.
+    """
+    late = LateAttack()
+    objective: Any = factory(late)
+    if not isinstance(objective, (Objective, StatefulObjective)):
+        raise InputError(
+            "The objective's factory must return a training.Objective or a "
+            f"training.StatefulObjective, but gave {type(objective).__name__}."
+        )
+
+    def build(attack: Attack) -> Any:
+        bound = late.bound(objective.prepare, attack), late.bound(objective.loss, attack)
+        return type(objective)(*bound, *objective[2:])
+
+    return build

@@ -2,73 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import tree
+from .. import random, tree
 from .._compile import compiled
-from .._errors import InputError, check_range, choose, unknown
-from .._memory import overwrite
+from .._errors import InputError
 from .._tracing import is_plain_eager
-from .._types import Key
+from .._types import Key, Weights
+from ..attacks._call import checking_images
 from ..models import Model
+from ..models._functional import Run
+from ..models._logits import tensor_of
 from ..parallel import World
-from ..quick import describe
+from ..quick import PLAIN, describe
+from . import _remembering
 from ._cuda_graph import Graphed
-from ._objectives import Metrics
+from ._execution import Execution
+from ._forward import Passes
+from ._host_average import averaging_on_host
 from ._precision import PRECISIONS, initial_scale
-from ._stages import Batches, Stages
-from ._state import Method, State
+from ._protocols import Metrics, Sizes, StatefulObjective
+from ._stacking import stacked_step
+from ._stages import Batches, Findings, Stages
+from ._state import ExtendedState, Method, State
 from ._tuning import tuned_form
 
 Step = Callable[[State, Batches], tuple[State, Metrics]]
-Precision = Literal["float32", "bfloat16", "float16"]
-AttackPrecision = Literal["same", "bfloat16"]
-BatchNorm = Literal["average", "broadcast", "sync"]
 
 _MANY_LEAVES = 32
 """Past this, compiling a CPU's update doubles the time to compile, and saves 2% of a step."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Execution:
-    """How a step is carried out."""
-
-    precision: Precision = "float32"
-    """The type of convolutions and matrix products, in the attack too. Weights stay in float32.
-    With float16 the loss is scaled, and a step whose gradient overflows is skipped."""
-    accumulate: int = 1
-    """Attack and differentiate each process's batch in this many parts, to save memory."""
-    channels_last: bool = False
-    """Keep images and kernels in the layout that convolutions prefer. In a stack, `vmap` joins
-    the members' channels and so decides the layout."""
-    batch_norm: BatchNorm = "average"
-    """On several processes: normalise with each one's own statistics, and "average" the running
-    ones or "broadcast" those of rank 0; or "sync", to normalise over the whole batch."""
-    compile: bool = False
-    """Compile with torch.compile. On a CPU this needs a C++ compiler."""
-    backend: str = "inductor"
-    """The backend of torch.compile."""
-    cuda_graph: bool = False
-    """Launch the whole step as one CUDA graph. Nothing in it may wait for the device."""
-    tuned: bool = True
-    """On a CPU in float32, use the tuned convolution where it suits the model, if it can be built
-    and gives the model's own values and gradients. It changes only rounding."""
-    attack_precision: AttackPrecision = "same"
-    """With "bfloat16" the attack's passes alone are lowered, and the weights' gradient is not."""
-
-    def __post_init__(self) -> None:
-        if self.attack_precision not in get_args(AttackPrecision):
-            raise unknown("attack_precision", self.attack_precision, get_args(AttackPrecision))
-        choose("precision", self.precision, PRECISIONS)
-        check_range("accumulate", self.accumulate, at_least=1)
-        if self.batch_norm not in get_args(BatchNorm):
-            raise unknown("batch_norm", self.batch_norm, get_args(BatchNorm))
 
 
 @dataclass(frozen=True)
@@ -79,16 +47,21 @@ class Trainer:
         init: `init(key, **settings) -> state`, on the key's device, sharing no memory with the
             model.
         step: `step(state, batch) -> state, metrics`. The metrics are 0-d tensors: means over
-            the examples of all processes.
+            the examples of all processes. With an attack they include "unmoved", the share of
+            images that it returned as they were.
         refresh: `refresh(state, batch) -> state`. With a preconditioner, call it before the
             step at every `period`-th step. It synchronises, which is why it is not in the step.
         tuning: `tuning(batch)` names the tuned kernels that steps on such batches use, or is None.
+        check: `check(state, batch)` takes an eager step and throws it away. Like the first step on
+            each shape of batch, it refuses normalised images, and an attack that needs a gradient
+            which the model does not give.
     """
 
     init: Callable[..., State]
     step: Step
     refresh: Callable[[State, Batches], State]
     tuning: Callable[[Batches], str | None] = lambda batches: None
+    check: Callable[[State, Batches], None] = lambda state, batches: None
 
 
 def make_trainer(
@@ -99,6 +72,7 @@ def make_trainer(
     world: World | None = None,
     donate: bool = False,
     stacked: bool = False,
+    sizes: Sizes | None = None,
 ) -> Trainer:
     """Compose a step.
 
@@ -110,120 +84,211 @@ def make_trainer(
             `torch.compile(trainer.step, fullgraph=True)` works too, but unrolls the attack.
         world: The processes that share each batch.
         donate: Let `step` write the new state into the memory of the old, which must not be
-            used again. CUDA graphs need this.
+            used again. CUDA graphs need this, and without it an objective's memory is copied
+            at each step.
         stacked: `step` and `refresh` take states and batches joined by `tree.stack`, and vmap.
+        sizes: Of the data, for a `StatefulObjective`.
     """
     execution, world = execution or Execution(), world or World()
+    if not isinstance(model, Model):
+        raise InputError(
+            f"make_trainer takes a Model, such as models.functional(module), but got "
+            f"{type(model).__name__}."
+        )
     if execution.cuda_graph and not donate:
         raise InputError("A CUDA graph works in fixed memory, so it needs donate=True.")
     dtype = PRECISIONS[execution.precision.lower()]
     attack_dtype = PRECISIONS.get(execution.attack_precision, dtype)
     if stacked and (dtype or attack_dtype or world.size > 1):
         raise InputError("Stacked models train in float32, and each on one process.")
+    if execution.recompute:
+        if stacked or not isinstance(model.apply, Run):
+            raise InputError("Recomputing activations needs one model that came from a module.")
+        model = model._replace(apply=model.apply.checkpointed())
+    synced = world if execution.batch_norm == "sync" and world.size > 1 else None
     stages = Stages(
-        model,
+        Passes(model.apply, synced),
         (lambda: method) if isinstance(method, Method) else method,
         dtype,
+        attack_dtype,
         execution.accumulate,
         execution.channels_last and not stacked,
         execution.batch_norm,
         world,
-        attack_dtype,
+        donate,
+        Findings(),
     )
+    steps = _Steps(model, stages, execution, stacked, sizes)
+    step: Step = steps.step
+    if execution.ema_on_cpu:
+        step = averaging_on_host(step, stages.method, stacked)
+    return Trainer(steps.init, step, steps.refresh, steps.tuning, steps.check)
 
-    def init(key: Key, **settings: float) -> State:
-        return _initial_state(stages, key, settings)
 
-    @cache
-    def tuned(shape: tuple[int, ...]) -> Stages:
-        return replace(stages, form=tuned_form(model, shape))
+class _Steps:
+    """Checks, tunes, compiles and captures a step anew for each shape of batch, as in a ramp."""
 
-    def stages_for(batches: Batches) -> Stages:
+    def __init__(
+        self, model: Model, stages: Stages, execution: Execution, stacked: bool, sizes: Sizes | None
+    ) -> None:
+        self.model, self.stages, self.execution = model, stages, execution
+        self.stacked, self.sizes = stacked, sizes
+        self.tuned: dict[tuple[int, ...], Stages] = {}
+        self.built: dict[Any, Step] = {}
+        self.checked: set[Any] = set()
+        self.pool: Any = None
+
+    def init(self, key: Key, **settings: float) -> State:
+        random.check_key(key)
+        stages, device = self.stages, key.device
+
+        def placed(model: Model, device: torch.device) -> tuple[Weights, Weights]:
+            def place(t: Tensor) -> Tensor:
+                last = stages.channels_last and t.ndim == 4
+                layout = torch.channels_last if last else torch.preserve_format
+                return torch.empty_like(t, device=device, memory_format=layout).copy_(t)
+
+            return tree.map(place, (model.params, model.buffers))
+
+        params, buffers = weights = placed(self.model, device)
+        if not params:
+            raise InputError("The model has no trainable parameters.")
+        method = stages.method(**settings)  # With numbers, which the factories can check.
+        if method.ema is not None and self.execution.ema_on_cpu:
+            weights = placed(self.model, torch.device("cpu"))
+        kind = torch.promote_types(tree.leaves(params)[0].dtype, torch.float32)
+        state = State(
+            params,
+            buffers,
+            method.optimizer.init(params),
+            None if method.perturbation is None else method.perturbation.init(params),
+            None if method.preconditioner is None else method.preconditioner.init(params),
+            None if method.ema is None else method.ema.init(weights),
+            initial_scale(device) if stages.dtype == torch.float16 else None,
+            torch.zeros_like(key),
+            key.clone(),
+            {name: torch.tensor(v, dtype=kind, device=device) for name, v in settings.items()},
+        )
+        if not isinstance(method.objective, StatefulObjective):
+            return state
+        teacher = self._teacher(method)
+        frozen = None if teacher is None else placed(teacher, device)
+        kept = _remembering.initial(method.objective, self.sizes, frozen, device)
+        return ExtendedState(*state, kept)
+
+    def step(self, state: State, batches: Batches) -> tuple[State, Metrics]:
+        if not is_plain_eager():  # Nothing can be tried out while the caller traces or vmaps.
+            return (tree.vmap(self.stages.step) if self.stacked else self.stages.step)(
+                state, batches
+            )
+        shapes, execution = _shapes(batches), self.execution
+        if shapes in self.built:
+            return self.built[shapes](state, batches)
+        if execution.cuda_graph and not state.key.is_cuda:
+            raise InputError(
+                f"cuda_graph needs a CUDA device, but the state is on {state.key.device}."
+            )
+        if not (self.stacked or execution.compile or execution.cuda_graph):
+            step = self._stages_for(batches).step
+            with self._checking(state):
+                result = step(state, batches)
+            self.built[shapes] = step
+            return result
+        if shapes not in self.checked:
+            with suppress(torch.OutOfMemoryError):  # The compiled step may need less.
+                self.check(state, batches)
+        self.built[shapes] = self._build(self._stages_for(batches), on_gpu=state.key.is_cuda)
+        return self.built[shapes](state, batches)
+
+    def check(self, state: State, batches: Batches) -> None:
+        stages = replace(self._stages_for(batches), donate=False)
+        shapes, state = _shapes(batches), state._replace(ema=None)
+        if self.stacked:
+            state, batches = tree.map(lambda t: t[0], (state, batches))
+        with self._checking(state), random.forked(random.key(0, "cpu"), state.key.device):
+            stages.step(state, batches)
+        self.checked.add(shapes)
+
+    def refresh(self, state: State, batches: Batches) -> State:
+        stages = self._stages_for(batches)
+        if is_plain_eager() and isinstance(state, ExtendedState):
+            self._find_teacher(tree.map(lambda t: t[0], state) if self.stacked else state)
+        return (tree.vmap(stages.refresh) if self.stacked else stages.refresh)(state, batches)
+
+    def tuning(self, batches: Batches) -> str | None:
+        return describe() if self._stages_for(batches).form.kernels else None
+
+    @contextmanager
+    def _checking(self, state: State) -> Iterator[None]:
+        self._find_teacher(state)
+        self.stages.findings.checking = True
+        try:
+            with checking_images():
+                yield
+        finally:
+            self.stages.findings.checking = False
+
+    def _find_teacher(self, state: State) -> None:
+        """A state may come from the `init` of another trainer."""
+        if state.objective and state.objective.teacher and not self.stages.findings.teacher:
+            self._teacher(self.stages.method(**state.settings))
+
+    def _teacher(self, method: Method) -> Model | None:
+        teacher = _remembering.teacher_of(method.objective, self.model)
+        if teacher is not None:
+            written_out = self.stacked and self.execution.compile
+            self.stages.findings.teacher = Passes(teacher.apply, written_out=written_out)
+        return teacher
+
+    def _stages_for(self, batches: Batches) -> Stages:
         """The model's quick form is checked by running it, which cannot be done while tracing."""
-        if not (execution.tuned and dtype is None and is_plain_eager()):
+        stages, apply = self.stages, self.model.apply
+        if not (self.execution.tuned and stages.dtype is None and is_plain_eager()):
             return stages
         x = tree.leaves(batches)[0]
-        return tuned(x.shape[-3:]) if x.is_cpu and x.ndim == 4 + stacked else stages
+        if not (isinstance(x, Tensor) and x.is_cpu and x.ndim == 4 + self.stacked):
+            return stages
 
-    def eager(name: str, state: State, batches: Batches) -> Any:
-        stage = getattr(stages_for(batches), name)
-        return (tree.vmap(stage) if stacked else stage)(state, batches)
+        def logits(params: Weights, buffers: Weights, x: Tensor, **options: Any) -> Any:
+            output, buffers = apply(params, buffers, x, **options)
+            return tensor_of(output, x), buffers
 
-    if execution.compile or execution.cuda_graph:
-        step = _for_each_shape(stages_for, execution, donate, stacked)
-    else:
-        step = partial(eager, "step")
+        if (shape := tuple(x.shape[-3:])) not in self.tuned:
+            form = tuned_form(self.model._replace(apply=logits), shape)
+            # A block that is computed again would be computed outside the form.
+            recomputes = isinstance(apply, Run) and apply.recomputes
+            self.tuned[shape] = replace(stages, form=PLAIN if recomputes else form)
+        return self.tuned[shape]
 
-    def tuning(batches: Batches) -> str | None:
-        return describe() if stages_for(batches).form.kernels else None
-
-    return Trainer(init, step, partial(eager, "refresh"), tuning)
-
-
-def _initial_state(stages: Stages, key: Key, settings: dict[str, float]) -> State:
-    def place(t: Tensor) -> Tensor:
-        last = stages.channels_last and t.ndim == 4
-        layout = torch.channels_last if last else torch.preserve_format
-        return torch.empty_like(t, device=key.device, memory_format=layout).copy_(t)
-
-    params, buffers = tree.map(place, (stages.model.params, stages.model.buffers))
-    if not params:
-        raise InputError("The model has no trainable parameters.")
-    method = stages.method(**settings)  # With numbers, which the factories can check.
-    kind = torch.promote_types(tree.leaves(params)[0].dtype, torch.float32)
-    return State(
-        params,
-        buffers,
-        method.optimizer.init(params),
-        None if method.perturbation is None else method.perturbation.init(params),
-        None if method.preconditioner is None else method.preconditioner.init(params),
-        None if method.ema is None else method.ema.init((params, buffers)),
-        initial_scale(key.device) if stages.dtype == torch.float16 else None,
-        torch.zeros_like(key),
-        key.clone(),
-        {name: torch.tensor(v, dtype=kind, device=key.device) for name, v in settings.items()},
-    )
+    def _build(self, stages: Stages, *, on_gpu: bool) -> Step:
+        execution, teacher = self.execution, stages.findings.teacher
+        applies = [self.model.apply, *([] if teacher is None else [teacher.apply])]
+        traceable = all(apply.compiles for apply in applies if isinstance(apply, Run))
+        backend = execution.backend if execution.compile else None
+        if self.stacked:
+            in_place = stages.donate and (execution.compile or execution.cuda_graph)
+            step = stacked_step(stages, backend if traceable else None, in_place)
+        else:
+            many = not on_gpu and len(self.model.params) > _MANY_LEAVES
+            stages = replace(stages, in_place=stages.donate and not many)
+            for name in _to_compile(stages, traceable, many) if backend else []:
+                setattr(stages, name, compiled(getattr(stages, name), execution.backend))
+            step = stages.step
+        if not execution.cuda_graph:
+            return step
+        self.pool = self.pool or torch.cuda.graph_pool_handle()
+        return Graphed(step, self.pool, stages.world)
 
 
-def _for_each_shape(
-    stages_for: Callable[[Batches], Stages], execution: Execution, donate: bool, stacked: bool
-) -> Step:
-    """A step that is compiled and captured anew for each shape of batch, as in a size ramp."""
-    steps: dict[Any, Step] = {}
-    pools = []
-
-    def step(state: State, batches: Batches) -> tuple[State, Metrics]:
-        shapes = tuple((t.shape, t.dtype) for t in tree.leaves(batches))
-        if shapes not in steps:
-            device = state.key.device
-            if execution.cuda_graph and device.type != "cuda":
-                raise InputError(f"cuda_graph needs a CUDA device, but the state is on {device}.")
-            build = _vmapped if stacked else partial(_by_stage, on_gpu=device.type == "cuda")
-            steps[shapes] = build(stages_for(batches), execution, donate)
-            if execution.cuda_graph:
-                pools.append(torch.cuda.graph_pool_handle())
-                steps[shapes] = Graphed(steps[shapes], pools[0])
-        return steps[shapes](state, batches)
-
-    return step
-
-
-def _by_stage(stages: Stages, execution: Execution, donate: bool, *, on_gpu: bool) -> Step:
+def _to_compile(stages: Stages, traceable: bool, many_leaves: bool) -> list[str]:
+    update = [] if many_leaves else ["update"]
+    if not traceable:
+        return ["load", *update]
     # Compiled whole, accumulation would be unrolled, and the parts might be alive at once.
-    descent = ["descend"] if stages.accumulate == 1 else ["gradient", "update"]
-    if not on_gpu and len(stages.model.params) > _MANY_LEAVES:
-        descent, donate = ["gradient"], False
-    stages = replace(stages, in_place=donate)
-    for name in ["load", "logits", *descent] if execution.compile else []:
-        setattr(stages, name, compiled(getattr(stages, name), execution.backend))
-    return stages.step
+    whole = stages.accumulate == 1 and not many_leaves
+    return ["load", "logits", *(["descend"] if whole else ["gradient", *update])]
 
 
-def _vmapped(stages: Stages, execution: Execution, donate: bool) -> Step:
-    mapped = tree.vmap(stages.step)
-
-    def step(state: State, batches: Batches) -> tuple[State, Metrics]:
-        new, metrics = mapped(state, batches)
-        return (overwrite(state, new) if donate else new), metrics
-
-    return compiled(step, execution.backend) if execution.compile else step
+def _shapes(batches: Batches) -> Any:
+    leaves = [t for t in tree.leaves(batches) if isinstance(t, Tensor)]
+    return type(batches), *((t.shape, t.dtype, t.device) for t in leaves)
