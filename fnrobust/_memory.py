@@ -41,6 +41,23 @@ def overwrite(old: Tree, new: Tree) -> Tree:
     return old
 
 
+def with_strides_of(old: Tree, new: Tree) -> Tree:
+    """`new`, whose kernels have the strides of those in `old` on their axes of length 1.
+
+    Arithmetic does not keep such strides, as they address nothing. But convolutions choose a
+    layout by them, which changes rounding, and compiled code is built again when they change.
+    """
+    before, (after, build) = tree.leaves(old), tree.flatten(new)
+    for i, (a, b) in enumerate(
+        zip(before, after, strict=True) if len(before) == len(after) else ()
+    ):
+        if isinstance(b, Tensor) and b.ndim > 1 and a.shape == b.shape and a.stride() != b.stride():
+            axes = zip(b.shape, a.stride(), b.stride(), strict=True)
+            if all(length == 1 or ours == theirs for length, ours, theirs in axes):
+                after[i] = b.as_strided(b.shape, a.stride())
+    return build(after)
+
+
 def _is_view_of(a: Tensor, b: Tensor) -> bool:
     """Whether they are the same memory, as a leaf is that has passed through `vmap` unchanged."""
     return (a.data_ptr(), a.shape, a.stride(), a.dtype) == (

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from .. import random
 from .._errors import InputError, unknown
 from .._tracing import never_compiled
 from .._types import Key, Weights
@@ -127,6 +128,8 @@ class Run:
         features: str | bool = False,
     ) -> tuple[Any, Weights]:
         """With `features`, a layer's name or True, the logits come in a pair with its input."""
+        if key is not None:
+            random.check_key(key)
         weights, request = {**params, **buffers}, Request(key, tap if train else None, features)
         shell = self.training if train else self.inference
         if torch.compiler.is_compiling() and isinstance(shell, Copied) and _traceable(shell):

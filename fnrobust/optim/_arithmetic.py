@@ -30,6 +30,10 @@ def compute(op: str, first: Leaves, *rest: Any, reuse: bool = False, **constants
 def add_scaled(a: Leaves, b: Leaves, factor: Scalar, *, reuse: bool = False) -> Leaves:
     """a + factor·b."""
     if not isinstance(factor, Tensor):
+        if (
+            torch.compiler.is_compiling()
+        ):  # Inductor drops `alpha` when it fuses this with a product.
+            return a + b * factor
         return compute("add", a, b, alpha=factor, reuse=reuse)
     if factor.is_cuda:  # Two launches in all, where broadcasting would take one for each leaf.
         return compute("add", a, b.apply("mul", factor), reuse=reuse)

@@ -27,7 +27,9 @@ class Execution:
     """On several processes: normalise with each one's own statistics, and "average" the running
     ones or "broadcast" those of rank 0; or "sync", to normalise over the whole batch."""
     compile: bool = False
-    """Compile with torch.compile. On a CPU this needs a C++ compiler."""
+    """Compile with torch.compile. On a CPU this needs a C++ compiler. The model's passes are left
+    as they are where the tuned kernels are quicker, and where the compiler cannot follow them: in
+    TorchScript, under activation checkpointing, and in a module that cannot be copied."""
     backend: str = "inductor"
     """The backend of torch.compile."""
     cuda_graph: bool = False

@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import random, tree
 from .._compile import compiled
 from .._errors import InputError
+from .._memory import with_strides_of
 from .._tracing import is_plain_eager
 from .._types import Key, Weights
 from ..attacks._call import checking_images
@@ -181,9 +182,12 @@ class _Steps:
             return (tree.vmap(self.stages.step) if self.stacked else self.stages.step)(
                 state, batches
             )
+        built = self.built.get(_shapes(batches), self._first_step)
+        new, metrics = built(state, batches)
+        return new if new is state else with_strides_of(state, new), metrics
+
+    def _first_step(self, state: State, batches: Batches) -> tuple[State, Metrics]:
         shapes, execution = _shapes(batches), self.execution
-        if shapes in self.built:
-            return self.built[shapes](state, batches)
         if execution.cuda_graph and not state.key.is_cuda:
             raise InputError(
                 f"cuda_graph needs a CUDA device, but the state is on {state.key.device}."
@@ -269,7 +273,8 @@ class _Steps:
             in_place = stages.donate and (execution.compile or execution.cuda_graph)
             step = stacked_step(stages, backend if traceable else None, in_place)
         else:
-            many = not on_gpu and len(self.model.params) > _MANY_LEAVES
+            traceable = traceable and not stages.form.beats_compiler
+            many = traceable and not on_gpu and len(self.model.params) > _MANY_LEAVES
             stages = replace(stages, in_place=stages.donate and not many)
             for name in _to_compile(stages, traceable, many) if backend else []:
                 setattr(stages, name, compiled(getattr(stages, name), execution.backend))
@@ -281,9 +286,9 @@ class _Steps:
 
 
 def _to_compile(stages: Stages, traceable: bool, many_leaves: bool) -> list[str]:
-    update = [] if many_leaves else ["update"]
     if not traceable:
-        return ["load", *update]
+        return ["load", "update"]
+    update = [] if many_leaves else ["update"]
     # Compiled whole, accumulation would be unrolled, and the parts might be alive at once.
     whole = stages.accumulate == 1 and not many_leaves
     return ["load", "logits", *(["descend"] if whole else ["gradient", *update])]

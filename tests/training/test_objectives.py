@@ -3,8 +3,9 @@ import tiny
 import torch
 import torch.nn.functional as F
 
-from fnrobust import attacks, random, training, tree
+from fnrobust import attacks, optim, random, training, tree
 from fnrobust.training import Batch
+from fnrobust.training._table import built_once
 
 KEYS = random.split(random.key(0), 8)
 PGD = attacks.pgd(attacks.linf(0.1), steps=3)
@@ -80,3 +81,61 @@ def test_tied_parameters_appear_once_and_get_both_gradients():
     torch.testing.assert_close(grads, {name: p.grad for name, p in module.named_parameters()})
     back = to_module(module, grads, buffers)
     assert back[1].weight is back[0].weight and torch.equal(back[0].weight, grads["0.weight"])
+
+
+def linear_attack(objective, y):
+    """The sign of the step that an objective's FGSM takes on logits = (x − ½)·W, at x = ½."""
+    x = torch.full((len(y), 3), 0.5)
+    keys = random.split(random.key(0), len(y))
+    z = objective.prepare(lambda z, train=False: (z - 0.5) @ WEIGHTS, Batch(x, y), keys).x_adv
+    return (z - x).sign()
+
+
+WEIGHTS = torch.eye(3)
+STEP = attacks.fgsm(attacks.linf(0.1), noise=0)
+
+
+def test_a_targeted_attack_raises_one_wrong_logit_and_lowers_the_others():
+    y = torch.arange(30) % 3
+    moved = linear_attack(training.adversarial(STEP, targeted=True), y)
+    assert (moved.sum(1) == -1).all() and (moved.argmax(1) != y).all()
+    assert len(set(moved.argmax(1)[y == 0].tolist())) == 2
+    assert torch.equal(linear_attack(training.adversarial(STEP), y), 1.0 - 2 * F.one_hot(y))
+
+
+def test_a_mixed_label_is_attacked_as_it_is_trained_on_unless_that_is_turned_off():
+    y = torch.tensor([[0.6, 0.4, 0.0]])  # The gradient is softmax − label, with softmax = ⅓.
+    assert linear_attack(training.adversarial(STEP), y).tolist() == [[-1, -1, 1]]
+    assert linear_attack(training.adversarial(STEP, soft_labels=False), y).tolist() == [[-1, 1, 1]]
+
+
+@pytest.mark.parametrize("name", ["adversarial", "trades", "mart"])
+@pytest.mark.parametrize("mode", [False, True])
+def test_the_attack_sees_batch_statistics_only_in_training_mode(name, mode):
+    scores, (x, y) = [], tiny.batch()[:2]
+
+    def attack(score, x, key):
+        scores.append(score(1 - x))
+        return x
+
+    net = tiny.module(dropout=0)
+    objective = getattr(training, name)(attack, attack_in_training_mode=mode)
+    trainer, state = tiny.start(training.Method(objective, optim.sgd(0.1)), net)
+    trainer.step(state, Batch(x, y))
+    clean, attacked = net.train(mode)(x), net(1 - x)
+    expected = F.cross_entropy(attacked, y, reduction="none")
+    if name == "trades":
+        expected = F.kl_div(attacked.log_softmax(1), clean.softmax(1), reduction="none").sum(1)
+    torch.testing.assert_close(scores[0], expected)
+
+
+@pytest.mark.parametrize(
+    "attack",
+    [attacks.apgd(STEP.threat, steps=2), attacks.pgd(STEP.threat, steps=2, start="none"), STEP],
+    ids=["apgd", "pgd", "fgsm"],
+)
+def test_trades_starts_at_random_an_attack_that_would_stay_at_the_image(attack):
+    for objective in (training.trades(attack), built_once(training.trades)(attack)):
+        clean, attacked, batch, _ = prepared(objective)
+        assert ((batch.x_adv - batch.x).flatten(1).abs().amax(1) > 0.05).all()
+        assert attacks.kl(clean, attacked).min() > 1e-4

@@ -1,0 +1,280 @@
+"""Objectives with state, features and a teacher, each against a loop in plain PyTorch."""
+
+import copy
+import pickle
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from tiny import assert_close, start
+from torch import nn
+
+from fnrobust import InputError, attacks, optim, training, tree
+from fnrobust.training import Batch, Method, Sizes, State, StatefulObjective
+from fnrobust.training._table import built_once
+
+EPS = 0.05
+LINF = attacks.linf(EPS)
+SIZES = Sizes(examples=12, classes=5, shape=(3, 8, 8), batch_size=8)
+DATA = tiny.batch(count=12)
+POSITIONS = torch.tensor(
+    [[0, 1, 2, 3, 4, 5, 6, 7], [8, 9, 2, 11, 0, 2, 5, 9], [7, 2, 9, 3, 1, 0, 8, 5]]
+)
+
+
+def net(seed=0):
+    return tiny.module(seed, dropout=0, norm=lambda channels: nn.GroupNorm(1, channels))
+
+
+def batches():
+    return [Batch(DATA.x[rows], DATA.y[rows]).at(rows) for rows in POSITIONS]
+
+
+def trained(objective, donate=False, module=None, **execution):
+    options = {"sizes": SIZES, "donate": donate}
+    trainer, state = start(
+        Method(objective, optim.sgd(0.3)), module or net(), options=options, **execution
+    )
+    for batch in batches():
+        state, _ = trainer.step(state, batch)
+    return state
+
+
+def descend(module, loss):
+    module.zero_grad()
+    loss.backward()
+    torch.optim.SGD(module.parameters(), 0.3).step()
+
+
+def first_wins(table, rows, values):
+    for row, value in reversed(list(zip(rows, values.detach(), strict=True))):
+        table[row] = value
+
+
+def prior_guided():
+    """FGSM from each example's last perturbation, with a running mean of the logits in order."""
+
+    def prepare(forward, batch, key):
+        begin = (batch.x + batch.memory["delta"]).clamp(0, 1)
+        score = attacks.ModelScore(forward, batch.y)
+        grad = tree.value_and_grad(lambda z: (score(z), None), begin)[2]
+        z = LINF.project(begin + EPS * grad.sign(), batch.x)
+        return batch._replace(x_adv=z, memory={"delta": (z - batch.x) / 2, "begin": begin})
+
+    def loss(forward, batch, key):
+        logits = forward(batch.x_adv)
+        apart = (logits - forward(batch.memory["begin"])).square().mean(1)
+        value = F.cross_entropy(logits - batch.shared["mean"], batch.y, reduction="none") + apart
+        return value, {}, {"logits": logits, "seen": batch.memory["seen"] + 1}
+
+    def update(shared, memory):
+        ramp = torch.arange(8, device=memory["logits"].device)[:, None] / 28
+        return {"mean": (shared["mean"] + (ramp * memory["logits"]).sum(0)) / 2}
+
+    return StatefulObjective(
+        prepare,
+        loss,
+        memory=lambda sizes: {"delta": torch.zeros(sizes.shape), "seen": torch.tensor(0)},
+        shared=lambda sizes: {"mean": torch.zeros(sizes.classes)},
+        update=update,
+    )
+
+
+def prior_guided_by_torch(seed=0):
+    module, delta, mean = net(seed), torch.zeros(12, 3, 8, 8), torch.zeros(5)
+    for rows in POSITIONS:
+        x, y = DATA.x[rows], DATA.y[rows]
+        begin = (x + delta[rows]).clamp(0, 1).requires_grad_()
+        (grad,) = torch.autograd.grad(F.cross_entropy(module(begin), y), begin)
+        z = (begin + EPS * grad.sign()).clamp(x - EPS, x + EPS).clamp(0, 1).detach()
+        logits = module(z)
+        descend(module, F.cross_entropy(logits - mean, y) + F.mse_loss(logits, module(begin)))
+        first_wins(delta, rows, (z - x) / 2)
+        mean = (mean + torch.arange(8) / 28 @ logits.detach()) / 2
+    seen = sum(torch.isin(torch.arange(12), rows).long() for rows in POSITIONS)
+    return dict(module.state_dict()), {"delta": delta, "seen": seen}, {"mean": mean}
+
+
+def kept(state):
+    return state.params, state.objective.memory, state.objective.shared
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"accumulate": 4},
+        {"donate": True},
+        {"donate": True, "compile": True, "backend": "eager"},
+    ],
+    ids=str,
+)
+def test_memory_and_shared_state(options):
+    assert_close(kept(trained(prior_guided(), **options)), prior_guided_by_torch())
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_memory_is_stacked_and_is_written_in_place_only_if_donated(donate):
+    method, options = Method(prior_guided(), optim.sgd(0.3)), {"sizes": SIZES}
+    states = tree.stack([start(method, net(i), options=options)[1] for i in range(2)])
+    trainer = start(method, net(), options={"stacked": True, "donate": donate, **options})[0]
+    first = states.objective.memory["delta"]
+    for batch in batches():
+        states, _ = trainer.step(states, tree.stack([batch, batch]))
+    assert_close(kept(states), tree.stack([prior_guided_by_torch(i) for i in range(2)]))
+    assert first.any() == donate
+
+
+def test_a_step_that_float16_skips_is_not_remembered():
+    method = Method(prior_guided(), optim.sgd(0.3))
+    trainer, state = start(method, net(), options={"sizes": SIZES}, precision="float16")
+    state.loss_scale.value.fill_(2.0**40)
+    assert_close(trainer.step(state, batches()[0])[0].objective, state.objective, 0)
+
+
+def test_both_batches_of_a_pair_are_remembered():
+    method = Method(
+        prior_guided()._replace(update=lambda s, m: s), optim.sgd(0.3), optim.mixed_rwp()
+    )
+    trainer, state = start(method, net(), options={"sizes": SIZES})
+    state, _ = trainer.step(state, tuple(batches()[:2]))
+    assert state.objective.memory["seen"].tolist() == [1] * 10 + [0, 1]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_free_training_gets_both_gradients_from_one_pass(accumulate):
+    passes = []
+
+    def prepare(forward, batch, key):
+        return batch._replace(x_adv=(batch.x + batch.shared[batch.index]).clamp(0, 1))
+
+    def loss(forward, batch, key):
+        passes.append(None)
+        return F.cross_entropy(forward(batch.x_adv), batch.y, reduction="none"), {}
+
+    free = StatefulObjective(
+        prepare,
+        loss,
+        shared=lambda sizes: torch.zeros(sizes.batch_size, *sizes.shape),
+        update=lambda delta, memory: (delta + memory["input_gradient"]).clamp(-EPS, EPS),
+        input_gradient=True,
+    )
+    state, module, delta = trained(free, accumulate=accumulate), net(), 0
+    for rows in POSITIONS:
+        z = (DATA.x[rows] + delta).clamp(0, 1).requires_grad_()
+        descend(module, F.cross_entropy(module(z), DATA.y[rows]))
+        delta = (delta + 8 * z.grad).clamp(-EPS, EPS)
+    assert_close((state.params, state.objective.shared), (dict(module.state_dict()), delta))
+    assert len(passes) == 3 * accumulate
+
+
+def keeping_features(teacher):
+    """Keep the features of attacked images near those that the teacher gives the clean ones."""
+
+    def distance(forward, batch, z):
+        return (forward.features(z)[1] - batch.memory["target"]).square().sum(1)
+
+    def prepare(forward, batch, key):
+        batch = batch._replace(memory={"target": forward.teacher.features(batch.x)[1]})
+        begin = batch.x.flip(-1)
+        grad = tree.value_and_grad(lambda z: (distance(forward, batch, z), None), begin)[2]
+        return batch._replace(x_adv=(batch.x + EPS * grad.sign()).clamp(0, 1))
+
+    def loss(forward, batch, key):
+        agrees = forward.teacher(batch.x).argmax(1) == batch.y
+        return distance(forward, batch, batch.x_adv) / 64, {"teacher": agrees}
+
+    return StatefulObjective(prepare, loss, teacher=teacher)
+
+
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("options", [{}, {"compile": True, "backend": "eager"}], ids=str)
+def test_features_and_a_frozen_teacher(own, options):
+    teacher, module = net() if own else tiny.module(1), net()
+    state = trained(keeping_features("initial" if own else copy.deepcopy(teacher)), **options)
+    for rows in POSITIONS:
+        x, target = DATA.x[rows], teacher.eval()[:5](DATA.x[rows]).detach()
+        begin = x.flip(-1).requires_grad_()
+        (grad,) = torch.autograd.grad((module[:5](begin) - target).square().sum(), begin)
+        descend(module, F.mse_loss(module[:5]((x + EPS * grad.sign()).clamp(0, 1)), target))
+    assert_close(state.params, dict(module.state_dict()))
+    assert_close(
+        {k: v for part in state.objective.teacher for k, v in part.items()},
+        dict(teacher.state_dict()),
+        0,
+    )
+
+
+def test_features_of_a_named_layer():
+    seen = []
+
+    def loss(forward, batch, key):
+        logits, features = forward.features(batch.x, layers.pop())
+        seen.append(features)
+        return logits.sum(1), {}
+
+    layers, objective = ["7", "0"], training.Objective(lambda f, batch, k: batch, loss)
+    trainer, state = start(Method(objective, optim.sgd(0.1)))
+    trainer.step(state, DATA)
+    assert torch.equal(seen[0], DATA.x)
+    with pytest.raises(InputError, match=r"'7'.*Choose from: 0, 5"):
+        trainer.step(state, DATA)
+
+
+def test_a_factory_runs_once_and_its_attack_follows_the_radius():
+    runs, radii = [], []
+
+    def factory(attack):
+        runs.append(None)
+        inner = training.adversarial(attack)
+
+        def loss(forward, batch, key):
+            radii.append((float(attack.threat.eps), float((batch.x_adv - batch.x).abs().max())))
+            return inner.loss(forward, batch, key)
+
+        return training.Objective(inner.prepare, loss)
+
+    build = built_once(factory)
+    trainer, state = start(
+        lambda eps: Method(build(attacks.fgsm(attacks.linf(eps))), optim.sgd(0.1)),
+        settings={"eps": 1},
+    )
+    for eps in (0.125, 0.25):
+        trainer.step(state.with_settings(eps=eps), DATA)
+    assert len(runs) == 1 and radii == [pytest.approx((eps, eps)) for eps in (0.125, 0.25)]
+    with pytest.raises(InputError, match="not in the factory"):
+        built_once(lambda attack: attack.threat)
+    with pytest.raises(InputError, match=r"must return a training\.Objective"):
+        built_once(lambda attack: attack)
+
+
+def test_mistakes_are_named():
+    method = Method(prior_guided(), optim.sgd(0.1))
+    with pytest.raises(InputError, match="needs `sizes`"):
+        start(method)
+    with pytest.raises(InputError, match="stream"):
+        start(method, options={"sizes": SIZES._replace(examples=None)})
+    trainer, state = start(method, options={"sizes": SIZES})
+    with pytest.raises(InputError, match="need positions"):
+        trainer.step(state, tiny.batch())
+    for notes, message in [(torch.zeros(5), "a row for each of 8"), (torch.zeros(8, 2), "shape")]:
+        wrong = StatefulObjective(
+            lambda f, batch, k: batch,
+            lambda f, batch, k, notes=notes: (f(batch.x).sum(1), {}, {"a": notes}),
+            lambda sizes: {"a": torch.zeros(3)},
+        )
+        with pytest.raises(InputError, match=message):
+            trained(wrong)
+
+
+def test_ordinary_objectives_still_see_four_fields_and_states_ten():
+    def prepare(forward, batch, key):
+        x, y, index, _ = batch
+        return Batch(x, y, index, x.flip(-1))
+
+    prepare_, loss = training.Objective(prepare, training.adversarial(None).loss)
+    state = trained(training.Objective(prepare_, loss))
+    assert type(State(*state)) is type(state) and len(state) == 10 and state.objective is None
+    located = pickle.loads(pickle.dumps(batches()[1]))
+    assert torch.equal(located.position, POSITIONS[1]) and DATA.position is None
