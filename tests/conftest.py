@@ -1,4 +1,5 @@
 import importlib
+import logging
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,6 +24,10 @@ hypothesis.settings.load_profile("quick")
 # The models here are tiny, and threads of parallel workers would only wait for each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+# Pytest would listen to this log, and the compiler is much slower when anyone does.
+logging.getLogger("torch.__trace").disabled = True
 
 
 def pytest_runtest_setup(item):

@@ -68,6 +68,10 @@ def replace(op, compute):
 def _launch(op, compute, args, kwargs):
     name = op.overloadpacket.__name__
     tensors = tensors_in((args, *kwargs.values()))
+    if name == "_foreach_copy_" and len({t.device for t in tensors}) > 1:
+        for target, source in zip(*args[:2], strict=True):
+            target.copy_(source, *args[2:], **kwargs)
+        return None
     placed, written = [t for t in tensors if t.is_cuda], _written(op, args, kwargs)
     device = _indexed(kwargs.get("device") or placed[0].device)
     if name in ("copy_", "_to_copy"):
