@@ -14,12 +14,11 @@ def recipes(
 ) -> None:
     """List the recipes, or print one."""
     from fnrobust import config
-    from fnrobust._errors import choose
 
-    known = config.recipes()
     if name is not None:
-        typer.echo(choose("recipe", name, known), nl=False)
+        typer.echo(config.recipe(name), nl=False)
         return
+    known = config.recipes()
     width = max(map(len, known))
     for each, text in known.items():
         out.print(f"{each:{width}}  {text.splitlines()[0].removeprefix('# ')}")

@@ -1,17 +1,22 @@
 """When each option acts. One that would not is refused, or dropped if it was only inherited."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from .._factories import is_factory
 from ..optim._rates import READ_BY
+from ._keywords import KEYWORDS, spare_keywords
 
 
 class Condition(NamedTuple):
-    """An option acts only if `holds` is true of the value of one of the options in `on`."""
+    """An option acts only if `holds` is true of the values of the options in `on`."""
 
     on: tuple[str, ...]
-    holds: Callable[[Any], bool]
+    holds: Callable[..., bool]
     wording: str
+
+    def is_met(self, values: Mapping[str, Any]) -> bool:
+        return self.holds(*(values[key] for key in self.on))
 
 
 def _where(key: str, holds: Callable[[Any], bool], wording: str) -> Condition:
@@ -24,20 +29,42 @@ def _one_of(key: str, *values: Any) -> Condition:
 
 
 def _set(*keys: str) -> Condition:
-    return Condition(
-        keys, lambda value: bool(value) and value != "none", f"{' or '.join(keys)} is set"
-    )
+    def holds(*values: Any) -> bool:
+        return any(value and value != "none" for value in values)
+
+    return Condition(keys, holds, f"{' or '.join(keys)} is set")
+
+
+def _own_or(key: str, names: Collection[str]) -> Condition:
+    listed = " or ".join([*names, "a factory"])
+    return _where(key, lambda value: is_factory(value) or value in names, f"is {listed}")
+
+
+def _taking(key: str, keyword: str) -> Condition:
+    """The part that `key` names has this keyword, as its row in the library's table says."""
+    return _one_of(key, *(name for name, taken in KEYWORDS[key].items() if keyword in taken))
+
+
+def _with_options(key: str) -> Condition:
+    return _own_or(key, [name for name in KEYWORDS.get(key, ()) if spare_keywords(key, name)])
 
 
 _RANDOM = ("rwp", "arwp", "m-rwp", "m-arwp")
-_MOMENTS = ("adam", "adamw", "lamb", "adabelief", "radam", "nadam")
 _MIXING = _set("augment.mixup", "augment.cutmix", "augment.cutmix_sides")
 _ATTACKED = _set("attack.name")
-_ADVERSARIAL = _one_of("objective.name", "adversarial")
+_OBJECTIVE_ACTS = Condition(
+    ("attack.name", "objective.name"),
+    lambda attack, objective: attack != "none" or is_factory(objective),
+    "attack.name is set, or objective.name is a factory",
+)
+_NAMED_OPTIMIZER = _where("optimizer.name", lambda name: not is_factory(name), "is no factory")
+_AVERAGED = _where("ema.decay", lambda decay: decay is not None, "is set")
 _VALIDATED = _set("validation.every")
 
 # An option comes after those that it depends on.
 _TABLE: list[tuple[str, str, Condition]] = [
+    ("data", "hold_out stratified", _where("data.val", lambda val: val is None, "is not set")),
+    ("data", "crop_mode", _one_of("data.squash", False)),
     ("data", "ratio", _set("data.second")),
     ("data", "noise_kind", _set("data.label_noise")),
     ("augment", "crop_area crop_aspect", _set("augment.resized_crop")),
@@ -63,25 +90,34 @@ _TABLE: list[tuple[str, str, Condition]] = [
     ("model", "new_head", _set("model.weights")),
     ("threat", "schedule", _ATTACKED),
     ("threat", "ramp delay", _one_of("threat.schedule", "linear", "sine")),
-    ("objective", "name clean_pass", _ATTACKED),
-    ("objective", "beta", _one_of("objective.name", "trades", "mart")),
-    ("objective", "clean_pass", _ADVERSARIAL),
-    ("objective", "loss smoothing", _one_of("objective.name", "adversarial", "trades")),
+    ("threat", "options", _with_options("threat.norm")),
+    ("objective", "name", _OBJECTIVE_ACTS),
+    ("objective", "clean_pass", _ATTACKED),
+    ("objective", "options", _with_options("objective.name")),
+    ("objective", "beta", _taking("objective.name", "beta")),
+    ("objective", "clean_pass", _taking("objective.name", "clean_pass")),
+    ("objective", "loss", _taking("objective.name", "criterion")),
+    ("objective", "smoothing", _taking("objective.name", "smoothing")),
     ("objective", "bce_threshold", _one_of("objective.loss", "bce")),
     ("objective", "jsd_weight", _one_of("objective.loss", "jsd")),
-    ("attack", "start loss targeted soft_labels training_mode", _ATTACKED),
-    ("attack", "loss targeted soft_labels", _ADVERSARIAL),
-    ("attack", "steps", _one_of("attack.name", "pgd", "apgd")),
-    ("attack", "step_size step_ratio", _one_of("attack.name", "fgsm", "pgd")),
-    ("attack", "noise project", _one_of("attack.name", "fgsm")),
+    ("attack", "loss targeted soft_labels training_mode", _ATTACKED),
+    ("attack", "loss", _taking("objective.name", "attack_loss")),
+    ("attack", "targeted", _taking("objective.name", "targeted")),
+    ("attack", "soft_labels", _taking("objective.name", "soft_labels")),
+    ("attack", "training_mode", _taking("objective.name", "attack_in_training_mode")),
+    ("attack", "options", _with_options("attack.name")),
+    *[("attack", n, _taking("attack.name", n)) for n in ("start", "steps", "noise", "project")],
+    ("attack", "step_size step_ratio", _taking("attack.name", "step_size")),
     ("attack", "noise", _set("attack.start")),
+    ("optimizer", "options", _with_options("optimizer.name")),
     ("optimizer", "lr_power", _set("optimizer.base_batch_size")),
+    ("optimizer", "weight_decay decay_mask no_decay", _NAMED_OPTIMIZER),
     ("optimizer", "decay_mask no_decay", _set("optimizer.weight_decay")),
     ("optimizer", "no_decay", _one_of("optimizer.decay_mask", "name")),
-    ("optimizer", "momentum", _one_of("optimizer.name", "sgd", "rmsprop")),
-    ("optimizer", "nesterov", _one_of("optimizer.name", "sgd")),
-    ("optimizer", "betas", _one_of("optimizer.name", *_MOMENTS, "lion")),
-    ("optimizer", "eps", _one_of("optimizer.name", *_MOMENTS, "rmsprop")),
+    *[
+        ("optimizer", name, _taking("optimizer.name", name))
+        for name in ("momentum", "nesterov", "betas", "eps")
+    ],
     ("optimizer", "clip_mode", _set("optimizer.clip")),
     *[("schedule", name, _one_of("schedule.shape", *shapes)) for name, shapes in READ_BY.items()],
     ("schedule", "warmup_shape warmup_rate warmup_factor overlap_warmup", _set("schedule.warmup")),
@@ -95,10 +131,17 @@ _TABLE: list[tuple[str, str, Condition]] = [
     ("preconditioner", "damping period alpha sua constrain_norm", _set("preconditioner.name")),
     ("preconditioner", "pi", _one_of("preconditioner.name", "kfac")),
     ("preconditioner", "running_average", _one_of("preconditioner.name", "ekfac")),
-    ("ema", "kind every warmup", _where("ema.decay", lambda decay: decay is not None, "is set")),
+    ("ema", "kind every warmup", _AVERAGED),
     ("validation", "batch_size attack steps step_size eps select flip trace initial", _VALIDATED),
-    ("validation", "steps eps trace", _set("validation.attack")),
-    ("validation", "step_size", _one_of("validation.attack", "pgd")),
+    ("validation", "eps trace", _set("validation.attack")),
+    ("validation", "options", _VALIDATED),
+    ("validation", "options", _with_options("validation.attack")),
+    ("validation", "steps", _taking("validation.attack", "steps")),
+    ("validation", "step_size", _taking("validation.attack", "step_size")),
+    ("metrics", "name", _VALIDATED),
+    ("metrics", "options", _with_options("metrics.name")),
+    ("execution", "ema_on_cpu", _AVERAGED),
+    ("execution", "attack_precision", _ATTACKED),
     ("output", "project", _where("output.trackers", lambda names: "wandb" in names, "has wandb")),
     ("output", "keep_best", _VALIDATED),
 ]
@@ -119,7 +162,13 @@ RIVALS = [
 TIED = {
     "attack.name": ("attack.steps", "attack.step_size", "attack.step_ratio", "attack.start"),
     "threat.norm": ("threat.eps", "validation.eps"),
-    "data.source": ("data.size", "data.crop_fraction", "data.epoch_size", "data.val_size"),
-    "model.name": ("model.options", "model.pretrained"),
+    "data.source": (
+        "data.size",
+        "data.crop_fraction",
+        "data.epoch_size",
+        "data.val_size",
+        "data.hold_out",
+    ),
+    "model.name": ("model.pretrained",),
 }
 """What a recipe chose to suit one option, and gives up when that option is overridden."""

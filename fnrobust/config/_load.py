@@ -1,5 +1,6 @@
 """Layers of settings, merged into a `Config`: defaults, a recipe, a file, and overrides."""
 
+import logging
 import tomllib
 from collections.abc import Mapping
 from dataclasses import fields
@@ -11,9 +12,13 @@ import tomli_w
 
 from .._errors import InputError, check_format, choose, unknown
 from ..attacks import parse_number
+from ..runs._folder import BEST, LAST, STATE
 from ._conditions import CONDITIONS, RIVALS, TIED
+from ._following import Note, followed
 from ._schema import Config
-from ._values import known_key, options, parse
+from ._values import known_key, options, parse, table_entry
+
+log = logging.getLogger("fnrobust")
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**20
@@ -22,18 +27,31 @@ Values = dict[str, Any]
 """Values by their dotted names."""
 
 _RECIPES = Path(__file__).parent / "recipes"
-_MODEL_OPTION = "model.options."
 _FRACTIONS = ("threat.eps", "attack.step_size", "validation.eps", "validation.step_size")
+
+EARLIER: Values = {"data.hold_out": False, "data.stratified": False, "data.crop_mode": "center"}
+"""What runs did before these options existed. Those that were stored then keep doing it."""
+
+_OF_A_RUN = {"train.seed", "data.crop_fraction", "execution.timeout", "output.save_minutes"}
+"""Among the options that every run has recorded, some that no one would write out together."""
 
 
 class Layer(NamedTuple):
+    """Settings from one place. `stored_at` is the file, if a run wrote it and not the user."""
+
     values: Values
     is_recipe: bool = False
+    stored_at: str | None = None
 
 
 def recipes() -> dict[str, str]:
     """The text of each recipe, by name. Its first line says what it is."""
     return {path.stem: path.read_text("utf-8") for path in sorted(_RECIPES.glob("*.toml"))}
+
+
+def recipe(name: str) -> str:
+    """The text of one recipe, as a file to edit."""
+    return choose("recipe", name, recipes())
 
 
 def load(
@@ -57,9 +75,11 @@ def layers_of(source: str | PathLike[str] | None) -> list[Layer]:
         raise unknown("recipe", str(source), known)
     try:
         with path.open("rb") as file:
-            return read(file.read(MAX_BYTES + 1), str(source))
+            layers = read(file.read(MAX_BYTES + 1), str(source))
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror}.") from error
+    of_a_run = any(path.with_name(name).exists() for name in (STATE, LAST, BEST))
+    return [layer._replace(stored_at=str(path)) for layer in layers] if of_a_run else layers
 
 
 def read(content: bytes, name: str, *, is_recipe: bool = False) -> list[Layer]:
@@ -81,7 +101,7 @@ def read(content: bytes, name: str, *, is_recipe: bool = False) -> list[Layer]:
     except RecursionError:
         raise InputError(f"{name} is nested too deeply to be a configuration.") from None
     top = {key.lower(): key for key in document}
-    version, recipe = (
+    version, base_name = (
         document.pop(top.get(key, key), None) for key in ("format_version", "recipe")
     )
     check_format(name, FORMAT_VERSION if version is None else version, FORMAT_VERSION)
@@ -90,9 +110,12 @@ def read(content: bytes, name: str, *, is_recipe: bool = False) -> list[Layer]:
         inner = entries.items() if isinstance(entries, dict) else [("", entries)]
         flat.update({f"{section}.{key}".rstrip("."): value for key, value in inner})
     try:
-        base = [] if recipe is None else [choose("recipe", str(recipe), recipes()).encode()]
-        below = [layer for text in base for layer in read(text, str(recipe), is_recipe=True)]
-        return [*below, Layer(parsed(flat), is_recipe)]
+        base = [] if base_name is None else [recipe(str(base_name)).encode()]
+        below = [layer for text in base for layer in read(text, str(base_name), is_recipe=True)]
+        own = parsed(flat)
+        if version is not None and own.keys() >= _OF_A_RUN:
+            below.append(Layer(EARLIER))
+        return [*below, Layer(own, is_recipe)]
     except InputError as error:
         raise InputError(f"In {name}: {error}") from None
 
@@ -100,14 +123,9 @@ def read(content: bytes, name: str, *, is_recipe: bool = False) -> list[Layer]:
 def parsed(given: Mapping[str, Any]) -> Values:
     values: Values = {}
     for key, value in given.items():
-        if key.lower().startswith(_MODEL_OPTION):
-            values[_MODEL_OPTION + key[len(_MODEL_OPTION) :]] = parse("model.options", {"": value})[
-                ""
-            ]
-        elif (name := known_key(key)) in values:
+        if (name := known_key(str(key))) in values:
             raise InputError(f"{name} is given twice.")
-        else:
-            values[name] = parse(name, value)
+        values[name] = parse(name, value)
     return values
 
 
@@ -116,10 +134,7 @@ def assignment(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise InputError(f"Write a setting as section.key=value, not {text!r}.")
-    is_text = not key.lower().startswith(_MODEL_OPTION) and options()[known_key(key)].kind in (
-        str,
-        str | None,
-    )
+    is_text = not table_entry(key) and options()[known_key(key)].is_text
     try:
         read = tomllib.loads(f"value = {value}")["value"]
     except (ValueError, RecursionError):
@@ -127,7 +142,12 @@ def assignment(text: str) -> tuple[str, Any]:
     return key, value if is_text and not isinstance(read, str) else read
 
 
-def merge(layers: list[Layer]) -> Config:
+def merge(layers: list[Layer], note: Note = log.warning) -> Config:
+    """The configuration in which each layer overrides those before it.
+
+    Args:
+        note: Is told what a recipe gives up, or keeps in doubt, because of a later layer.
+    """
     values = {key: option.default for key, option in options().items()}
     origin = dict.fromkeys(values, -1)
 
@@ -135,11 +155,14 @@ def merge(layers: list[Layer]) -> Config:
         values[key], origin[key] = options()[key].default, depth
 
     for depth, layer in enumerate(layers):
-        for key, tied in TIED.items():
-            if layer.values.get(key, values[key]) != values[key] and not layer.is_recipe:
-                for each in tied:
-                    if origin[each] >= 0 and layers[origin[each]].is_recipe:
-                        drop(each, depth)
+        if not layer.is_recipe:
+            inherited = {
+                k: values[k] for k, at in origin.items() if at >= 0 and layers[at].is_recipe
+            }
+            changes = {k: v for k, v in layer.values.items() if v != values.get(k, v)}
+            for key in (each for k in changes for each in TIED.get(k, ()) if each in inherited):
+                drop(key, depth)
+            values.update(followed(inherited, layer.values, changes, note))
         for pair in RIVALS:
             given = [k for k in pair if layer.values.get(k) not in (None, options()[k].default)]
             if len(given) == 2:
@@ -147,21 +170,20 @@ def merge(layers: list[Layer]) -> Config:
             for key in set(pair) - set(given) if given else ():
                 drop(key, depth)
         for key, value in layer.values.items():
-            if key.startswith(_MODEL_OPTION):
-                key, value = (
-                    "model.options",
-                    {**values["model.options"], key[len(_MODEL_OPTION) :]: value},
-                )
+            if entry := table_entry(key):
+                key, value = entry[0], {**values[entry[0]], entry[1]: value}
             values[key], origin[key] = value, depth
     for key, condition in CONDITIONS:
-        if values[key] == options()[key].default or any(
-            condition.holds(values[k]) for k in condition.on
-        ):
+        if values[key] == options()[key].default or condition.is_met(values):
             continue
-        if (cause := max(origin[k] for k in condition.on)) <= origin[key]:
+        if (cause := max(origin[k] for k in condition.on if k != key)) <= origin[key]:
             raise InputError(f"{key} would have no effect. It acts only when {condition.wording}.")
         drop(key, cause)
     return from_values(values)
+
+
+def unheard(text: str) -> None:
+    """A `note` for a merge that another repeats."""
 
 
 def from_values(values: Values) -> Config:
@@ -179,7 +201,7 @@ def to_values(config: Config) -> Values:
     for key in options():
         section, _, name = key.partition(".")
         values[key] = getattr(getattr(config, section), name)
-    idle = {key for key, c in CONDITIONS if not any(c.holds(values[k]) for k in c.on)}
+    idle = {key for key, c in CONDITIONS if not c.is_met(values)}
     return {key: value for key, value in values.items() if key not in idle}
 
 

@@ -6,20 +6,23 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .. import attacks, optim, training
 from .._errors import InputError, check_range
+from .._factories import call_factory, is_factory
 from .._types import Weights
+from ..optim._table import OPTIMIZERS
 from ..parallel import World
+from ..training._table import OBJECTIVES, built_once
+from ._load import to_values
+from ._parts import attack_of, options_of, own_part, threat_of
 from ._schema import Config
 
 log = logging.getLogger("fnrobust")
 
 Settings = dict[str, Any]
 
-_THREATS = {"linf": attacks.linf, "l2": attacks.l2, "l1": attacks.l1}
-_LOSSES = {"ce": attacks.cross_entropy, "dlr": attacks.dlr, "margin": attacks.margin}
 _CLIPS = {"norm": optim.clip_by_norm, "value": optim.clip_by_value, "adaptive": optim.clip_adaptive}
 
 
@@ -33,20 +36,24 @@ def passes_of(config: Config) -> int:
 
 def settings_of(config: Config, steps_per_epoch: int) -> Settings:
     """The numbers that enter the step as tensors, as constants or as functions of the step."""
-    train, optimizer = config.train, config.optimizer
+    train, optimizer, acting = config.train, config.optimizer, to_values(config)
     steps, peak = train.epochs * steps_per_epoch, float(optimizer.lr)
     if optimizer.base_batch_size is not None:
-        scaling = {"base_batch_size": optimizer.base_batch_size, "power": optimizer.lr_power}
-        peak = optim.scale_rate(peak, train.batch_size, optimiser=optimizer.name, **scaling)  # type: ignore[arg-type]
+        peak = optim.scale_rate(
+            peak,
+            train.batch_size,
+            base_batch_size=optimizer.base_batch_size,
+            optimiser="sgd" if is_factory(optimizer.name) else optimizer.name,
+            power=optimizer.lr_power,
+        )
     settings: Settings = {
         "lr": config.schedule.build(peak, train.epochs, steps_per_epoch, train.seed)
     }
-    if optimizer.weight_decay:
+    if acting.get("optimizer.weight_decay"):
         settings["weight_decay"] = optimizer.weight_decay
-    eps = float(attacks.threat_model(config.threat.norm, config.threat.eps).eps)
     if config.attack.name != "none":
-        settings.update(_attack_settings(config, eps, steps_per_epoch))
-    if config.objective.name != "adversarial":
+        settings.update(_attack_settings(config, steps_per_epoch))
+    if "objective.beta" in acting:
         settings["beta"] = config.objective.beta
     if (noise := config.perturbation).name != "none":
         check_range("perturbation.delay, a fraction of the run,", noise.delay, at_least=0, below=1)
@@ -68,8 +75,9 @@ def settings_of(config: Config, steps_per_epoch: int) -> Settings:
     return settings
 
 
-def _attack_settings(config: Config, eps: float, steps_per_epoch: int) -> Settings:
+def _attack_settings(config: Config, steps_per_epoch: int) -> Settings:
     threat, attack, epochs = config.threat, config.attack, config.train.epochs
+    eps, acting = float(threat.eps), to_values(config)
     check_range("threat.ramp, a fraction of the run,", threat.ramp, at_least=0, at_most=1)
     check_range("threat.delay", threat.delay, at_least=0, at_most=threat.ramp)
     if threat.schedule != "constant" and round(threat.ramp * epochs) == 0:
@@ -83,9 +91,9 @@ def _attack_settings(config: Config, eps: float, steps_per_epoch: int) -> Settin
             zero_epochs=round(threat.delay * epochs),
         )
     }
-    if attack.name != "apgd":
+    if "attack.step_size" in acting:
         check_range("attack.steps", attack.steps, at_least=1)
-        usual = 1.5 / int(attack.steps) if attack.name == "pgd" else 1.0
+        usual = 1.5 / int(attack.steps) if "attack.steps" in acting else 1.0
         size = eps * (usual if attack.step_ratio is None else attack.step_ratio)
         settings["step_size"] = size if attack.step_size is None else attack.step_size
     return settings
@@ -94,20 +102,13 @@ def _attack_settings(config: Config, eps: float, steps_per_epoch: int) -> Settin
 def method_of(config: Config, module: nn.Module, world: World) -> Callable[..., training.Method]:
     """The function from settings to a method, which the step calls as it runs."""
     _check_combination(config)
-    section = config.optimizer
-    params: Weights = {name: p for name, p in module.named_parameters() if p.requires_grad}
-    mask = optim.decay_mask(params, section.decay_mask, names=section.no_decay, module=module)
-    preconditioner = _preconditioner(config, module, world)
-    optimizer, constants = getattr(optim, section.name), _optimizer_constants(config)
+    attack, objective = _attack(config), _objective(config)
+    optimizer, preconditioner = _optimizer(config, module), _preconditioner(config, module, world)
 
     def method(**settings: Any) -> training.Method:
-        decay = settings.get("weight_decay", 0.0)
-        update = optimizer(settings["lr"], weight_decay=decay, mask=mask, **constants)
-        if section.clip is not None:
-            update = optim.chain(_CLIPS[section.clip_mode](section.clip), update)
         return training.Method(
-            _objective(config, settings),
-            update,
+            objective(attack(settings), settings),
+            optimizer(settings),
             _perturbation(config, settings.get("noise"), world),
             preconditioner,
             optim.ema(settings["ema_decay"]) if "ema_decay" in settings else None,
@@ -122,19 +123,38 @@ def _check_combination(config: Config) -> None:
         raise InputError(
             "The JSD loss compares views of an image: set augment.splits to 2 or more."
         )
-    if objective.name == "mart" and augment.mixes:
-        raise InputError("MART needs hard labels, so it cannot follow Mixup or CutMix.")
-    still = attack.start == "none" or (attack.name == "fgsm" and attack.noise == 0)
-    if objective.name == "trades" and still:
+    row, name = OBJECTIVES.get(objective.name), objective.name.upper()
+    if row and row.hard_labels and augment.mixes:
+        raise InputError(f"{name} needs hard labels, so it cannot follow Mixup or CutMix.")
+    if row and row.random_start and (attack.start == "none" or attack.noise == 0):
         raise InputError(
-            "TRADES has no gradient at the clean image, so its attack needs a random start."
+            f"{name} has no gradient at the clean image, so its attack needs a random start."
         )
     if attack.start == "gaussian" and attack.name != "pgd":
         raise InputError(f"The gaussian start is PGD's, and {attack.name} does not have it.")
 
 
-def _objective(config: Config, settings: Settings) -> training.Objective:
-    section, attack = config.objective, config.attack
+def _attack(config: Config) -> Callable[[Settings], attacks.Attack]:
+    section, eps = config.attack, float(config.threat.eps)
+    if section.name == "none":
+        return lambda settings: _unattacked
+    threat = threat_of(config, eps)
+    build = attack_of(config, "attack.name", threat(eps))
+    fixed = {name: getattr(section, name) for name in ("steps", "start", "noise", "project")}
+    return lambda settings: build(
+        threat(settings["eps"]), step_size=settings.get("step_size"), **fixed
+    )
+
+
+def _unattacked(score: attacks.Score, x: Tensor, key: Tensor) -> Tensor:
+    return x
+
+
+def _objective(config: Config) -> Callable[[attacks.Attack, Settings], Any]:
+    section, attack, options = config.objective, config.attack, options_of(config, "objective.name")
+    if is_factory(section.name):
+        own = built_once(lambda search: call_factory(section.name, search, options=options))
+        return lambda search, settings: own(search)
     if section.loss == "jsd":
         criterion = training.jensen_shannon(splits=config.augment.splits, weight=section.jsd_weight)
     elif section.loss == "bce":
@@ -142,49 +162,47 @@ def _objective(config: Config, settings: Settings) -> training.Objective:
     else:
         criterion = training.cross_entropy()
     if attack.name == "none":
-        return training.standard(criterion=criterion, smoothing=section.smoothing)
-    search, mode = _attack(config, settings), attack.training_mode
-    if section.name == "mart":
-        return training.mart(search, beta=settings["beta"], attack_in_training_mode=mode)
-    if section.name == "trades":
-        return training.trades(
-            search,
-            beta=settings["beta"],
-            criterion=criterion,
-            smoothing=section.smoothing,
-            attack_in_training_mode=mode,
+        standard = training.standard(criterion=criterion, smoothing=section.smoothing)
+        return lambda search, settings: standard
+    offered = {
+        "criterion": criterion,
+        "smoothing": section.smoothing,
+        "clean_pass": section.clean_pass,
+        "attack_loss": attacks.LOSSES[attack.loss],
+        "soft_labels": attack.soft_labels,
+        "targeted": attack.targeted,
+        "attack_in_training_mode": attack.training_mode,
+    }
+    row = OBJECTIVES[section.name]
+    factory, fixed = row.factory, {k: v for k, v in offered.items() if k in row.keywords} | options
+    return lambda search, settings: factory(search, **fixed, **_picked(settings, "beta"))
+
+
+def _optimizer(config: Config, module: nn.Module) -> Callable[[Settings], optim.Transform]:
+    section, fixed = config.optimizer, {}
+    if is_factory(section.name):
+        factory = own_part(config, "optimizer.name", float(section.lr))
+    else:
+        row = OPTIMIZERS[section.name]
+        params: Weights = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        offered = {k: getattr(section, k) for k in ("momentum", "nesterov", "betas", "eps")}
+        offered["mask"] = optim.decay_mask(
+            params, section.decay_mask, names=section.no_decay, module=module
         )
-    return training.adversarial(
-        search,
-        criterion=criterion,
-        smoothing=section.smoothing,
-        attack_loss=_LOSSES[attack.loss],
-        soft_labels=attack.soft_labels,
-        targeted=attack.targeted,
-        attack_in_training_mode=mode,
-        clean_pass=section.clean_pass,
-    )
+        fixed = {k: v for k, v in offered.items() if k in row.keywords and v is not None}
+        factory, fixed = row.factory, fixed | options_of(config, "optimizer.name")
+
+    def optimizer(settings: Settings) -> optim.Transform:
+        update = factory(settings["lr"], **fixed, **_picked(settings, "weight_decay"))
+        if section.clip is None:
+            return update
+        return optim.chain(_CLIPS[section.clip_mode](section.clip), update)
+
+    return optimizer
 
 
-def _attack(config: Config, settings: Settings) -> attacks.Attack:
-    section, threat = config.attack, _THREATS[config.threat.norm](settings["eps"])
-    if section.name == "apgd":
-        return attacks.apgd(threat, steps=int(section.steps), random_start=section.start != "none")
-    size = settings["step_size"]
-    if section.name == "pgd":
-        return attacks.pgd(threat, steps=int(section.steps), step_size=size, start=section.start)
-    noise = 0.0 if section.start == "none" else section.noise
-    return attacks.fgsm(threat, step_size=size, noise=noise, project=section.project)
-
-
-def _optimizer_constants(config: Config) -> dict[str, Any]:
-    section = config.optimizer
-    constants: dict[str, Any] = {"betas": section.betas, "eps": section.eps}
-    if section.name in ("sgd", "rmsprop"):
-        constants["momentum"] = section.momentum
-    if section.name == "sgd":
-        constants["nesterov"] = section.nesterov
-    return {name: value for name, value in constants.items() if value is not None}
+def _picked(settings: Settings, name: str) -> Settings:
+    return {name: settings[name]} if name in settings else {}
 
 
 def _perturbation(config: Config, size: Any, world: World) -> optim.Perturbation | None:

@@ -1,14 +1,26 @@
 """Every option, with its type, default and meaning. docs/configuration.md is made from this."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
+from ..attacks import ATTACKS, LOSSES, THREAT_MODELS
 from ..data import Augment
 from ..data._layout import SAMPLE
 from ..optim import RateSchedule
+from ..optim._table import OPTIMIZERS
 from ..runs import Output
+from ..training._table import OBJECTIVES
 
 Auto = Literal["auto"]
+
+TRAINING_ATTACKS = {name: row for name, row in ATTACKS.items() if row.train is not None}
+
+
+class Named(NamedTuple):
+    """Marks an option whose value is a name from one of the library's tables."""
+
+    names: tuple[str, ...]
+    or_factory: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +46,11 @@ class Data:
     val_size: int | None = None
     """Validation examples. With no validation split, a tenth is held out, up to 1,000 or 5 for
     each class."""
+    hold_out: bool = False
+    """Hold validation images out of the training split even if the data has a validation split,
+    which is then kept for testing."""
+    stratified: bool = True
+    """Hold out the same share of each class, and not a plain random sample."""
     limit: int | None = None
     """Train on only this many examples."""
     size: int | tuple[int, int] | Auto = "auto"
@@ -45,6 +62,9 @@ class Data:
     """Of that resizing: bicubic, bilinear, nearest, lanczos, box or hamming."""
     squash: bool = False
     """Resize both sides, whatever that does to the aspect."""
+    crop_mode: Literal["auto", "center", "squash", "border"] = "auto"
+    """center resizes the shorter side, squash both, and border the longer side, and pads with the
+    model's mean colour. By default that of the named model, where images are resized."""
     channels: int | Auto = "auto"
     """1 for grey or 3 for RGB."""
     second: str | None = None
@@ -62,7 +82,8 @@ class Data:
     skip_unreadable: bool = False
     """Replace a damaged training image by another, and count it."""
     workers: int | None = None
-    """Threads that read images. By default one for each core, up to 16."""
+    """Processes that read and augment images. By default one for each core, up to 16. With 0 the
+    training process reads them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +104,7 @@ class Model:
     freeze: tuple[str, ...] = ()
     """Parts not to train: stem, features, classifier, or names with `*`. `!name` spares one."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Arguments of the constructor, such as `drop_path_rate`, `act_layer` or `patch_size`."""
+    """Keywords for the constructor or the factory, such as `drop_path_rate` or `patch_size`."""
     blurpool: bool = False
     """Blur before each strided convolution."""
     split_bn: bool = False
@@ -98,8 +119,10 @@ class Model:
 class Threat:
     """What the attacker may do, in training and in validation."""
 
-    norm: Literal["linf", "l2", "l1"] = "linf"
-    """The norm that bounds a perturbation."""
+    norm: Annotated[str, Named(tuple(THREAT_MODELS))] = "linf"
+    """The norm that bounds a perturbation. A factory is called as `FACTORY(eps)`."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the factory."""
     eps: float | Auto = "auto"
     """The radius, for pixels in [0, 1]. Under linf the default is 0.1 for grey images, 8/255 for
     colour ones up to 64 pixels and 4/255 for larger; under l2 1, 0.5 and 2; under l1 10, 12, 75."""
@@ -115,8 +138,10 @@ class Threat:
 class Attack:
     """The attack of training."""
 
-    name: Literal["none", "fgsm", "pgd", "apgd"] = "apgd"
-    """With none, the model trains on clean images."""
+    name: Annotated[str, Named(("none", *TRAINING_ATTACKS))] = "apgd"
+    """With none, the model trains on clean images. A factory is called as `FACTORY(threat)`."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the factory."""
     steps: int | Auto = "auto"
     """By default 10 for PGD and 2 for APGD."""
     step_size: float | None = None
@@ -124,13 +149,14 @@ class Attack:
     step_ratio: float | None = None
     """The step as a multiple of eps, in place of `step_size`."""
     start: Literal["auto", "uniform", "gaussian", "none"] = "auto"
-    """Where it begins. By default uniform in the ball, but APGD at the image unless under TRADES.
-    gaussian, x + 0.001·N(0, 1), is for PGD."""
+    """Where it begins. uniform is a random allowed point: uniform in the ball under linf, and on
+    its surface under l2 and l1. That is the default, but APGD begins at the image unless under
+    TRADES or an objective of your own. gaussian, x + 0.001·N(0, 1), is for PGD."""
     noise: float = 1.0
     """The size of FGSM's start, in radii."""
     project: bool = True
     """Whether FGSM keeps to the ball and the box."""
-    loss: Literal["ce", "dlr", "margin"] = "ce"
+    loss: Annotated[str, Named(tuple(LOSSES), or_factory=False)] = "ce"
     """What the attack maximises."""
     targeted: bool = False
     """Aim at a random wrong class."""
@@ -144,8 +170,10 @@ class Attack:
 class Objective:
     """The loss."""
 
-    name: Literal["adversarial", "trades", "mart"] = "adversarial"
-    """What is done with the attacked images."""
+    name: Annotated[str, Named(tuple(OBJECTIVES))] = "adversarial"
+    """What is done with the attacked images. A factory is called as `FACTORY(attack)`."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the factory."""
     beta: float = 6.0
     """The weight of the KL term."""
     loss: Literal["ce", "bce", "jsd"] = "ce"
@@ -164,10 +192,11 @@ class Objective:
 class Optimizer:
     """The update."""
 
-    name: Literal[
-        "sgd", "adam", "adamw", "lamb", "lion", "adabelief", "rmsprop", "radam", "nadam"
-    ] = "adamw"
-    """Each follows torch.optim, or timm where torch has none."""
+    name: Annotated[str, Named(tuple(OPTIMIZERS))] = "adamw"
+    """Each follows torch.optim, or timm where torch has none. A factory is called as
+    `FACTORY(lr)`."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the factory, or those of a named optimiser that have no option here."""
     lr: float | Auto = "auto"
     """The peak rate. By default 0.1 for SGD, 0.0003 for Lion and otherwise 0.003, and a tenth of
     that when starting from trained weights."""
@@ -279,21 +308,36 @@ class Validation:
     initial: bool = False
     """Validate before training too."""
     batch_size: int | Auto = "auto"
-    """By default that of training, and at least 256 for small images."""
-    attack: Literal["none", "pgd", "apgd"] = "pgd"
-    """Both start at random."""
+    """The most examples at a time, over all devices. By default as many as a step of training
+    has, or 256 small images if that does not accumulate. Fewer are taken if memory is short."""
+    attack: Annotated[str, Named(("none", *TRAINING_ATTACKS))] = "pgd"
+    """The named ones start at random. A factory is called as `FACTORY(threat)`."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the factory."""
     steps: int = 10
     """Of the attack."""
     step_size: float | None = None
     """PGD's step. By default eps/4, or 1.5·eps/steps if that is more."""
     eps: float | None = None
     """By default the final radius of training."""
-    select: Literal["auto", "robust_accuracy", "accuracy", "top5_accuracy", "loss"] = "auto"
-    """What picks the best. By default robust accuracy, or clean when training has no attack."""
+    select: Literal["auto", "robust_accuracy", "accuracy", "top5_accuracy", "loss"] | str = "auto"
+    """What picks the best, which may be a figure of `metrics.name`. By default robust accuracy,
+    or clean accuracy when training has no attack."""
     flip: bool = False
     """Average the logits over each image and its mirror."""
     trace: bool = False
     """Log the attack's loss and accuracy at each iteration."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    """Figures of your own, measured in each validation."""
+
+    name: Annotated[str, Named(("none",))] = "none"
+    """`FACTORY()` returns `measure(model, batch)`, which gives a dictionary with a value for each
+    example under each figure's name."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the factory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -303,19 +347,30 @@ class Execution:
     device: str | None = None
     """cpu, cuda or cuda:N. By default CUDA, where there is one."""
     precision: Literal["float32", "bfloat16", "float16", "mixed"] = "float32"
-    """mixed is bfloat16 on a GPU that has it, float16 on an older one and float32 on a CPU."""
+    """mixed is bfloat16 on a GPU that has it, float16 on an older one and float32 on a CPU. On
+    a GPU, float32 uses TF32 in convolutions and matrix products."""
+    attack_precision: Literal["same", "bfloat16"] = "same"
+    """Lower the attack's passes alone, in training and in validation."""
     accumulate: int = 1
-    """Take each device's batch in this many parts, to save memory."""
+    """Take each device's batch in this many parts, in validation too, to save memory."""
+    recompute: bool = False
+    """Activation checkpointing: keep only the input of each block of the model, and compute the
+    rest again in the backward pass. It saves memory, and takes longer."""
+    ema_on_cpu: bool = False
+    """Keep the averaged weights in the host's memory. Each step then waits for a copy of them."""
+    tuned: bool = True
+    """On a CPU, use the tuned convolution where it suits the model. It needs a C++ compiler, and
+    changes only rounding."""
     channels_last: bool | Auto = "auto"
     """By default on, but off for a factory, whose code may assume a layout."""
     batch_norm: Literal["average", "broadcast", "sync"] = "average"
     """On several devices: average the running statistics, take those of the first, or normalise
     over the whole batch."""
     compile: bool | Auto = "auto"
-    """By default only if the run is long enough to repay it, and a C++ compiler is there."""
+    """By default only if the run is long enough to repay it, and the compilers are there."""
     cuda_graph: bool | Auto = "auto"
-    """Launch each step as one CUDA graph. By default when compiling on a single GPU, but not for
-    a factory, whose code may wait for the device."""
+    """Launch each step as one CUDA graph. By default on GPUs, but not with code of your own,
+    whose Python would run only once."""
     deterministic: bool = False
     """Use only deterministic CUDA kernels."""
     timeout: float = 600.0
@@ -339,5 +394,18 @@ class Config:
     preconditioner: Preconditioner = Preconditioner()
     ema: Ema = Ema()
     validation: Validation = Validation()
+    metrics: Metrics = Metrics()
     execution: Execution = Execution()
     output: Output = Output()
+
+
+PARTS = {
+    "model.name": "model.options",
+    "threat.norm": "threat.options",
+    "attack.name": "attack.options",
+    "objective.name": "objective.options",
+    "optimizer.name": "optimizer.options",
+    "validation.attack": "validation.options",
+    "metrics.name": "metrics.options",
+}
+"""The options that can name a factory, each with its table of keywords."""

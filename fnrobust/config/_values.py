@@ -2,11 +2,17 @@
 
 import reprlib
 import types
+from collections.abc import Callable, Collection
 from dataclasses import MISSING, fields
-from functools import cache
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from functools import cache, partial
+from os import PathLike, fspath
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+
+import numpy as np
+import pydantic
 
 from .._errors import InputError, unknown
+from .._factories import is_factory
 from ..attacks import parse_number
 from ._schema import Config
 
@@ -19,21 +25,38 @@ class Option(NamedTuple):
     kind: Any
     default: Any
 
+    @property
+    def is_table(self) -> bool:
+        return get_origin(self.kind) is dict
+
+    @property
+    def is_text(self) -> bool:
+        return self.kind in (str, str | None)
+
 
 @cache
 def options() -> dict[str, Option]:
     """Every option by its dotted name, in the order of the schema."""
     table = {}
     for section, kind in get_type_hints(Config).items():
-        hints = get_type_hints(kind)
+        hints = get_type_hints(kind, include_extras=True)
         for each in fields(kind):
             default = each.default_factory() if each.default is MISSING else each.default  # type: ignore[operator]
             table[f"{section}.{each.name}"] = Option(hints[each.name], default)
     return table
 
 
+def table_entry(key: str) -> tuple[str, str] | None:
+    """The table and the entry that a key such as `model.options.patch_size` names."""
+    *parts, entry = key.strip().split(".", 2)
+    table = ".".join(parts).lower()
+    return (table, entry) if table in options() and options()[table].is_table else None
+
+
 def known_key(key: str) -> str:
     """An option's name as the schema spells it, or an error that offers the nearest."""
+    if entry := table_entry(key):
+        return ".".join(entry)
     name = key.strip().lower().replace("-", "_")
     if name in options():
         return name
@@ -44,78 +67,105 @@ def known_key(key: str) -> str:
 
 def parse(key: str, value: Any) -> Any:
     """The value for an option. Fractions are numbers, and "none" unsets."""
+    if entry := table_entry(key):
+        return parse(entry[0], {entry[1]: value})[entry[1]]
     kind = options()[key].kind
-    if key.startswith(_LOWER_CASE):
-        value = [_lower(each) for each in value] if isinstance(value, list) else _lower(value)
     try:
-        return _convert(kind, value)
-    except (TypeError, OverflowError, InputError):
-        if get_origin(kind) is Literal and isinstance(value, str):
-            raise unknown(key, value, get_args(kind)) from None
+        plain = _plain(value, key.startswith(_LOWER_CASE))
+        return _adapter(kind).validate_python(plain)
+    except (ValueError, OverflowError):
+        if isinstance(value, str) and (known := choices(kind)):
+            raise unknown(key, value, known) from None
         raise InputError(f"{key} must be {wording(kind)}, but is {reprlib.repr(value)}.") from None
+
+
+def choices(kind: Any) -> tuple[str, ...]:
+    """The names that an option of this type takes, if it takes names."""
+    if get_origin(kind) is Annotated:
+        return get_args(kind)[1].names
+    return get_args(kind) if get_origin(kind) is Literal else ()
 
 
 def wording(kind: Any) -> str:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, types.UnionType):
         return ", or ".join(map(wording, arguments))
-    if origin is Literal:
-        return ", ".join(arguments)
+    if known := choices(kind):
+        return ", ".join(known) + ", or FILE.py:FACTORY" * _takes_factory(kind)
     if origin is tuple:
         count = "a list" if arguments[-1] is Ellipsis else f"a list of {len(arguments)}"
         return f"{count} (each {wording(arguments[0])})"
     return "a table" if origin is dict else _WORDS.get(kind, "none")
 
 
-def _convert(kind: Any, value: Any) -> Any:
+def _takes_factory(kind: Any) -> bool:
+    return get_origin(kind) is Annotated and get_args(kind)[1].or_factory
+
+
+@cache
+def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(_as_typed(kind))
+
+
+def _as_typed(kind: Any) -> Any:
+    """The type for pydantic, with the ways in which people write each kind of value."""
     origin, arguments = get_origin(kind), get_args(kind)
-    word = value.strip().lower() if isinstance(value, str) else None
     if origin in (Union, types.UnionType):
-        for each in sorted(arguments, key=lambda each: each is not type(None)):
-            try:
-                return _convert(each, value)
-            except (TypeError, InputError):
-                continue
-    elif origin is Literal:
-        spelled = {choice.replace("-", "").replace("_", ""): choice for choice in arguments}
-        return spelled.get((word or "").replace("-", "").replace("_", "")) or _refuse()
-    elif origin is tuple:
-        if isinstance(value, str):
-            value = [] if word in ("", "none") else [part.strip() for part in value.split(",")]
-        items = value if isinstance(value, (list, tuple)) else [value]
-        if arguments[-1] is Ellipsis or len(items) == len(arguments):
-            return tuple(_convert(arguments[0], item) for item in items)
-    elif origin is dict and isinstance(value, dict):
-        return _plain(value, 0)
-    elif kind is type(None) and (value is None or word == "none"):
-        return None
-    elif kind is bool and (isinstance(value, bool) or word in ("true", "false")):
-        return value if isinstance(value, bool) else word == "true"
-    elif kind is str and isinstance(value, str):
-        return value
-    elif (
-        kind in (int, float)
-        and isinstance(value, (int, float, str))
-        and not isinstance(value, bool)
-    ):
-        number = value if kind is int and isinstance(value, int) else parse_number(value)
-        if kind is float or number == int(number):
-            return kind(number)
-    return _refuse()
+        ordered = sorted(arguments, key=lambda each: each is not types.NoneType)
+        either = Union[tuple(map(_as_typed, ordered))]  # type: ignore[valid-type]  # noqa: UP007
+        return Annotated[either, pydantic.Field(union_mode="left_to_right")]
+    if known := choices(kind):
+        return _read_by(partial(_name, known, _takes_factory(kind)), str)
+    if origin is tuple:
+        items = tuple(each if each is Ellipsis else _as_typed(each) for each in arguments)
+        return _read_by(_items, tuple[items])  # type: ignore[valid-type]
+    if kind in (int, float):
+        return _read_by(_number, int if kind is int else pydantic.FiniteFloat)
+    if kind is types.NoneType:
+        return _read_by(lambda value: None if _word(value) == "none" else value, None)
+    return dict[str, pydantic.JsonValue] if origin is dict else kind
 
 
-def _plain(value: Any, depth: int) -> Any:
-    """A constructor's arguments, which must survive a trip through JSON."""
-    if depth < _MAX_DEPTH and isinstance(value, dict):
-        return {name: _plain(each, depth + 1) for name, each in value.items()}
-    if depth < _MAX_DEPTH and isinstance(value, (list, tuple)):
-        return [_plain(each, depth + 1) for each in value]
-    return value if isinstance(value, (bool, int, float, str)) else _refuse()
+def _read_by(reader: Callable[[Any], Any], kind: Any) -> Any:
+    return Annotated[kind, pydantic.BeforeValidator(reader)]
 
 
-def _refuse() -> Any:
-    raise TypeError
+def _word(value: Any) -> str | None:
+    text = value.strip().lower() if isinstance(value, str) else None
+    return text and text.replace("-", "").replace("_", "")
 
 
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
+def _name(known: Collection[str], or_factory: bool, value: Any) -> str:
+    if or_factory and is_factory(value):
+        return str(value).strip()
+    for name in known:
+        if _word(name) == _word(value):
+            return name
+    raise ValueError
+
+
+def _items(value: Any) -> Any:
+    if isinstance(value, str):
+        return [] if _word(value) in ("", "none") else [part.strip() for part in value.split(",")]
+    return value if isinstance(value, list) else [value]
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError
+    return parse_number(value) if isinstance(value, str) else value
+
+
+def _plain(value: Any, lower: bool, depth: int = 0) -> Any:
+    """Paths, tuples and NumPy's numbers as the values that a file could hold."""
+    if depth > _MAX_DEPTH or (depth and value is None):  # TOML has no null.
+        raise ValueError
+    if isinstance(value, dict):
+        return {name: _plain(each, lower, depth + 1) for name, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(each, lower, depth + 1) for each in value]
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, PathLike):
+        value = fspath(value)
+    return value.lower() if lower and isinstance(value, str) else value

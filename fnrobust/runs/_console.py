@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from rich import console, progress
 from rich.text import Text
 
+from .._errors import printable
+
 log = logging.getLogger("fnrobust")
 
 
@@ -25,10 +27,11 @@ class Console:
         self.advance: Callable[[], None] = lambda: None
 
     def say(self, line: str, *, warning: bool = False, prefix: str = "") -> None:
+        line = printable(prefix + line, lines=True)
         if warning:
-            log.warning("%s%s", prefix, line, extra={"transcribed": True})
+            log.warning("%s", line, extra={"transcribed": True})
         else:
-            self._out.print(prefix + line)
+            self._out.print(line)
 
     @contextmanager
     def bar(self, total: int, done: int, images: int) -> Iterator[None]:

@@ -1,8 +1,8 @@
 """What the loop is given, and what it gives back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -19,6 +19,8 @@ Row = dict[str, Any]
 
 Logits = Callable[[Tensor], Tensor]
 
+_OBJECT = "<Python object: "
+
 
 @dataclass(frozen=True)
 class Validation:
@@ -27,6 +29,8 @@ class Validation:
     Attributes:
         attack: Maximises the cross-entropy. An example is robust if it is classified correctly
             both before and after. With None, only clean figures are taken.
+        batch_size: The most examples at a time, over all processes. They are taken in as many
+            parts as training accumulates, and in smaller ones if memory is short.
         every: Validate after every so many epochs, and after the last. 0 turns it off.
         initial: Validate before training too, so that the initial weights can be the best.
         select: What picks the best weights: "robust_accuracy", "accuracy", "top5_accuracy",
@@ -75,6 +79,8 @@ class Output:
     """Also keep a checkpoint every so many epochs, in `checkpoints/`. 0 keeps none."""
     save_minutes: float = 10.0
     """Save the state this often within an epoch."""
+    log_every: int = 0
+    """Also log the training figures every so many steps, in `steps.jsonl`. 0 logs none."""
     trackers: tuple[str, ...] = ()
     """Any of csv, tensorboard and wandb."""
     project: str = "fnrobust"
@@ -86,8 +92,29 @@ class Output:
         check_range("keep_best", self.keep_best, at_least=1)
         check_range("snapshot_every", self.snapshot_every, at_least=0)
         check_range("save_minutes", self.save_minutes, at_least=0)
+        check_range("log_every", self.log_every, at_least=0)
         for name in self.trackers:
             choose("tracker", name, TRACKERS)
+
+
+class Record(NamedTuple):
+    """The configuration that an experiment was built from.
+
+    Attributes:
+        options: Every option that acts, by its dotted name.
+        free: Those that may differ from the run that is resumed.
+        factories: The name and the keywords of each part that is the user's own code.
+        amend: From an experiment that was derived from this one, to the fields that must change
+            so that its files still tell the truth.
+        follow: From the experiment and the folder that it resumes, to the experiment with the
+            meaning that its unset options had when that run began.
+    """
+
+    options: Mapping[str, Any]
+    free: Collection[str]
+    factories: Mapping[str, tuple[str, Mapping[str, Any]]]
+    amend: Callable[["Experiment"], Mapping[str, Any]]
+    follow: Callable[["Experiment", str], "Experiment"] = lambda experiment, out: experiment
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,9 +128,12 @@ class Experiment:
             `augment`. A method that takes pairs of batches makes two passes in an epoch.
         settings: Numbers, or functions of the step, which counts from 0. A function with an
             argument `scores` also gets each finished epoch's validation score.
+        automatic: Those of "compile" and "cuda_graph" in `execution` that nobody asked for. If one
+            fails, or disagrees with the eager step, it is dropped. Any other is then an error.
         seed: Keys the attack's starts, dropout and weight noise.
         deterministic: Use only deterministic CUDA kernels, which are slower. A CPU always does.
-        before_epoch: `before_epoch(state, epoch) -> state`, with epochs counted from 0.
+        before_epoch: `before_epoch(state, epoch)`, with epochs counted from 0, may return another
+            state.
         after_epoch: `after_epoch(state, row)` may return more figures for the epoch's row. Both
             hooks run on every process. Later steps overwrite the state's tensors, so copy those
             that you keep.
@@ -111,6 +141,8 @@ class Experiment:
         info: Recorded in the checkpoints. `fnrobust evaluate` reads `threat` and `data`.
         files: Text files to put in the run's folder, by name.
         introduction: Lines to print and log at the start.
+        record: Set by `config.build`. When `dataclasses.replace` changes a part, it corrects or
+            removes what `files`, `info`, `introduction` and `spec` say of that part.
     """
 
     module: nn.Module
@@ -120,18 +152,24 @@ class Experiment:
     settings: Mapping[str, float | Schedule | Rate] = field(default_factory=dict)
     validation: Validation | None = None
     execution: Execution = field(default_factory=Execution)
+    automatic: Collection[str] = ()
     output: Output = field(default_factory=Output)
     seed: int = 0
     deterministic: bool = False
-    before_epoch: Callable[[State, int], State] | None = None
+    before_epoch: Callable[[State, int], State | None] | None = None
     after_epoch: Callable[[State, Row], Mapping[str, float] | None] | None = None
     spec: ModelSpec | None = None
     info: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
     introduction: Sequence[str] = ()
+    record: Record | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_range("epochs", self.epochs, at_least=1)
+        for name in set(self.automatic) - {"compile", "cuda_graph"}:
+            raise unknown("speed-up", name, ["compile", "cuda_graph"])
+        for name, value in self.record.amend(self).items() if self.record else ():
+            object.__setattr__(self, name, value)
         if self.settings and isinstance(self.method, Method):
             raise InputError(
                 "Settings cannot act on a method that is already built. Pass a function, such as "
@@ -139,21 +177,14 @@ class Experiment:
             )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Run:
-    """A finished run.
+def as_resumed(experiment: Experiment, out: str, resume: bool | str) -> Experiment:
+    return experiment.record.follow(experiment, out) if resume and experiment.record else experiment
 
-    Attributes:
-        out: Its folder or URL.
-        state: The last state. A sweep keeps none in memory.
-        history: A row for each epoch, as in `metrics.jsonl`.
-        best: The row of the best epoch, whose `best_weights` is "live" or "ema". It is None if
-            nothing was validated.
-        failure: In a sweep, why this member stopped early.
-    """
 
-    out: str
-    state: State | None = field(repr=False)
-    history: list[Row] = field(repr=False)
-    best: Row | None
-    failure: str | None = None
+def described(thing: object) -> str:
+    """What a configuration holds in place of a model or data that is a Python object."""
+    return f"{_OBJECT}{type(thing).__name__}>"
+
+
+def is_object(name: object) -> bool:
+    return isinstance(name, str) and name.startswith(_OBJECT)

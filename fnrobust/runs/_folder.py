@@ -7,47 +7,74 @@ publishing the saved state again makes the folder whole.
 import copy
 import json
 import math
+import os
 import re
+import shutil
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 from filelock import FileLock, Timeout
 
-from .._errors import InputError, RunError
-from .._files import write_text
+from .._errors import InputError, RunError, printable, require
+from .._factories import remember
+from .._files import atomic, write_text
 from ..training import State
-from ._checkpoint import Checkpoint, save_checkpoint
+from ._checkpoint import Checkpoint, is_whole, save_checkpoint
 from ._experiment import Experiment, Row
 from ._history import History
-from ._remote import RANKED, Mirror, is_remote, local_path
+from ._remote import RANKED, Mirror, is_remote, joined, local_path, reached, staging
+from ._seen import SEEN, write_seen
 from ._state_file import STATE, Saved, on_host, read_state, write_state
-from ._trackers import Trackers
+from ._trackers import Tracked, Trackers
 
 CONFIG, METRICS, LOG = "config.toml", "metrics.jsonl", "log.txt"
+STEPS_LOG = "steps.jsonl"
 LAST, BEST = "last.safetensors", "best.safetensors"
 
 _LOCK = ".lock"
 _NUMBERED = re.compile(r"checkpoints/(best|epoch)-\d{4,}\.safetensors")
 
 
+class _Snapshot(NamedTuple):
+    state: State
+    history: History
+    mark: dict[str, Any]
+
+
+def holds_run(out: str) -> bool:
+    """Whether there is a state to resume in a folder or at a URL."""
+    if ((staging(out) if is_remote(out) else local_path(out)) / STATE).exists():
+        return True
+    with reached(out) as (store, root):
+        return is_remote(out) and store.exists(joined(root, STATE))
+
+
 class Folder:
     """Claims `out`, and saves to it in the background.
 
-    Attributes:
-        saved: The state to resume from, if there is one.
+    Nothing is written before `begin`, so a run that fails at its first step leaves no trace.
     """
 
     def __init__(self, out: str, resume: bool | str, experiment: Experiment) -> None:
         self.out, self.experiment = out, experiment
+        for name in experiment.output.trackers:
+            require(name.lower(), name.lower())
         self._mirror = Mirror(out) if is_remote(out) else None
         self.path = self._mirror.local if self._mirror else local_path(out)
-        self._trackers = Trackers(experiment, self.path, out)
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="fnrobust-save")
-        self._writing: Future[None] | None = None
+        self._writing: list[Future[None]] = []
+        self._trackers: Trackers | None = None
+        self._identity: dict[str, Any] = {}
+        self._held: _Snapshot | None = None
+        self._notes: list[str] = []
         self._lock = FileLock(self.path / _LOCK, timeout=0)
         self._check(resume)
+        self._made = [p for p in (self.path, *self.path.parents) if not os.path.lexists(p)]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -59,12 +86,13 @@ class Folder:
             self._check(resume)  # Another process may have come and gone since.
             if self._mirror:
                 self._mirror.pull()
-            self.saved: Saved | None = None
-            if (self.path / STATE).exists():
-                self.saved = read_state(self.path / STATE)
         except BaseException:
-            self._lock.release()
+            self._release()
             raise
+
+    def saved(self) -> Saved | None:
+        """The state to resume from, if there is one."""
+        return read_state(self.path / STATE) if (self.path / STATE).exists() else None
 
     def _check(self, resume: bool | str) -> None:
         present = {path.name for path in self.path.glob("*")} | self._kept_files()
@@ -79,7 +107,15 @@ class Folder:
                 "--out."
             )
         numbered = filter(_NUMBERED.fullmatch, present)
-        if taken := present & {METRICS, LAST, BEST, *numbered, *self.experiment.files}:
+        if taken := present & {
+            METRICS,
+            STEPS_LOG,
+            SEEN,
+            LAST,
+            BEST,
+            *numbered,
+            *self.experiment.files,
+        }:
             raise InputError(
                 f"{self.out} already holds {min(taken)}, which a new run would overwrite, and no "
                 f"{STATE} to resume from. Choose another --out."
@@ -88,52 +124,129 @@ class Folder:
     def _kept_files(self) -> set[str]:
         return {f"checkpoints/{path.name}" for path in self.path.glob("checkpoints/*")}
 
+    def damaged(self, history: History) -> dict[str, int]:
+        """The epochs of the kept checkpoints that are not whole, and that nothing can replace."""
+        best, present = history.best(), self._kept_files()
+        kept = {_ranked_name(row): row["epoch"] for row in history.ranked()}
+        kept |= {_snapshot_name(row): row["epoch"] for row in history.rows}
+        kept = {name: epoch for name, epoch in kept.items() if name in present}
+        kept |= {BEST: best["epoch"]} if best else {}
+        row, at_boundary = _last_row(history)
+        rewritten = self._names(history, row) if at_boundary else []
+        whole = {name: name in rewritten or is_whole(self.path / name) for name in kept}
+        for name in [name for name in kept if not whole[name]]:
+            copies = [
+                each for each in kept if kept[each] == kept[name] and is_whole(self.path / each)
+            ]
+            if copies:
+                with atomic(self.path / name) as partial:
+                    shutil.copyfile(self.path / copies[0], partial)
+                whole[name] = True
+        return {name: epoch for name, epoch in kept.items() if not whole[name]}
+
     def note(self, line: str) -> None:
         """Add to the console's transcript. A full disk is for the next save to report."""
-        with suppress(OSError), (self.path / LOG).open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
+        self._notes.append(printable(line, lines=True) + "\n")
+        if self._trackers is not None:
+            notes, self._notes = self._notes, []
+            with suppress(OSError), (self.path / LOG).open("a", encoding="utf-8") as file:
+                file.writelines(notes)
 
-    def save(self, state: State, history: History, identity: dict[str, Any]) -> None:
+    def begin(self, identity: dict[str, Any], train: np.ndarray, val: np.ndarray | None) -> None:
+        """Write the state that is held and the images' identities, and then all that comes."""
+        experiment, output, held = self.experiment, self.experiment.output, self._held
+        assert held is not None
+        config = _configuration(experiment)
+        facts = self.path, self.out, output.project, output.notes, config, bool(output.log_every)
+        steps = _lines_up_to(self.path / STEPS_LOG, held.history.step)
+        self._trackers = Trackers(output.trackers, Tracked(*facts), steps)
+        self._identity, self._held = identity, None
+        if self._notes:
+            self.note(self._notes.pop().removesuffix("\n"))
+        for name, options in experiment.record.factories.values() if experiment.record else ():
+            remember(name, options)
+        self._submit(self._write_first, held, steps, train, val)
+
+    def save(self, state: State, history: History, mark: dict[str, Any]) -> None:
         """Copy the state, and write it while training goes on."""
         self.wait()
-        self._writing = self._writer.submit(
-            self._write, on_host(state), copy.deepcopy(history), identity
-        )
+        snapshot = _Snapshot(on_host(state), copy.deepcopy(history), mark)
+        if self._trackers is None:
+            self._held = snapshot
+        else:
+            self._submit(self._write, snapshot)
+
+    def log_steps(self, row: Row) -> None:
+        self._submit(self._write_steps, _plain(row))
 
     def poll(self) -> None:
         """Raise the error of a save that has failed."""
-        if self._writing is not None and self._writing.done():
-            self.wait()
+        while self._writing and self._writing[0].done():
+            self._finish_one()
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
-        try:
-            if writing is not None:
-                writing.result()
-        except OSError as error:
-            raise RunError(
-                f"Could not write to {self.path}: {error.strerror}. What was saved before is "
-                "whole. Make room, and continue with --resume."
-            ) from error
+        while self._writing:
+            self._finish_one()
 
     def close(self) -> None:
         try:
             self.wait()
         finally:
             self._writer.shutdown()
-            self._trackers.close()
+            if self._trackers is not None:
+                self._trackers.close()
             try:
                 if self._mirror:
                     self._mirror.close()
             finally:
-                self._lock.release()
+                self._release()
 
-    def _write(self, state: State, history: History, identity: dict[str, Any]) -> None:
-        write_state(self.path / STATE, state, history, identity)
+    def _release(self) -> None:
+        """Give up the lock, and take away what was made for a run that wrote nothing."""
+        self._lock.release()
+        with suppress(OSError):
+            if not (self.path / STATE).exists():
+                (self.path / _LOCK).unlink(missing_ok=True)
+                for path in self._made:
+                    path.rmdir()
+
+    def _submit(self, write: Callable[..., None], *arguments: Any) -> None:
+        self._writing.append(self._writer.submit(write, *arguments))
+
+    def _finish_one(self) -> None:
+        try:
+            self._writing.pop(0).result()
+        except OSError as error:
+            raise RunError(
+                f"Could not write to {self.path}: {error.strerror}. What was saved before is "
+                "whole. Make room, and continue with --resume."
+            ) from error
+
+    def _write_first(self, snapshot: _Snapshot, steps: list[Row], *seen: Any) -> None:
+        """A resumed run may have logged steps past its state, or have outgrown its record."""
+        experiment = self.experiment
+        self._write(snapshot, push=False)
+        if self._identity.get("outgrown") and CONFIG not in experiment.files:
+            (self.path / CONFIG).unlink(missing_ok=True)
+        if (self.path / STEPS_LOG).exists():
+            write_text(self.path / STEPS_LOG, _json_lines(steps))
+        write_seen(self.path, experiment.info.get("data", {}), *seen)
+        if self._mirror:
+            self._mirror.push()
+
+    def _write_steps(self, row: Row) -> None:
+        assert self._trackers is not None
+        with (self.path / STEPS_LOG).open("a", encoding="utf-8") as file:
+            file.write(_json_lines([row]))
+        self._trackers.log_steps(row)
+
+    def _write(self, snapshot: _Snapshot, push: bool = True) -> None:
+        assert self._trackers is not None
+        state, history, mark = snapshot
+        write_state(self.path / STATE, state, history, {**self._identity, **mark})
         for name, text in self.experiment.files.items():
             write_text(self.path / name, text)
-        row = history.rows[-1] if history.rows else history.initial or {"epoch": 0}
-        at_boundary = history.step == row.get("step", 0)
+        row, at_boundary = _last_row(history)
         checkpoint = self._checkpoint(state, row if at_boundary else {"epoch": row["epoch"]})
         checkpoint = replace(checkpoint, info={**checkpoint.info, "step": history.step})
         for name in self._names(history, row) if at_boundary else [LAST]:
@@ -142,10 +255,9 @@ class Folder:
         wanted = {_ranked_name(row) for row in self._kept(history)}
         for name in filter(RANKED.fullmatch, self._kept_files() - wanted):
             (self.path / name).unlink()
-        lines = [json.dumps(_plain(row), ensure_ascii=False) + "\n" for row in history.rows]
-        write_text(self.path / METRICS, "".join(lines))
+        write_text(self.path / METRICS, _json_lines(history.rows))
         self._trackers.log([_plain(row) for row in history.rows])
-        if self._mirror:
+        if self._mirror and push:
             self._mirror.push()
 
     def _names(self, history: History, row: Row) -> list[str]:
@@ -157,7 +269,7 @@ class Folder:
         if any(kept is row for kept in self._kept(history)):
             names.append(_ranked_name(row))
         if every and row["epoch"] and row["epoch"] % every == 0:
-            names.append(f"checkpoints/epoch-{row['epoch']:04d}.safetensors")
+            names.append(_snapshot_name(row))
         return names
 
     def _kept(self, history: History) -> list[Row]:
@@ -178,6 +290,52 @@ class Folder:
             prefer_ema=row.get("best_weights") == "ema",
             info=info,
         )
+
+
+def _last_row(history: History) -> tuple[Row, bool]:
+    """The last epoch's row, and whether no step has been taken since."""
+    row = history.rows[-1] if history.rows else history.initial or {"epoch": 0}
+    return row, history.step == row.get("step", 0)
+
+
+def _configuration(experiment: Experiment) -> dict[str, Any]:
+    """All that is known of an experiment's settings, by section."""
+    sections = {k: dict(v) if isinstance(v, Mapping) else v for k, v in experiment.info.items()}
+    if experiment.record is not None:
+        for key, value in experiment.record.options.items():
+            section, _, name = key.partition(".")
+            known = sections.get(section)
+            sections[section] = {**(known if isinstance(known, dict) else {}), name: value}
+        return sections
+    loader, numbers = experiment.loader, experiment.settings.items()
+    return {
+        "train": {
+            "epochs": experiment.epochs,
+            "batch_size": loader.batch_size,
+            "seed": experiment.seed,
+        },
+        "settings": {name: value for name, value in numbers if not callable(value)},
+        "augment": asdict(loader.augment),
+        "execution": asdict(experiment.execution),
+        **sections,
+    }
+
+
+def _lines_up_to(path: Path, step: int) -> list[Row]:
+    rows = []
+    with suppress(OSError, ValueError, KeyError, TypeError):  # A crash may have cut the last line.
+        for line in path.read_text("utf-8").splitlines():
+            if (row := json.loads(line))["step"] <= step:
+                rows.append(row)
+    return rows
+
+
+def _json_lines(rows: list[Row]) -> str:
+    return "".join(json.dumps(_plain(row), ensure_ascii=False) + "\n" for row in rows)
+
+
+def _snapshot_name(row: Row) -> str:
+    return f"checkpoints/epoch-{row['epoch']:04d}.safetensors"
 
 
 def _ranked_name(row: Row) -> str:

@@ -1,10 +1,15 @@
 """What a run has measured so far, which epochs were best, and what that says of the run."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ._experiment import Row
 
+STEPS = "steps"
+"""Among the sums of metrics, the number of steps that they cover."""
+
+_UNATTACKED = 0.05  # The share of robust examples that may have had no gradient.
 _COLLAPSE = 0.99  # The share of predictions that go to one class.
 _OVERFIT = 0.05  # How far below its best the robust accuracy may end.
 
@@ -17,6 +22,7 @@ class History:
         initial: The validation before training, as epoch 0.
         sums: The metrics of the unfinished epoch, summed over its steps.
         clock: The unfinished epoch's seconds: of "training", and of that, "waiting" for data.
+        logged: What `sums` was when steps were last logged, in the unfinished epoch.
     """
 
     step: int = 0
@@ -24,6 +30,11 @@ class History:
     initial: Row | None = None
     sums: dict[str, float] = field(default_factory=dict)
     clock: dict[str, float] = field(default_factory=lambda: {"training": 0.0, "waiting": 0.0})
+    logged: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def scores(self) -> list[float | None]:
+        return [row["score"] for row in self.rows]
 
     def ranked(self) -> list[Row]:
         """The validated epochs, best first. Of equals, the later wins."""
@@ -32,6 +43,11 @@ class History:
 
     def best(self) -> Row | None:
         return next(iter(self.ranked()), None)
+
+
+def means(sums: Mapping[str, float]) -> Row:
+    count = max(sums[STEPS], 1)
+    return {f"train_{name}": total / count for name, total in sums.items() if name != STEPS}
 
 
 def scored(row: Row, criterion: str) -> Row:
@@ -47,13 +63,15 @@ def scored(row: Row, criterion: str) -> Row:
 
 def diagnose(rows: list[Row], held_out: int) -> dict[str, str]:
     """Warnings about the last epoch, by kind, from figures on so many held-out examples."""
-    last, warnings = rows[-1], {}
+    last = rows[-1]
+    warnings = _idle_attacks(last)
     if (last.get("val_commonest_share") or 0) >= _COLLAPSE:
         warnings["collapse"] = (
             f"The model has collapsed to a single class: it gives {last['val_commonest_share']:.0%}"
             " of the held-out images one label. Lower the rate or the radius, or ramp the radius."
         )
-    validated = [row for row in rows if row.get("val_robust_accuracy") is not None]
+    both = ("train_robust_accuracy", "val_robust_accuracy")
+    validated = [row for row in rows if all(row.get(name) is not None for name in both)]
     own, robust = last.get("train_robust_accuracy"), last.get("val_robust_accuracy")
     if own is None or robust is None:
         return warnings
@@ -73,6 +91,25 @@ def diagnose(rows: list[Row], held_out: int) -> dict[str, str]:
     return warnings
 
 
+def _idle_attacks(row: Row) -> dict[str, str]:
+    warnings = {}
+    if "train_unmoved" in row and row.get("train_robust_accuracy", 0) is None:
+        warnings["idle_attack"] = (
+            "The training attack returned the images unchanged, so this is not adversarial "
+            "training, and no robust accuracy is logged for it. Check its radius and its step."
+        )
+    share = max(row.get(f"{prefix}_unattacked_share", 0) for prefix in ("val", "ema_val"))
+    if share > _UNATTACKED:
+        withheld = any(row.get(f"{p}_robust_accuracy", 0) is None for p in ("val", "ema_val"))
+        warnings["idle_validation"] = (
+            f"The validation's attack did nothing to {share:.0%} of the images that withstood it, "
+            "as it got no gradient or tried no other point. So "
+            + ("no robust accuracy is given." if withheld else "the robust accuracy is too high.")
+            + " Look for no_grad, detach or rounding in the model, or for very large logits."
+        )
+    return warnings
+
+
 def summary(row: Row) -> str:
     """An epoch's main figures, for the console."""
 
@@ -81,6 +118,8 @@ def summary(row: Row) -> str:
         return f"{clean:.1%} clean" + ("" if robust is None else f", {robust:.1%} robust")
 
     parts = [f"loss {row['train_loss']:.4f}"] if "train_loss" in row else []
+    if "images_per_second" not in row and row.get("train_robust_accuracy") is not None:
+        parts.append(f"{row['train_robust_accuracy']:.1%} under the training attack")
     if row.get("val_accuracy") is not None:
         parts.append(accuracies("val"))
     if row.get("ema_val_accuracy") is not None:

@@ -8,11 +8,19 @@ from dataclasses import dataclass
 
 
 class Interrupted(KeyboardInterrupt):
-    """A run was asked to stop, and has saved its state. `signal` is the signal's number."""
+    """A run was asked to stop, and has saved its state.
+
+    Attributes:
+        signal: The signal's number.
+        advice: How to continue, which ends the message.
+    """
 
     def __init__(self, message: str, signal: int = signal.SIGINT) -> None:
         super().__init__(message)
-        self.signal = signal
+        self.signal, self.advice = signal, "To continue, make the same call with resume=True."
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} {self.advice}"
 
 
 @dataclass

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from pydantic import TypeAdapter
 from safetensors.torch import save
 
 from .. import tree
@@ -18,7 +19,8 @@ from ..training import State
 from ._history import History
 
 STATE = "state.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The first format knew the data by a sample, and the method and the model not at all."""
 
 _KEY = "fnrobust.state"
 
@@ -29,20 +31,24 @@ class Saved(NamedTuple):
     tensors: Weights
     history: History
     identity: dict[str, Any]
+    version: int
 
-    def restored(self, like: State, identity: dict[str, Any]) -> State:
+    def restored(self, like: State, reset_optimizer: bool) -> State:
         """The saved tensors, in the structure, layout and device of `like`."""
-        if different := [name for name, value in self.identity.items() if identity[name] != value]:
-            raise InputError(f"Cannot resume, because these have changed: {', '.join(different)}.")
-        slots = tree.named(like._replace(settings={}))
-        shapes = [{(name, t.shape) for name, t in d.items()} for d in (slots, self.tensors)]
+
+        def kept(tensors: Weights) -> Weights:
+            fresh = ("optimizer",) if reset_optimizer else ()
+            return {name: t for name, t in tensors.items() if name.split("/")[0] not in fresh}
+
+        slots, tensors = kept(tree.named(like._replace(settings={}))), kept(self.tensors)
+        shapes = [{(name, t.shape) for name, t in d.items()} for d in (slots, tensors)]
         if unmatched := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
             raise InputError(
                 "Cannot resume, because the saved state is that of another model, method or "
                 f"precision. They differ in: {_some(unmatched)}."
             )
         for name, slot in slots.items():
-            slot.copy_(self.tensors[name])
+            slot.copy_(tensors[name])
         return like
 
 
@@ -65,8 +71,11 @@ def read_state(path: Path) -> Saved:
     tensors, metadata = read_safetensors(path)
     try:
         description = json.loads(metadata[_KEY])
-        check_format(path, description.pop("format_version"), FORMAT_VERSION)
-        identity = description.pop("identity")
-        return Saved(tensors, History(**description), identity)
-    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        check_format(path, version := description.pop("format_version"), FORMAT_VERSION)
+        identity = dict(description.pop("identity"))
+        history = TypeAdapter(History).validate_python(description)
+        return Saved(tensors, history, identity, version)
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is not the state of a run, or is damaged.") from error

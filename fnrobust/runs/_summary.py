@@ -8,8 +8,8 @@ from typing import Any
 from .._errors import check_format, reading
 from ..evaluation._charts import Series, line_chart
 from ..evaluation._statistics import mean_interval
-from ._experiment import Run
 from ._remote import joined, reached
+from ._result import Run
 
 FORMAT_VERSION = 1
 

@@ -1,32 +1,40 @@
 """Many runs at once: stacked with vmap on each device, and the stacks spread over devices."""
 
 import itertools
-import os
+import math
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
 
-import torch
-
 from .. import tree
 from .._errors import InputError, check_range
-from ..models import functional
 from ..parallel import World, pick_device
 from ._console import Console
-from ._experiment import Experiment, Run
-from ._folder import STATE
-from ._loop import Resume, opened
+from ._experiment import Experiment, as_resumed
+from ._folder import holds_run
+from ._identity import Contents
+from ._likeness import architecture, definition
+from ._loop import Diverged, Loop, Resume, opened
 from ._member import Member
-from ._remote import joined, reached
+from ._memory import room_on, saved_bytes
+from ._plan import Plan
+from ._remote import joined, read_file
+from ._result import Run, Sweep
 from ._signals import Request, stop_requests
-from ._stack import Diverged, Stack
+from ._speed_ups import Unstackable
 from ._summary import summarise
 
 MAX_MEMBERS = 1024
 
-_MEMORY_SHARE = 0.6
+_MEMORY_SHARE = 1.0
+"""Of the memory that there is room to plan with."""
+
+_CRASH_EPOCHS = 2
+"""How far apart a crash can leave the saved states of one stack."""
 
 
 def sweep(
@@ -38,12 +46,13 @@ def sweep(
     max_stack: int = 16,
     world: World | None = None,
     progress: bool = True,
-) -> dict[str, Run]:
+) -> Sweep:
     """Train `make(point)` for each point of a grid, each in an ordinary run folder under `out`.
 
-    Members share a stack if they have the same `method` object, architecture, loader shape,
-    epochs and execution, in float32. So let them differ in `seed`, initial weights and
-    `settings`. One that diverges is recorded as failed, and the others go on. At the end, `out`
+    Members share a stack if they have the same architecture, loader shape, epochs and execution,
+    in float32, and their methods have the same code and capture the same values. So let them
+    differ in `seed`, initial weights and `settings`. Members whose step does not run under vmap
+    train in turn. One that diverges is recorded as failed, and the others go on. At the end, `out`
     gets a table and a plot of the means over seeds.
 
     Args:
@@ -54,35 +63,61 @@ def sweep(
     Returns:
         Every member's run, by the name of its folder.
     """
+    world = world or World(device=pick_device(None))
+    how = {"resume": resume, "max_stack": max_stack, "world": world, "progress": progress}
+    return run_sweep(make, grid, str(out), **how)  # type: ignore[arg-type]
+
+
+def run_sweep(
+    make: Callable[[dict[str, Any]], Experiment],
+    grid: Mapping[str, Sequence[Any]],
+    out: str,
+    *,
+    resume: Resume,
+    max_stack: int,
+    world: World,
+    progress: bool,
+    during: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> Sweep:
+    """`sweep`, with a context that rank 0 enters once the members and the folder are checked."""
     check_range("max_stack", max_stack, at_least=1)
-    world, out = world or World(device=pick_device(None)), str(out)
-    points = _points(grid)
-    with world.together():
-        experiments = {name: make(point) for name, point in points.items()}
-        if world.rank == 0:
-            _check_folders(out, list(points), resume)
-    stacks = world.first(_stacks(experiments, max_stack, world) if world.rank == 0 else [])
-    console, runs = Console(progress), {}
-    with stop_requests() as request, world.together():
-        for names in stacks[world.rank :: world.size]:
-            console.say(f"Training {'together: ' * (len(names) > 1)}{', '.join(names)}")
-            group = {name: experiments[name] for name in names}
-            runs.update(_train(group, out, World(device=world.device), request, console))
+    points, console, runs = points_of(grid), Console(progress), {}
+    with ExitStack() as held:
+        with world.together():
+            experiments = {
+                name: as_resumed(make(point), joined(out, name), resume)
+                for name, point in points.items()
+            }
+            if world.rank == 0:
+                _check_folders(out, list(points), resume)
+                stacks = _stacks(experiments, max_stack, world)
+        stacks = world.first(stacks if world.rank == 0 else [])
+        with stop_requests() as request, world.together():
+            if world.rank == 0:
+                held.enter_context(during())
+            for names in stacks[world.rank :: world.size]:
+                group = {name: experiments[name] for name in names}
+                runs.update(_train(group, out, World(device=world.device), request, console))
     finished = {name: run for share in world.gather(runs) for name, run in share.items()}
-    runs = {name: finished[name] for name in points}
+    runs = {
+        name: replace(finished[name], architecture=None if each.spec else each.module)
+        for name, each in experiments.items()
+    }
+    table, plot = "", None
     with world.together():
         if world.rank == 0:
-            console.say(summarise(points, runs, out))
-    return runs
+            console.say(table := summarise(points, runs, out))
+            plot = read_file(joined(out, "summary.svg"))
+    return Sweep(runs, out, *world.first((table, plot or b"")))
 
 
 def folder_name(point: Mapping[str, Any]) -> str:
     return re.sub(r"[^\w.=,+-]+", "_", ",".join(f"{k}={v}" for k, v in point.items()))
 
 
-def _points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
+def points_of(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
     """The points of a grid, by the names of their folders."""
-    count = torch.Size(map(len, grid.values())).numel()
+    count = math.prod(map(len, grid.values()))
     if not grid or not 1 <= count <= MAX_MEMBERS:
         raise InputError(
             f"A sweep must have 1 to {MAX_MEMBERS} members, but this grid has {count * bool(grid)}."
@@ -97,9 +132,8 @@ def _points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
 
 
 def _check_folders(out: str, names: list[str], resume: Resume) -> None:
-    with reached(out) as (store, root):
-        started = [name for name in names if store.exists(joined(joined(root, name), STATE))]
-        summarised = store.exists(joined(root, "summary.json"))
+    started = any(holds_run(joined(out, name)) for name in names)
+    summarised = read_file(joined(out, "summary.json")) is not None
     if resume is True and not started:
         raise InputError(f"There is nothing to resume in {out}: it holds none of these runs.")
     if summarised and not started:
@@ -125,46 +159,36 @@ def _stacks(experiments: Mapping[str, Experiment], limit: int, world: World) -> 
 
 def _signature(experiment: Experiment) -> Hashable:
     """What members must share to be stacked, or None for one that cannot be."""
-    loader, module = experiment.loader, experiment.module
-    if experiment.execution.precision != "float32":
+    loader, execution = experiment.loader, experiment.execution
+    if (
+        execution.precision != "float32"
+        or execution.attack_precision != "same"
+        or execution.recompute
+        or execution.ema_on_cpu
+    ):
         return None
-    layers = [(type(layer), _constants(vars(layer))) for layer in module.modules()]
-    tensors = [*module.named_parameters(), *module.named_buffers()]
     return (
-        id(experiment.method),
+        definition(experiment.method),
         tuple(experiment.settings),
-        (experiment.epochs, experiment.execution, experiment.deterministic),
-        (loader.batch_size, loader.steps_per_epoch, loader.preprocess, loader.augment, loader.mean),
-        tuple((kind.__qualname__, constants) for kind, constants in layers),
-        tuple((name, t.shape, t.dtype, t.requires_grad) for name, t in tensors),
+        (experiment.epochs, execution, tuple(experiment.automatic), experiment.deterministic),
+        (loader.batch_size, loader.steps_per_epoch, loader.examples),
+        (loader.preprocess, loader.augment, loader.mean),
+        architecture(experiment.module),
     )
-
-
-def _constants(attributes: dict[str, Any]) -> str:
-    plain = (int, float, str, tuple, list)
-    return repr({k: v for k, v in attributes.items() if isinstance(v, plain) and k != "training"})
 
 
 def _fitting(experiment: Experiment, world: World) -> int:
     """How many members fit in memory, from the activations of a pass over two images."""
-    model, loader, saved = functional(experiment.module), experiment.loader, []
-    x = torch.zeros(2, loader.preprocess.channels, *loader.size_at(experiment.epochs))
-    x = x.to(tree.leaves(model.params)[0].device).requires_grad_()
+    plan, loader = Plan(experiment, World()), experiment.loader
+    model = plan.model
+    x = tree.leaves(model.params)[0].new_zeros(2, *plan.shape)
+    params = tree.map(lambda t: t.detach().requires_grad_(), model.params)
+    saved = saved_bytes(lambda x: model.apply(params, model.buffers, x)[0], x)
     weights = sum(t.nbytes for t in tree.leaves((model.params, model.buffers)))
-
-    def note(tensor: torch.Tensor) -> None:
-        saved.append(tensor.nbytes * (tensor.requires_grad))
-
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda _: x):
-        model.apply(model.params, model.buffers, x)
     images = loader.batch_size * loader.augment.splits / experiment.execution.accumulate
     # An objective may hold two passes, and a state has up to five copies of the weights, twice.
-    each = 3 * sum(saved) / 2 * images + 12 * weights
-    if world.device.type == "cuda":
-        free = torch.cuda.mem_get_info(world.device)[0]
-    else:
-        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world.size
-    return max(int(_MEMORY_SHARE * free / each), 1)
+    each = 3 * saved * images + 12 * weights
+    return max(int(_MEMORY_SHARE * room_on(world.device, world.size) / each), 1)
 
 
 def _train(
@@ -175,31 +199,36 @@ def _train(
     console: Console,
 ) -> dict[str, Run]:
     """Train members that can share a graph, in as few stacks as their saved states allow."""
-    runs, queue = {}, [list(experiments)]
+    runs, queue, known = {}, [list(experiments)], Contents()
+    console.say(f"Training {'together: ' * (len(experiments) > 1)}{', '.join(experiments)}")
     while queue:
         members = {
             name: Member(
-                experiments[name],
+                Plan(experiments[name], world),
                 joined(out, name),
-                world,
                 partial(console.say, prefix=f"{name}: "),
+                known,
             )
             for name in queue.pop(0)
         }
         with opened(list(members.values()), "if-exists"):
-            places = {n: (m.history.step, len(m.history.rows)) for n, m in members.items()}
-            behind = [name for name, place in places.items() if place == min(places.values())]
-            queue += [rest] if (rest := [name for name in members if name not in behind]) else []
+            reach = _CRASH_EPOCHS * max(m.plan.steps_per_epoch for m in members.values())
+            reach += min(member.history.step for member in members.values())
+            near = [name for name, member in members.items() if member.history.step <= reach]
+            queue += [rest] if (rest := [name for name in members if name not in near]) else []
             try:
-                Stack([members[name] for name in behind], world, request, console).train()
+                Loop([members[name] for name in near], request, console).train()
+            except Unstackable as error:
+                console.say(f"These members train in turn, as they cannot be stacked. {error}")
+                queue = [[name] for name in near] + queue
             except Diverged as error:
-                failed = [name for name in behind if members[name] in error.members]
-                queue += [rest] if (rest := [name for name in behind if name not in failed]) else []
+                failed = [name for name in near if members[name].out in error.folders]
+                queue += [rest] if (rest := [name for name in near if name not in failed]) else []
                 if len(failed) > 1:  # A kernel may have spread one member's NaN to its neighbours.
                     queue += [[name] for name in failed]
                     continue
                 members[failed[0]].say(str(error), warning=True)
-                runs[failed[0]] = members[failed[0]].result(with_state=False, failure=str(error))
+                runs[failed[0]] = members[failed[0]].result(in_sweep=True, failure=str(error))
             else:
-                runs.update({name: members[name].result(with_state=False) for name in behind})
+                runs.update({name: members[name].result(in_sweep=True) for name in near})
     return runs

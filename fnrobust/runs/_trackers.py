@@ -1,53 +1,66 @@
 """Copies of a run's metrics for other tools. A tracker that fails is dropped, with a warning."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json
 import logging
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from .._errors import require
 from .._files import write_text
-
-if TYPE_CHECKING:
-    from ._experiment import Experiment, Row
 
 log = logging.getLogger("fnrobust")
 
 
-class Tracker(NamedTuple):
-    """`log(rows)` gets every epoch so far, each time."""
+Row = Mapping[str, Any]
 
-    log: Callable[[list[Row]], None]
+
+class Tracked(NamedTuple):
+    """What a tracker is told of its run.
+
+    Attributes:
+        by_step: Figures are logged within epochs too.
+    """
+
+    folder: Path
+    out: str
+    project: str
+    notes: str
+    config: Mapping[str, Any]
+    by_step: bool
+
+
+class Tracker(NamedTuple):
+    """`log(rows)` gets every epoch so far, each time. `log_steps(row)` gets each line once."""
+
+    log: Callable[[Sequence[Row]], None]
+    log_steps: Callable[[Row], None] = lambda row: None
     close: Callable[[], None] = lambda: None
 
 
-def _csv(experiment: Experiment, folder: Path, out: str) -> Tracker:
-    def write(rows: list[Row]) -> None:
+def _csv(tracked: Tracked) -> Tracker:
+    def write(rows: Sequence[Row]) -> None:
         numbers = [_numbers(row) for row in rows]
         names = list(dict.fromkeys(name for row in numbers for name in row))
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(map(as_text, names))
         writer.writerows([row.get(name, "") for name in names] for row in numbers)
-        write_text(folder / "metrics.csv", text.getvalue())
+        write_text(tracked.folder / "metrics.csv", text.getvalue())
 
     return Tracker(write)
 
 
-def _tensorboard(experiment: Experiment, folder: Path, out: str) -> Tracker:
+def _tensorboard(tracked: Tracked) -> Tracker:
     from torch.utils.tensorboard import SummaryWriter
 
     # After a restart the whole history is written again, and replaces what was there.
-    writer = SummaryWriter(str(folder / "tensorboard"), purge_step=0)
+    writer = SummaryWriter(str(tracked.folder / "tensorboard"), purge_step=0)
     written = 0
 
-    def write(rows: list[Row]) -> None:
+    def write(rows: Sequence[Row]) -> None:
         nonlocal written
         for row in rows[written:]:
             for name, value in _numbers(row).items():
@@ -57,56 +70,82 @@ def _tensorboard(experiment: Experiment, folder: Path, out: str) -> Tracker:
         written = len(rows)
         writer.flush()
 
-    return Tracker(write, writer.close)
+    def write_steps(row: Row) -> None:
+        for name, value in _numbers(row).items():
+            writer.add_scalar(f"steps/{name.removeprefix('train_')}", value, row["step"])
+
+    return Tracker(write, write_steps, writer.close)
 
 
-def _wandb(experiment: Experiment, folder: Path, out: str) -> Tracker:
+def _wandb(tracked: Tracked) -> Tracker:
     import wandb
 
-    link = folder / "wandb.json"
+    link = tracked.folder / "wandb.json"
     known: dict[str, Any] = (
         json.loads(link.read_bytes()) if link.exists() else {"id": uuid.uuid4().hex, "epoch": 0}
     )
+    # Its steps may only rise, so a run that has counted in steps never goes back to epochs.
+    by_step = tracked.by_step or "step" in known
     run: Any = wandb.init(
-        project=experiment.output.project,
+        project=tracked.project,
         id=known["id"],
-        name=out.rstrip("/").rpartition("/")[2],
-        notes=experiment.output.notes or None,
-        config={**experiment.info, "out": out},
+        name=tracked.out.rstrip("/").rpartition("/")[2],
+        notes=tracked.notes or None,
+        config={**tracked.config, "out": tracked.out},
+        allow_val_change=True,
         resume="allow",
         reinit="create_new",
         settings=wandb.Settings(silent=True, console="off"),
     )
 
-    def write(rows: list[Row]) -> None:
+    def write(rows: Sequence[Row]) -> None:
         for row in rows[known["epoch"] :]:
-            run.log(_numbers(row), step=row["epoch"], commit=True)
+            run.log(_numbers(row), step=row["step" if by_step else "epoch"], commit=True)
+            known.update({"step": row["step"]} if by_step else {})
         known.update(epoch=len(rows), url=run.url)
         write_text(link, json.dumps(known))
 
-    return Tracker(write, run.finish)
+    def write_steps(row: Row) -> None:
+        if row["step"] > known.get("step", 0):
+            run.log({f"steps/{k}": v for k, v in _numbers(row).items()}, step=row["step"])
+            known["step"] = row["step"]
+
+    return Tracker(write, write_steps, run.finish)
 
 
 TRACKERS = {"csv": _csv, "tensorboard": _tensorboard, "wandb": _wandb}
 
 
 class Trackers:
-    """An experiment's trackers. Each starts when it is first given rows."""
+    """A run's trackers. Each starts when it is first given figures.
 
-    def __init__(self, experiment: Experiment, folder: Path, out: str) -> None:
-        self._waiting = list(dict.fromkeys(name.lower() for name in experiment.output.trackers))
-        self._arguments = experiment, folder, out
+    Args:
+        earlier_steps: The lines from within epochs that a resumed run has logged already.
+    """
+
+    def __init__(
+        self, names: Sequence[str], tracked: Tracked, earlier_steps: Sequence[Row]
+    ) -> None:
+        self._waiting = list(dict.fromkeys(name.lower() for name in names))
+        self._tracked, self._earlier_steps = tracked, earlier_steps
         self._open: dict[str, Tracker] = {}
-        for name in self._waiting:
-            require(name, name)
 
-    def log(self, rows: list[Row]) -> None:
-        for name in [*self._waiting, *self._open] if rows else []:
+    def log(self, rows: Sequence[Row]) -> None:
+        if rows:
+            self._each(lambda tracker: tracker.log(rows))
+
+    def log_steps(self, row: Row) -> None:
+        self._each(lambda tracker: tracker.log_steps(row))
+
+    def _each(self, give: Callable[[Tracker], None]) -> None:
+        for name in [*self._waiting, *self._open]:
             try:
                 if name in self._waiting:
                     self._waiting.remove(name)
-                    self._open[name] = TRACKERS[name](*self._arguments)
-                self._open[name].log(rows)
+                    self._open[name] = TRACKERS[name](self._tracked)
+                    for row in self._earlier_steps:
+                        self._open[name].log_steps(row)
+                give(self._open[name])
             except Exception as error:
                 self._open.pop(name, None)
                 log.warning("The %s tracker failed, and is now off: %s", name, error)

@@ -1,76 +1,214 @@
 """Measuring weights on held-out data. This changes no state."""
 
+import logging
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import attacks, random
-from .._errors import unknown
+from .. import attacks, random, tree
+from .._errors import RunError, unknown
+from .._tracing import is_plain_eager
 from .._types import Key, Weights
+from ..attacks._score import predictions
 from ..data import Preprocess, eval_batches
+from ..evaluation._batching import is_out_of_memory
 from ..models import Model
 from ..parallel import World
 from ..quick import for_attacks
 from ..training import Batch, Execution
 from ..training._precision import autocast, widen
 from ._experiment import Logits, Row, Validation
+from ._memory import room_on, saved_bytes
+
+log = logging.getLogger("fnrobust")
+
+MOSTLY = 0.5
+"""With more than this share of its survivors unattacked, an attack gives no robust accuracy."""
 
 
-def validate(
-    validation: Validation,
-    model: Model,
-    weights: tuple[Weights, Weights],
-    preprocess: Preprocess,
-    execution: Execution,
-    key: Key,
-    world: World,
-    stopping: Callable[[], bool],
-) -> Row | None:
-    """Means over the examples of all processes, or None if any of them was asked to stop."""
-    exact = _predictor(model, weights, validation.flip, None)
-    # Float16 would need a loss scale, without which the attack's gradient underflows.
-    lower = "bfloat16" in (execution.precision, execution.attack_precision)
-    quick = _predictor(model, weights, validation.flip, torch.bfloat16 if lower else None)
-    untuned = execution.tuned and not lower and world.device.type == "cpu"
-    sums: dict[str, Tensor] = {}
-    predictions, trace = [], None
-    batches = eval_batches(validation.source, preprocess, validation.batch_size, world)
-    with world.together(), closing(batches), random.forked(key, world.device):
-        for x, y, index, _ in batches:
-            if stopping():
-                break
-            batch = Batch(x / 255, y, index)
-            if validation.attack is not None and index is not None:
-                if untuned:
-                    quick, untuned = for_attacks(quick, batch.x), False
-                keys = random.fold(key.to(world.device), index)
-                if validation.trace is not None and trace is None:
-                    z, trace = attacks.trace(
-                        validation.attack, validation.trace, quick, batch.x, y, keys
-                    )
-                else:
-                    z = validation.attack(_score(quick, y), batch.x, keys)
-                batch = batch._replace(x_adv=z)
-            values, predicted = _measure(validation, exact, batch)
-            predictions.append(predicted)
-            sums = {name: sums.get(name, 0) + v.double().sum() for name, v in values.items()}
-    own = {name: total.item() for name, total in sums.items()}
-    votes = Counter(torch.cat(predictions).tolist() if predictions else [])
-    shares = world.gather((own, votes, stopping()))
-    if any(stopped for _, _, stopped in shares):
-        return None
-    count = len(validation.source)
-    row: Row = {name: sum(s.get(name, 0) for s, _, _ in shares) / count for name in shares[0][0]}
-    if validation.criterion not in row:
-        raise unknown("figure to select by", validation.criterion, row)
-    if len(set(validation.source.labels.tolist())) > 1:
-        row["commonest_share"] = max(sum((v for _, v, _ in shares), Counter()).values()) / count
-    if trace is not None:
-        row["trace"] = [point._asdict() for point in trace]
-    return row
+@dataclass
+class _Found:
+    """What one process has measured.
+
+    Attributes:
+        stuck: The robust examples for which the attack asked for a gradient, and got none.
+        moved: Whether the attack tried or returned any point but the clean image.
+        responses: The lowest and the highest first logit, which are equal for a constant model.
+    """
+
+    sums: Counter[str] = field(default_factory=Counter)
+    votes: Counter[int] = field(default_factory=Counter)
+    stuck: int = 0
+    moved: bool = False
+    responses: list[float] = field(default_factory=list)
+    trace: list[attacks.TracePoint] | None = None
+
+
+class Validator:
+    """Measures one model's weights, on as many images at a time as there is memory for."""
+
+    def __init__(
+        self,
+        validation: Validation,
+        model: Model,
+        preprocess: Preprocess,
+        execution: Execution,
+        key: Key,
+        world: World,
+    ) -> None:
+        self.validation, self._model, self._preprocess = validation, model, preprocess
+        self._execution, self._key, self._world = execution, key, world
+        self._at_a_time: int | None = None
+
+    def rehearse(self, weights: tuple[Weights, Weights]) -> None:
+        """Measure one batch, so that whatever would fail after an epoch fails now."""
+        with self._world.together(), closing(self._measured(weights)) as parts:
+            next(parts, None)
+
+    def __call__(self, weights: tuple[Weights, Weights], stop: Callable[[], bool]) -> Row | None:
+        """Means over the examples of all processes, or None if any of them was asked to stop."""
+        own: list[_Found] = []
+        with self._world.together(), closing(self._measured(weights)) as parts:
+            while not stop() and (part := next(parts, None)):
+                own.append(part)
+        shares = self._world.gather((own, stop()))
+        if any(stopped for _, stopped in shares):
+            return None
+        return self._row([part for share, _ in shares for part in share])
+
+    def _measured(self, weights: tuple[Weights, Weights]) -> Iterator[_Found]:
+        validation, execution, world = self.validation, self._execution, self._world
+        weights = tree.map(lambda t: t.to(world.device), weights)
+        exact = _predictor(self._model, weights, validation.flip, None)
+        # Float16 would need a loss scale, without which the attack's gradient underflows.
+        lower = "bfloat16" in (execution.precision, execution.attack_precision)
+        quick = _predictor(self._model, weights, validation.flip, torch.bfloat16 if lower else None)
+        tunes = validation.attack and execution.tuned and not lower and world.device.type == "cpu"
+        batches = eval_batches(validation.source, self._preprocess, validation.batch_size, world)
+        first = True
+        with closing(batches), random.forked(self._key, world.device):
+            for x, y, index, _ in batches:
+                rest = Batch(x / 255 if x.dtype == torch.uint8 else x, y, index)
+                if first and tunes:
+                    quick = for_attacks(quick, rest.x)
+                while len(rest.x):
+                    found, count = self._some(rest, exact, quick, first)
+                    rest, first = tree.map(lambda t, n=count: t[n:], rest), False
+                    yield found
+
+    def _some(self, batch: Batch, exact: Logits, quick: Logits, first: bool) -> tuple[_Found, int]:
+        """Measure as many of the first examples as fit in memory, and say how many that was."""
+        if self._at_a_time is None:
+            self._at_a_time = self._fitting(exact, batch.x)
+        while True:
+            count = min(self._at_a_time, len(batch.x))
+            try:
+                part = tree.map(lambda t, n=count: t[:n], batch)
+                return self._part(part, exact, quick, first), count
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if count == 1:
+                    raise RunError(
+                        f"Out of memory in validation, with one image: {error}"
+                    ) from None
+            self._at_a_time = count // 2
+            log.warning(
+                "Validation ran out of memory, and goes on with %d images at a time.", count // 2
+            )
+
+    def _fitting(self, model: Logits, x: Tensor) -> int:
+        share = self.validation.batch_size / (self._world.size * self._execution.accumulate)
+        need = 2 * saved_bytes(model, x[:1]) + 16 * x[0].nbytes
+        return max(min(math.ceil(share), int(room_on(x.device, self._world.size) / need)), 1)
+
+    def _part(self, batch: Batch, exact: Logits, quick: Logits, first: bool) -> _Found:
+        validation, found, (x, y, index, _) = self.validation, _Found(), batch
+        watch = _Watch(quick, x)
+        if (attack := validation.attack) is not None and index is not None:
+            keys = random.fold(self._key.to(x.device), index)
+            if validation.trace is not None and first:
+                z, found.trace = attacks.trace(attack, validation.trace, watch, x, y, keys)
+            else:
+                z = attack(attacks.ModelScore(watch, y), x, keys)
+            batch = batch._replace(x_adv=z.detach())
+        with torch.no_grad():
+            logits = exact(x)
+            predicted = predictions(logits)
+            likeliest = logits.topk(min(5, logits.shape[1])).indices
+            values = {
+                "loss": attacks.cross_entropy(logits, y),
+                "accuracy": predicted == y,
+                "top5_accuracy": (likeliest == y[:, None]).any(1) & (predicted >= 0),
+            }
+            if batch.x_adv is not None:
+                robust = values["accuracy"] & (predictions(exact(batch.x_adv)) == y)
+                values["robust_accuracy"] = robust
+                found.stuck = int((robust & watch.stuck).sum())
+                found.moved = bool(watch.moved | (batch.x_adv != x).any())
+        if validation.metrics is not None:
+            values.update({k: v.detach() for k, v in validation.metrics(exact, batch).items()})
+        if validation.criterion not in values:
+            raise unknown("figure to select by", validation.criterion, values)
+        totals = torch.stack([value.to(x.device).double().sum() for value in values.values()])
+        found.sums.update(dict(zip(values, totals.tolist(), strict=True)))
+        found.votes.update(predicted.tolist())
+        found.responses = torch.stack(logits[:, 0].aminmax()).tolist()
+        return found
+
+    def _row(self, parts: list[_Found]) -> Row:
+        source, votes = self.validation.source, sum((part.votes for part in parts), Counter[int]())
+        sums = {name: sum(part.sums[name] for part in parts) for name in parts[0].sums}
+        row: Row = {name: total / len(source) for name, total in sums.items()}
+        if len(set(source.labels.tolist())) > 1:
+            row["commonest_share"] = max(votes.values()) / len(source)
+        if parts[0].trace is not None:
+            row["trace"] = [point._asdict() for point in parts[0].trace]
+        varies = len({response for part in parts for response in part.responses}) > 1
+        if sums.get("robust_accuracy") and varies and _has_room(self.validation.attack):
+            stuck = sum(part.stuck for part in parts) / sums["robust_accuracy"]
+            if share := stuck if any(part.moved for part in parts) else 1.0:
+                row["unattacked_share"] = share
+            if share > MOSTLY:
+                row["robust_accuracy"] = None
+        return row
+
+
+class _Watch:
+    """The model as an attack sees it, which notes whether the attack can do anything."""
+
+    def __init__(self, model: Logits, x: Tensor) -> None:
+        self._model, self._x, self._asked = model, x, False
+        self.moved = x.new_zeros((), dtype=torch.bool)
+        self.stuck = x.new_zeros(len(x), dtype=torch.bool)
+
+    def __call__(self, z: Tensor) -> Tensor:
+        if z.shape != self._x.shape or not is_plain_eager():
+            self.moved = torch.ones_like(self.moved) if is_plain_eager() else self.moved
+            return self._model(z)
+        self.moved = self.moved | (z != self._x).any()
+        if z.requires_grad and not self._asked:
+            self._asked, self.stuck = True, ~self.stuck
+            z.register_hook(self._note)
+        return self._model(z)
+
+    def _note(self, grad: Tensor | None) -> None:
+        if grad is not None:
+            self.stuck = self.stuck & ~(grad.abs() > 0).flatten(1).any(1)
+
+
+def _has_room(attack: Any) -> bool:
+    """False for an attack that is known to have a radius of 0, and so rightly does nothing."""
+    if attack is None:
+        return False
+    threat = getattr(getattr(attack, "attack", attack), "threat", None)
+    return bool(torch.as_tensor(getattr(threat, "eps", 1.0)).any())
 
 
 def _predictor(
@@ -81,27 +219,3 @@ def _predictor(
             return widen(model.apply(*weights, x)[0])
 
     return (lambda x: (logits(x) + logits(x.flip(-1))) / 2) if flip else logits
-
-
-def _score(model: Logits, y: Tensor) -> attacks.Score:
-    return lambda z: attacks.cross_entropy(model(z), y)
-
-
-def _measure(
-    validation: Validation, model: Logits, batch: Batch
-) -> tuple[dict[str, Tensor], Tensor]:
-    with torch.no_grad():
-        logits = model(batch.x)
-        predicted = logits.argmax(1)
-        likeliest = logits.topk(min(5, logits.shape[1])).indices
-        values = {
-            "loss": attacks.cross_entropy(logits, batch.y),
-            "accuracy": predicted == batch.y,
-            "top5_accuracy": (likeliest == batch.y[:, None]).any(1),
-        }
-        if batch.x_adv is not None:
-            withstood = model(batch.x_adv).argmax(1) == batch.y
-            values["robust_accuracy"] = values["accuracy"] & withstood
-    if validation.metrics is not None:
-        values.update({k: v.detach() for k, v in validation.metrics(model, batch).items()})
-    return values, predicted

@@ -33,7 +33,9 @@ def test_the_best_checkpoint_alone_reproduces_its_held_out_figures(trained, toy)
     best = max(reversed(rows(trained)), key=lambda row: row["score"])
     assert checkpoint.info["epoch"] == best["epoch"] and list(checkpoint.classes) == toys.CLASSES
     assert checkpoint.info["data"]["validated_on"] == "held-out"
-    (batch,) = data.eval_batches(data.open_data(toy).val, checkpoint.preprocess, 100)
+    (batch,) = data.eval_batches(
+        data.open_data(toy, stratified=True).val, checkpoint.preprocess, 100
+    )
     for ema, name in ((False, "val_loss"), (True, "ema_val_loss")):
         loss = torch.nn.functional.cross_entropy(checkpoint.module(ema=ema)(batch.x / 255), batch.y)
         assert loss.item() == pytest.approx(best[name], abs=1e-5)

@@ -1,0 +1,34 @@
+"""The keywords that each named part takes, as the library's tables say."""
+
+import inspect
+
+from ..attacks import THREAT_MODELS
+from ..optim._table import OPTIMIZERS
+from ..training._table import OBJECTIVES
+from ._schema import TRAINING_ATTACKS
+
+_ATTACKS = {name: frozenset(row.options) for name, row in TRAINING_ATTACKS.items()}
+
+KEYWORDS: dict[str, dict[str, frozenset[str]]] = {
+    "threat.norm": {
+        name: frozenset(list(inspect.signature(row.build).parameters)[1:])
+        for name, row in THREAT_MODELS.items()
+    },
+    "attack.name": _ATTACKS,
+    "validation.attack": _ATTACKS,
+    "objective.name": {name: row.keywords for name, row in OBJECTIVES.items()},
+    "optimizer.name": {name: row.keywords for name, row in OPTIMIZERS.items()},
+}
+"""By the option that selects the part, and by the part's name."""
+
+_SPOKEN_FOR = frozenset(
+    {"box"}  # A run's images lie in [0, 1]. The other keywords have options of their own.
+    | {"steps", "step_size", "start", "noise", "project"}
+    | {"beta", "criterion", "smoothing", "attack_loss", "soft_labels", "targeted", "clean_pass"}
+    | {"attack_in_training_mode", "weight_decay", "mask", "momentum", "nesterov", "betas", "eps"}
+)
+
+
+def spare_keywords(key: str, name: str) -> frozenset[str]:
+    """Those that a named part takes from its section's `options` table."""
+    return KEYWORDS[key].get(name, frozenset()) - _SPOKEN_FOR
