@@ -37,8 +37,15 @@ def read_labels(name: str, given: Any, classes: Sequence[str] | None) -> Labels:
         )
     if len(labels) == 0:
         raise InputError(f"{name} is empty: it holds no images.")
+    warnings = []
     if labels.dtype.kind in "OSUT":
         labels, names = _from_text(name, labels, names)
+        odd = [each for each in names or () if _number(each) is None]
+        if classes is None and names and len(odd) == 1 < len(names) - 1:
+            warnings.append(
+                f"The labels of {name} are numbers, apart from {odd[0]!r}. So all are taken as "
+                "names, and that is a class of its own."
+            )
     whole = labels.dtype.kind == "f" and np.isfinite(labels).all() and not (labels % 1).any()
     if labels.dtype.kind not in "iub" and not whole:
         raise InputError(f"The labels of {name} must be whole numbers, but are {labels.dtype}.")
@@ -48,7 +55,7 @@ def read_labels(name: str, given: Any, classes: Sequence[str] | None) -> Labels:
         raise InputError(
             f"The labels of {name} must be from 0 to {most - 1}, but run from {low} to {high}."
         )
-    labels, warnings = labels.astype(np.int32, copy=False), []
+    labels = labels.astype(np.int32, copy=False)
     if names is None and not count and low == 1 < high and np.bincount(labels)[1:].all():
         warnings.append(
             f"The labels of {name} run from 1 to {high}. Classes are counted from 0, so there are "
@@ -81,6 +88,13 @@ def composed(text: object) -> str:
     return unicodedata.normalize("NFC", plain)
 
 
+def _number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
 def _from_text(
     name: str, labels: np.ndarray, names: tuple[str, ...] | None
 ) -> tuple[np.ndarray, tuple[str, ...] | None]:
@@ -88,10 +102,9 @@ def _from_text(
     texts = {value: composed(value).strip() for value in set(values)}
     if missing := sum(v is None or v != v or not texts[v] for v in values):
         raise InputError(f"{name} has {missing} images with no label.")
-    if names is None or not set(texts.values()) <= set(names):
-        numbers = {value: text.removesuffix(".0") for value, text in texts.items()}
-        if all(text.removeprefix("-").isdecimal() and len(text) < 19 for text in numbers.values()):
-            return np.array([int(numbers[value]) for value in values]), names
+    numbers = {value: _number(text) for value, text in texts.items()}
+    if None not in numbers.values() and not set(texts.values()) <= set(names or ()):
+        return np.array([numbers[value] for value in values]), names
     names = names or tuple(sorted(set(texts.values())))
     if len(names) > MAX_CLASSES:
         raise InputError(f"{name} has {len(names):,} classes, past the limit of {MAX_CLASSES:,}.")

@@ -16,11 +16,14 @@ from ._names import SPLITS, split_in
 from ._source import Found, Source, noted
 
 # Headings in order of preference, in lower case and with letters alone.
-_FILES = ("filepath", "imagepath", "imgpath", "path", "filename", "file", "imagename", "image")
-_FILES += ("imagefile", "imageid", "img", "imgname", "fname", "filepaths", "images", "id", "name")
+_FILES = (
+    *("filepath", "imagepath", "imgpath", "path", "filename", "file", "imagename", "image"),
+    *("imagefile", "imageid", "img", "imgname", "fname", "filepaths", "images", "id", "name"),
+)
 _LABELS = ("label", "labels", "class", "classname", "classid", "category", "target", "y")
 _SPLITS = ("split", "set", "subset", "dataset", "partition")
 _NO, _YES = ("0", "0.0"), ("1", "1.0")
+_MISSING = ("nan", "n/a", "#n/a", "null")
 _HEADING_WITHIN = 10
 
 
@@ -58,7 +61,8 @@ def table_splits(paths: list[Path]) -> Found:
 
 def _open(path: Path, rows: list[Row], skipped: int) -> Source:
     kept = [row for row in rows if row.label]
-    files, labels = _located(path, kept), {}
+    files = _located(path, kept)
+    labels: dict[str, str] = {}
     for file, row in zip(files, kept, strict=True):
         if labels.setdefault(file, row.label) != row.label:
             raise InputError(
@@ -88,7 +92,8 @@ def _rows(path: Path) -> list[Row]:
             label = [lines[start - 1][1][i] for i in labels if cells[i] not in _NO] or [""]
         if len(label) > 1:
             raise InputError(f"Line {line} of {path} marks several classes. Each image has one.")
-        rows.append(Row(line, cells[file].replace("\\", "/"), label[0], own))
+        text = "" if label[0].lower() in _MISSING else label[0]
+        rows.append(Row(line, cells[file].replace("\\", "/"), text, own))
     if not rows:
         raise InputError(f"{path} lists no images.")
     return rows
@@ -126,6 +131,8 @@ def _columns(
 
     for start, (_, cells) in enumerate(lines[:_HEADING_WITHIN]):
         if (file := image_in(cells)) is not None:  # There are no headings.
+            if start and sum(map(bool, lines[start - 1][1])) > 1:  # Those were headings after all.
+                break
             # Tiny-ImageNet has a box of four numbers after the label.
             if len(cells) in (2, 6) and file < 2 and all(map(str.isdecimal, cells[2:])):
                 return start, file, [1 - file], None
@@ -135,8 +142,9 @@ def _columns(
         file = image_in(below)
         file = column(headings, _FILES) if file is None else file
         split, label = column(headings, _SPLITS), column(headings, _LABELS)
-        if split is not None and "".join(below[split : split + 1]).lower() not in SPLITS:
-            split = None
+        if split is not None and headings[split] != "split":  # `dataset` may name an origin.
+            values = {"".join(row[split : split + 1]).lower() for _, row in lines[start + 1 :]}
+            split = split if values & SPLITS.keys() else None
         rest = [i for i, name in enumerate(cells) if name and i not in (file, split)]
         lone = len(rest) == 1 and headings[rest[0]] not in (*_FILES, "unnamed")
         one_hot = len(rest) > 1 and all("".join(below[i : i + 1]) in (*_NO, *_YES) for i in rest)

@@ -64,6 +64,7 @@ class Loader:
         steps_per_epoch: At least 1. A source smaller than a batch is repeated to fill it.
         examples: How many positions there are: those of `source`, and then those of `second`.
             It is None for an iterable, whose examples have none.
+        order: Numbers that decide the order of the examples, for a saved state to compare.
         skipped: The damaged images that this process has met.
     """
 
@@ -108,6 +109,7 @@ class Loader:
                 raise InputError(f"A ratio of {ratio} leaves a batch of {batch_size} one source.")
             self._sources.append(match_classes(second, source.classes))
             self._shares = [batch_size - share, share]
+        self.order = [int(self._key), *self._shares]
         self._origin = _order.from_second(batch_size, batch_size - self._shares[0]).long()
         parts = zip(self._sources, self._shares, strict=True)
         steps = min(len(part) * repeats // share for part, share in parts)
@@ -315,7 +317,8 @@ class Loader:
         self, steps: range, places: Tensor, index: Tensor
     ) -> Generator[Batch, None, None]:
         """Every process reads the whole iterable, and keeps the examples at its own places."""
-        examples, name = iter(()), f"an image of {self.source.name}"
+        examples: Iterator[tuple[Pixels, int]] = iter(())
+        name = f"an image of {self.source.name}"
         for step in steps:
             epoch, within = divmod(step, self.steps_per_epoch)
             if within == 0 or step == steps.start:

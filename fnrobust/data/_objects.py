@@ -1,6 +1,7 @@
 """Data that is given as a Python object: arrays, a Dataset, a DataLoader or any iterable."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -117,7 +118,7 @@ def _dataset_behind(loader: torch_data.DataLoader) -> Any:
 def _open_dataset(dataset: Any, *, forks: bool) -> Source:
     """Each example is read with the global generators seeded, so its transforms can be repeated."""
     if type(dataset) is torch_data.TensorDataset and len(dataset.tensors) >= 2:
-        return arrays(*dataset.tensors[:2], name="the TensorDataset")
+        return arrays(dataset.tensors[0], dataset.tensors[1], name="the TensorDataset")
     name, labels = f"the {type(_innermost(dataset)).__name__}", _stored_labels(dataset)
     if len(dataset) == 0:
         raise InputError(f"{name} is empty: it holds no images.")
@@ -147,9 +148,11 @@ def _open_dataset(dataset: Any, *, forks: bool) -> Source:
         forks=forks or labels is not None,
         repeatable=survey(probes) == survey(probes),
     )
+    known = np.zeros(len(dataset), np.uint64)
     if labels is None:
-        labels, known = zip(*in_chunks(survey, np.arange(len(dataset)), reader), strict=True)
-        reader = replace(reader, identities=partial(np.take, np.array(known, np.uint64)))
+        labels, found = zip(*in_chunks(survey, np.arange(len(dataset)), reader), strict=True)
+        known[:] = np.array(found, np.uint64)
+    reader = replace(reader, identities=partial(_remembered, reader, known))
     source = labelled(name, labels, _classes(dataset), read=reader, locate="example {}".format)
     if reader.repeatable:
         return source
@@ -158,6 +161,21 @@ def _open_dataset(dataset: Any, *, forks: bool) -> Source:
         f"The images of {name} depend on a generator of its own, so they "
         "cannot be repeated, and a resumed run will not see the same ones.",
     )
+
+
+def _remembered(reader: Reader, known: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The identities of some rows. Each image is read for that only once."""
+
+    def identify(part: np.ndarray) -> list[int]:
+        found = [0] * len(part)
+        for i, row in enumerate(part.tolist()):
+            with suppress(OSError):  # A damaged image is reported when it is used.
+                found[i] = identity(reader.pixels(row, None))
+        return found
+
+    missing = rows[known[rows] == 0]
+    known[missing] = np.array(in_chunks(identify, missing, reader), np.uint64)
+    return known[rows]
 
 
 def _innermost(dataset: Any) -> Any:

@@ -16,8 +16,8 @@ from .._errors import InputError
 from ._reader import as_bytes, as_floats
 from ._workers import Pool, Staff, result_of
 
-_TASK_VALUES = 2**21
-"""A task has about this many values: 14 images of 224 pixels, or a whole batch of small ones."""
+_TASK_VALUES = 2**22
+"""A task has up to this many values: 27 images of 224 pixels, or a whole batch of small ones."""
 
 _THREAD_IMAGES = 16
 

@@ -134,6 +134,9 @@ def test_a_table_of_files_and_labels_loads(tmp_path, name, text):
         ("file,label\n000.png,ant\n000.png,bee\n", "Line 3 .* an earlier line gives it 'ant'"),
         ("file,colour,shape\n000.png,red,round\n", "a column of labels"),
         ("file,ant,bee\n000.png,1,1\n", "several classes"),
+        ("file,label,split\n000.png,ant,dev\n", "Line 2 .* the split 'dev'"),
+        ("file,split\n000.png,train\n", "a column of labels"),
+        ("file,label\n000.png,0.25\n", "whole numbers"),
     ],
 )
 def test_a_wrong_table_is_refused_with_its_line(tmp_path, text, message):
@@ -142,6 +145,15 @@ def test_a_wrong_table_is_refused_with_its_line(tmp_path, text, message):
     for source in (tmp_path, tmp_path / "labels.csv"):
         with pytest.raises(InputError, match=message):
             data.open_source(source)
+
+
+def test_cells_that_are_not_labels_are_reported(tmp_path):
+    write_flat(tmp_path / "images")
+    (tmp_path / "a.csv").write_text("id,label\n000,2.0\n001,\n002,NaN\n003,0\n")
+    source = data.open_source(tmp_path)
+    assert source.labels.tolist() == [2, 0] and "2 images with no label" in source.warnings[0]
+    (tmp_path / "a.csv").write_text("id,label\n000,1\n001,#DIV/0!\n002,0\n")
+    assert "apart from '#DIV/0!'" in data.open_source(tmp_path).warnings[0]
 
 
 def test_a_competitions_folder_loads_without_its_unlabelled_images(tmp_path):

@@ -16,11 +16,12 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from fnrobust import InputError, data
+from fnrobust import InputError, config, data
 
 X = torch.rand(40, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 Y = torch.arange(40) % 3
 PLAIN = data.Preprocess()
+ON_CPU = {"execution.device": "cpu"}
 
 
 class Examples(Dataset):
@@ -209,3 +210,18 @@ def test_what_an_iterable_cannot_do_is_refused():
     with pytest.raises(InputError, match="given noise"):
         data.Loader(data.with_label_noise(train, 0.5), 8)
     assert "validation data of its own" in data.open_data(Flow()).val.warnings[0]
+
+
+@pytest.mark.parametrize("make", [lambda: Examples(noisy), weighted], ids=["dataset", "iterable"])
+def test_a_run_on_random_transforms_resumes_to_the_same_bits(tmp_path, monkeypatch, make):
+    def train(out, **more):
+        torch.rand(3), random.random(), np.random.rand()
+        return config.train(
+            data=make(), epochs=2, batch_size=8, out=tmp_path / out, set=ON_CPU, quiet=True, **more
+        )
+
+    train("whole")
+    with toys.interrupted_at(monkeypatch, 6), pytest.raises(KeyboardInterrupt):
+        train("parts")
+    train("parts", resume=True)
+    toys.assert_same_run(tmp_path / "parts", tmp_path / "whole")

@@ -12,6 +12,7 @@ import toys
 from PIL import Image
 
 from fnrobust import RunError, data
+from fnrobust.parallel import World
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
 
@@ -110,3 +111,17 @@ def test_workers_need_no_main_guard_survive_the_groups_signals_and_never_outlive
     while any(map(is_running, workers)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not any(map(is_running, workers))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["resident", "processes", "floats", "iterable"])
+def test_batches_on_a_gpu_are_those_on_the_cpu(kind):
+    x, y = toys.images(64)
+    given = (x / 255, y) if kind == "floats" else (x, y)
+    if kind == "iterable":
+        given = torch.utils.data.DataLoader([given], batch_size=None)
+    source, gpu = data.open_data(given, val=(x, y)).train, World(device=torch.device("cuda", 0))
+    own = data.Loader(source, 8, augment=AUGMENT if kind == "processes" else None, workers=2)
+    ours, expected = (list(own.batches(0, 10, w, positions=True)) for w in (gpu, World()))
+    assert all(t is None or t.is_cuda for batch in ours for t in batch)
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0, check_device=False)
