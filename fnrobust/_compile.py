@@ -71,10 +71,6 @@ def _triton_lacks(device: torch.device) -> str | None:
     return None
 
 
-def has_compiler() -> bool:
-    return cannot_compile(torch.device("cpu")) is None
-
-
 def _options() -> dict[str, Any]:
     from torch._inductor.custom_graph_pass import CustomGraphPass
 

@@ -14,8 +14,8 @@ MODEL = """
 from torch import nn
 
 def build():
-    layers = nn.Conv2d(3, 4, 3, 2, 1, bias=False), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten()
-    return nn.Sequential(*layers, nn.Linear(64, 3))
+    layers = nn.Conv2d(3, 4, 3, 2, 1, bias=False), nn.BatchNorm2d(4), nn.Tanh()
+    return nn.Sequential(nn.Sequential(*layers), nn.Flatten(), nn.Linear(64, 3))
 """
 OPTIONS = {
     "eager": ({}, {"cuda_graph": "false"}),
@@ -23,6 +23,7 @@ OPTIONS = {
     "trades-awp": ({"objective__name": "trades", "perturbation__name": "awp"}, {}),
     "kfac": ({"preconditioner__name": "kfac"}, {}),
     "accumulated": ({"execution__accumulate": 2}, {}),
+    "recomputed": ({"ema__decay": 0.9}, {"recompute": "true", "ema_on_cpu": "true"}),
 }
 
 
