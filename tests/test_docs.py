@@ -11,7 +11,7 @@ import typer
 
 from fnrobust import config
 from fnrobust.cli import app
-from fnrobust.cli._options import overrides
+from fnrobust.config._request import request_of
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,7 +36,8 @@ def test_a_pages_code_runs_its_commands_parse_and_its_links_lead_somewhere(
             params = typer.main.get_command(app).commands[name].make_context(name, args).params
             if name == "train":
                 file = ROOT / str(params["recipe"])
-                config.load(file if file.exists() else params["recipe"], overrides(params))
+                flags = request_of({**params, "set": params["settings"], "recipe": None}).flags
+                config.load(file if file.exists() else params["recipe"], flags)
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / link).exists(), link
 
