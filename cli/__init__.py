@@ -8,7 +8,13 @@ import typer
 import fnrobust
 
 from . import compare, doctor, evaluate, export, info, pack, recipes, sweep, train
+from ._choices import OBJECTIVES, OPTIMIZERS
 from ._console import fail, warnings_shown
+
+_PARTS = (
+    f"--set objective.name takes {', '.join(OBJECTIVES)} or FILE.py:FACTORY, and optimizer.name "
+    f"takes {', '.join(OPTIMIZERS)} or FILE.py:FACTORY."
+)
 
 app = typer.Typer(
     help="Train adversarially robust image classifiers, and measure their robustness.",
@@ -29,7 +35,7 @@ for command in (
     recipes.recipes,
     doctor.doctor,
 ):
-    app.command()(command)
+    app.command(epilog=_PARTS if command in (train.train, sweep.sweep) else None)(command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -51,7 +57,7 @@ def main(args: list[str] | None = None) -> None:
     """Run a command. A user's mistake exits with status 2, and a failed run with 1."""
     try:
         with warnings_shown():
-            app(args, prog_name="fnrobust", obj=sys.argv[1:] if args is None else args)
+            app(args, prog_name="fnrobust")
     except fnrobust.InputError as error:
         fail(str(error), status=2)
     except (fnrobust.RunError, OSError) as error:

@@ -2,32 +2,24 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print aligned columns, and never cut a cell short. With no rows, print nothing."""
-    cells = [[_printable(str(cell)) for cell in row] for row in rows]
-    if not cells:
-        return
-    lines = [list(header), *cells] if header else cells
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for i, line in enumerate(lines):
-        text = "  ".join(set_cell_size(cell, w) for cell, w in zip(line, widths, strict=True))
-        out.print(text.rstrip(), style="bold" if header and i == 0 else None)
-    out.print()
+def show(result: object) -> None:
+    """Print a result, once however many processes have it."""
+    if is_first_process():
+        out.print(result)
 
 
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def fail(message: str, *, status: int) -> NoReturn:
@@ -42,7 +34,7 @@ def stopping_quietly(advice: str = "") -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as stop:
-        if os.environ.get("RANK", "0") == "0":
+        if is_first_process():
             err.print(str(stop) or f"Interrupted. {advice}")
         raise SystemExit(128 + getattr(stop, "signal", 2)) from None
 

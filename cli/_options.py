@@ -1,15 +1,13 @@
 """The options that several commands share."""
 
-import itertools
-import re
-import time
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
-from fnrobust import InputError
+from ._choices import EVALUATION_ATTACKS, SUITES, THREAT_MODELS, TRAINING_ATTACKS
+
+_OWN = "FILE.py:FACTORY"
 
 Recipe = Annotated[
     str | None, typer.Argument(metavar="[RECIPE | FILE.toml]", help="See `fnrobust recipes`.")
@@ -26,9 +24,12 @@ Pretrained = Annotated[
 ]
 Weights = Annotated[str | None, typer.Option(metavar="FILE", help="A file or URL of weights.")]
 Attack = Annotated[
-    str | None, typer.Option(metavar="none|fgsm|pgd|apgd", help="The training attack.")
+    str | None,
+    typer.Option(metavar="|".join(TRAINING_ATTACKS), help=f"The training attack, or {_OWN}."),
 ]
-Norm = Annotated[str | None, typer.Option(metavar="linf|l2|l1", help="The threat model's norm.")]
+Norm = Annotated[
+    str | None, typer.Option(metavar="|".join(THREAT_MODELS), help=f"The threat model, or {_OWN}.")
+]
 Eps = Annotated[
     str | None, typer.Option(metavar="RADIUS", help="For pixels in [0, 1], such as 8/255 or 0.1.")
 ]
@@ -80,7 +81,8 @@ Suite = Annotated[
     str,
     typer.Option(
         metavar="NAME",
-        help="clean, pgd, fast, short, standard, plus, rand, or a list such as apgd-ce,square.",
+        help=f"A suite ({', '.join(SUITES)}), an attack ({', '.join(EVALUATION_ATTACKS)}), "
+        f"{_OWN}, or a list of those with commas between.",
     ),
 ]
 Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Take only so many images.")]
@@ -99,77 +101,16 @@ TrustCode = Annotated[
     typer.Option("--trust-code", help="Run the Python code that someone else's run names."),
 ]
 
-KEYS = {
-    "data": "data.source",
-    "model": "model.name",
-    "pretrained": "model.pretrained",
-    "weights": "model.weights",
-    "attack": "attack.name",
-    "norm": "threat.norm",
-    "eps": "threat.eps",
-    "epochs": "train.epochs",
-    "batch_size": "train.batch_size",
-    "seed": "train.seed",
-    "compile": "execution.compile",
-}
+Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
+Channels = Annotated[
+    int | None, typer.Option(metavar="N", help="Of the images, for small-cnn or a factory. [3]")
+]
 
 
-def overrides(params: dict[str, Any]) -> dict[str, Any]:
-    """The values that a command's flags and `--set` give, by their dotted names."""
-    from fnrobust.config._load import assignment, parsed
-
-    flags = {**params, "pretrained": params["pretrained"] or None}
-    values = parsed({key: flags[flag] for flag, key in KEYS.items() if flags[flag] is not None})
-    by_flag = dict(values)
-    for text in params["settings"] or ():
-        for key, value in parsed(dict([assignment(text)])).items():
-            if by_flag.get(key, value) != value:
-                raise InputError(f"{key} is given twice: by its own flag, and by --set {text}.")
-            values[key] = value
-    return values
-
-
-def model_options(texts: list[str] | None) -> dict[str, Any]:
-    from fnrobust.config._load import assignment
-
-    pairs = (assignment(f"model.options.{text}") for text in texts or ())
-    return {key.removeprefix("model.options."): value for key, value in pairs}
-
-
-def resume_mode(out: str | None, resume: bool, if_exists: bool) -> bool | Literal["if-exists"]:
-    if resume and if_exists:
-        raise InputError("Give either --resume or --resume-if-exists, not both.")
-    if out is None and (resume or if_exists):
-        raise InputError("There is nothing to resume without --out, which names the run's folder.")
-    return "if-exists" if if_exists else resume
-
-
-def new_folder(label: str) -> str:
-    """Make a folder in runs/ that no other process has, named for the time and the label."""
-    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{re.sub(r'[^A-Za-z0-9_.]+', '-', label)}"
-    for number in itertools.count():
-        path = Path("runs", f"{name}-{number}" if number else name)
-        try:
-            path.parent.mkdir(exist_ok=True)
-            if not path.exists():
-                path.mkdir()
-                break
-        except OSError as error:
-            if not path.exists():
-                raise InputError(f"Cannot make {path}: {error.strerror}. Choose --out.") from error
-    return str(path)
-
-
-_READ_IN_FOLDERS = re.compile(
-    r"config\.toml|metrics\.jsonl|log\.txt|summary\.json|.*\.safetensors"
-    r"|(train|val|test)[./].*(?<!\.json)(?<!\.html)"
-)
-
-
-def spare_inputs(outputs: Iterable[Path | None], inputs: Iterable[str | Path | None]) -> None:
-    """Refuse an output that would replace an input, or a file of a run or a data set."""
-    sources = [Path(given).expanduser().resolve() for given in inputs if given]
-    for path in (path.resolve() for path in outputs if path and path.is_file()):
-        inside = [path.relative_to(s).as_posix() for s in sources if path.is_relative_to(s)]
-        if any(name == "." or _READ_IN_FOLDERS.fullmatch(name) for name in inside):
-            raise InputError(f"{path} is part of the input, so it cannot be an output too.")
+def keywords(context: typer.Context) -> dict[str, Any]:
+    """A command's options under the names of their flags, which its function takes as keywords."""
+    return {
+        each.opts[0].removeprefix("--").replace("-", "_"): context.params[str(each.name)]
+        for each in context.command.params
+        if each.param_type_name == "option"
+    }

@@ -10,20 +10,38 @@ from typing import TYPE_CHECKING, Any
 from ._errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from ._api import Export, Info, compare, evaluate, export, info
     from ._doctor import Diagnosis, doctor
+    from .config import sweep, train
+    from .evaluation._comparison import Comparison
+    from .evaluation._report import Report
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
     "Diagnosis",
+    "Export",
+    "Info",
     "InputError",
+    "Report",
     "RunError",
     "__version__",
+    "compare",
     "doctor",
+    "evaluate",
+    "export",
+    "info",
+    "sweep",
+    "train",
 ]
 
 _HOMES = {
+    **dict.fromkeys(("Export", "Info", "compare", "evaluate", "export", "info"), "_api"),
     **dict.fromkeys(("Diagnosis", "doctor"), "_doctor"),
+    **dict.fromkeys(("sweep", "train"), "config"),
+    "Comparison": "evaluation._comparison",
+    "Report": "evaluation._report",
 }
 
 

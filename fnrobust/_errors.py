@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,16 @@ T = TypeVar("T")
 _SYSTEM_PACKAGES = {
     "ffcv": " (after: apt-get install libopencv-dev libturbojpeg0-dev libgl1 pkg-config)"
 }
+
+_MALFORMED = (
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+)
 
 
 def printable(text: object, *, lines: bool = False) -> str:
@@ -29,6 +40,14 @@ def printable(text: object, *, lines: bool = False) -> str:
 def _is_control(character: str) -> bool:
     # Joiners and wide spaces belong to ordinary writing, though Python calls them unprintable.
     return not (character.isprintable() or character in "\u00a0\u200c\u200d\u3000")
+
+
+def _made_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage(), lines=True), None
+    return True
+
+
+logging.getLogger("fnrobust").addFilter(_made_printable)
 
 
 class _Shown(Exception):
@@ -115,5 +134,5 @@ def reading(path: object, kind: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except _MALFORMED as error:
         raise InputError(f"{path} is not {kind}: {error!r}") from error

@@ -1,18 +1,35 @@
-"""A line chart as SVG text, which stands alone as a file or goes into a page."""
+"""Line charts, drawn by matplotlib, which is slow to import and so waits for use."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from html import escape
-from typing import NamedTuple
+import io
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .._errors import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
 
-_WIDTH, _PLOT_HEIGHT = 520, 220
-_LEFT, _RIGHT, _BOTTOM = 58, 22, 44
-_LINE, _CHARACTER = 18, 6.6
 _MOST_MARKERS = 30
-
-Scale = Callable[[float], float]
+_LEGEND_WIDTH = 60  # In characters.
+_STYLE: Any = {
+    "svg.fonttype": "none",  # Text stays text, in any script that the reader has a font for.
+    "svg.hashsalt": "fnrobust",  # The same chart gives the same file.
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#94a3b8",
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": "#e2e8f0",
+    "font.size": 9,
+    "legend.frameon": False,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), "#475569"),
+}
 
 
 class Series(NamedTuple):
@@ -33,113 +50,53 @@ class Series(NamedTuple):
 
 
 def line_chart(
-    series: Sequence[Series],
-    *,
-    x_label: str,
-    y_label: str,
-    percent: bool = False,
-    x_ticks: Mapping[float, str] | None = None,
+    series: Sequence[Series], *, x_label: str, y_label: str, percent: bool = False
 ) -> str:
-    """An `<svg>` element with axes and a legend. All text is escaped.
+    """An `<svg>` element with axes and a legend, which stands alone or goes into a page.
 
     Args:
         percent: The values are fractions, shown from 0 to 100%.
-        x_ticks: The places to mark, with their labels. By default round numbers.
     """
-    lines = [_points(one) for one in series]
-    xs = [point[0] for points in lines for point in points] or [0.0]
-    ys = [y for points in lines for point in points for y in point[1:]] or [0.0]
-    y_marks = [0, 0.25, 0.5, 0.75, 1] if percent else _round_numbers(min(ys), max(ys))
-    if x_ticks is None:
-        whole = all(x == int(x) for x in xs)
-        marks = _round_numbers(min(xs), max(xs))
-        x_ticks = {x: f"{x:g}" for x in marks if min(xs) <= x <= max(xs) and not (whole and x % 1)}
-    colours = [COLOURS[(i if s.colour is None else s.colour) % 8] for i, s in enumerate(series)]
-    parts, top = _legend(series, colours)
-    bottom = top + _PLOT_HEIGHT
-    across = _scale(min(xs), max(xs), _LEFT, _WIDTH - _RIGHT)
-    up = _scale(y_marks[0], y_marks[-1], bottom, top)
-    for y in y_marks:
-        parts.append(f'<path d="M{_LEFT} {up(y):.1f}H{_WIDTH - _RIGHT}" stroke="#e2e8f0"/>')
-        parts.append(_text(_LEFT - 8, up(y) + 4, f"{y:.0%}" if percent else f"{y:g}", "end"))
-    clear = -math.inf
-    for x, label in sorted(x_ticks.items()):
-        half = len(label) * _CHARACTER / 2
-        if across(x) - half > clear:  # A label that would overlap the last is left out.
-            parts.append(_text(across(x), bottom + 18, label))
-            clear = across(x) + half + 4
-    parts.append(_text((_LEFT + _WIDTH - _RIGHT) / 2, bottom + 38, x_label))
-    parts.append(f'<g transform="rotate(-90)">{_text(-(top + bottom) / 2, 12, y_label)}</g>')
-    for one, points, colour in zip(series, lines, colours, strict=True):
-        parts += _line(one, points, colour, across, up)
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {bottom + _BOTTOM}" '
-        f'role="img" aria-label="{escape(f"{y_label} by {x_label}")}" '
-        'font-family="system-ui, sans-serif" font-size="12" fill="#475569">'
-        f'<rect width="100%" height="100%" fill="#fff"/>{"".join(parts)}</svg>'
-    )
+    from matplotlib import style, ticker
+    from matplotlib.figure import Figure
+
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure = Figure(figsize=(5.4, 2.6))
+        axes = figure.add_subplot(xlabel=printable(x_label), ylabel=printable(y_label))
+        lines = [_draw(axes, one, i) for i, one in enumerate(series)]
+        if percent:
+            axes.set_ylim(0, 1)
+            axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+        if all(x == int(x) for one in series for x in one.x):
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+        if names := [printable(one.name) for one in series]:
+            columns = max(_LEGEND_WIDTH // (max(map(len, names)) + 6), 1)
+            legend = axes.legend(
+                lines, ["-"] * len(names), loc="lower left", bbox_to_anchor=(0, 1), ncols=columns
+            )
+            # Set afterwards, since a legend leaves out a name that begins with an underscore.
+            for text, name in zip(legend.get_texts(), names, strict=True):
+                text.set_text(name)
+        file = io.StringIO()
+        nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(file, format="svg", bbox_inches="tight", metadata=nothing)
+    return "<svg" + file.getvalue().partition("<svg")[2]
 
 
-def _points(one: Series) -> list[tuple[float, float, float, float]]:
-    """x, y and the two ends of the interval, from left to right."""
-    points = []
-    for i, (x, y) in enumerate(zip(one.x, one.y, strict=True)):
-        if y is not None and math.isfinite(y):
-            ends = (y if end is None or not math.isfinite(end[i]) else end[i] for end in one[3:5])
-            points.append((x, y, next(ends), next(ends)))
-    return sorted(points)
-
-
-def _line(
-    one: Series, points: Sequence[tuple[float, ...]], colour: str, across: Scale, up: Scale
-) -> list[str]:
-    def path(column: int, order: int = 1) -> str:
-        return " ".join(f"{across(p[0]):.1f},{up(p[column]):.1f}" for p in points[::order])
-
-    parts = []
+def _draw(axes: "Axes", one: Series, number: int) -> Any:
+    x, y = np.array(one.x, float), np.array(one.y, float)
+    shown = [i for i in np.argsort(x) if np.isfinite(y[i])]
+    colour = COLOURS[(number if one.colour is None else one.colour) % len(COLOURS)]
     if one.low is not None and one.high is not None:
-        band = f"{path(2)} {path(3, -1)}"
-        parts.append(f'<polygon points="{band}" fill="{colour}" stroke="{colour}" opacity=".16"/>')
-    parts.append(f'<polyline points="{path(1)}" fill="none" {_stroke(one, colour)}/>')
-    for x, y, *_ in points if len(points) <= _MOST_MARKERS else ():
-        parts.append(
-            f'<circle cx="{across(x):.1f}" cy="{up(y):.1f}" r="3" fill="{colour}">'
-            f"<title>{escape(one.name)}: {y:.4g} at {x:.4g}</title></circle>"
-        )
-    return parts
-
-
-def _legend(series: Sequence[Series], colours: Sequence[str]) -> tuple[list[str], int]:
-    """The legend's elements, and the height that they take."""
-    parts, x, y = [], float(_LEFT), 10
-    for one, colour in zip(series, colours, strict=True):
-        width = 36 + len(one.name) * _CHARACTER
-        if x > _LEFT and x + width > _WIDTH:
-            x, y = _LEFT, y + _LINE
-        parts.append(f'<path d="M{x:.1f} {y}h18" {_stroke(one, colour)}/>')
-        parts.append(_text(x + 23, y + 4, one.name, "start"))
-        x += width
-    return parts, y + _LINE
-
-
-def _stroke(one: Series, colour: str) -> str:
-    return f'stroke="{colour}" stroke-width="2"' + (' stroke-dasharray="5 3"' if one.dashed else "")
-
-
-def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
-
-
-def _scale(low: float, high: float, start: float, end: float) -> Scale:
-    if low == high:
-        return lambda _: (start + end) / 2
-    return lambda value: start + (min(max(value, low), high) - low) / (high - low) * (end - start)
-
-
-def _round_numbers(low: float, high: float) -> list[float]:
-    """About five evenly spaced round numbers that enclose a range."""
-    rough = ((high - low) or abs(high) or 1) / 5
-    unit = 10.0 ** math.floor(math.log10(rough))
-    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
-    steps = range(math.floor(low / step), math.ceil(high / step) + 1)
-    return [float(f"{i * step:.12g}") for i in steps]
+        low, high = (np.array(end, float)[shown] for end in (one.low, one.high))
+        axes.fill_between(x[shown], low, high, color=colour, alpha=0.16)
+    marker = "o" if len(shown) <= _MOST_MARKERS else ""
+    return axes.plot(
+        x[shown],
+        y[shown],
+        marker + ("--" if one.dashed else "-"),
+        color=colour,
+        markersize=4,
+        clip_on=False,
+    )[0]

@@ -1,95 +1,106 @@
-"""Reports side by side. A group holds one report, or one for each seed of a setting."""
+"""The table of a comparison, which prints, saves and displays itself."""
 
-import statistics
-from collections.abc import Mapping, Sequence
+import copy
+import json
+from collections.abc import Callable, Iterator
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
-from ._report import Report
-from ._statistics import holm, mcnemar, mean_interval, paired_interval, welch
+from .._errors import choose, reading
+from .._files import check_writable, write_text, writing
+from ._document import read_json
+from ._tables import Estimate, Table, as_csv, as_html, as_latex, as_markdown
+from ._text import Line, Printed, columns
 
-_PREDICTIONS = {"clean": "clean_predictions", "robust": "predictions"}
+FORMAT_VERSION = 1
 
 
-def row(name: str, reports: Sequence[Report]) -> dict[str, Any]:
-    """A group's figures. The interval is over the images, or for several runs over those.
+class Comparison(Printed):
+    """What `fnrobust.compare` found. `print` gives what the command prints.
 
-    Without an attack, the robust figures are None.
+    Attributes:
+        rows: A dictionary of figures for each model, or for each setting of a sweep.
+        differences: A dictionary for each pair of rows that was tested.
     """
-    first = reports[0]
-    figures: dict[str, Any] = {"name": name, "runs": len(reports), "n": first["n"]}
-    figures["attack"] = (
-        f"{first['title']}, {first['threat']['norm']} {first['threat']['eps_as_given']}"
-    )
-    for kind in _PREDICTIONS:
-        mean, half = mean_interval([report[f"{kind}_accuracy"] for report in reports])
-        interval = (
-            first[f"{kind}_interval"]
-            if half is None
-            else [max(mean - half, 0), min(mean + half, 1)]
-        )
-        figures.update({f"{kind}_accuracy": mean, f"{kind}_interval": interval})
-    if _attack(first) is None:
-        figures.update(attack=first["title"], robust_accuracy=None, robust_interval=None)
-    figures["warnings"] = list(dict.fromkeys(w for report in reports for w in report["warnings"]))
-    return figures
+
+    def __init__(self, rows: list[dict[str, Any]], differences: list[dict[str, Any]]) -> None:
+        self.rows, self.differences = rows, differences
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> "Comparison":
+        """Read a comparison that was saved as JSON."""
+        with reading(path, "a comparison of fnrobust"):
+            document = read_json(Path(path).expanduser(), FORMAT_VERSION)
+            comparison = cls(document["rows"], document["differences"])
+            str(comparison)  # This reads every field.
+        return comparison
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write everything to a .json file, or the table to .csv, .md or .tex."""
+        path = Path(path).expanduser()
+        text = choose("kind of table", path.suffix, FORMS)(self)
+        check_writable(path)
+        with writing(path):
+            write_text(path, text)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON comparison as plain values."""
+        parts = {"rows": self.rows, "differences": self.differences}
+        return {"format_version": FORMAT_VERSION, **copy.deepcopy(parts)}
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {', '.join(repr(row['name']) for row in self.rows)}>"
+
+    def _repr_html_(self) -> str:
+        return as_html(self._table())
+
+    def _table(self) -> Table:
+        facts = {"Model": "name", "Runs": "runs", "Images": "n", "Attack": "attack"}
+        cells = {title: [row[key] for row in self.rows] for title, key in facts.items()}
+        for kind in ("clean", "robust"):
+            cells[kind.title()] = [_estimate(row, kind) for row in self.rows]
+        notes = ["The intervals are at 95%: over the runs of a row that has several, else images."]
+        for each in self.differences:
+            notes += [f"{each['b']} against {each['a']}: {'; '.join(_findings(each))}"]
+        return Table(cells, [*notes, *self._warnings()])
+
+    def _warnings(self) -> list[str]:
+        return [f"Warning: {row['name']}: {text}" for row in self.rows for text in row["warnings"]]
+
+    def _lines(self) -> Iterator[Line]:
+        header, *rows = self._table().rows()
+        yield from columns([*header[:-2], *(f"{h} (95% interval)" for h in header[-2:])], rows)
+        for each in self.differences:
+            yield Line(f"{each['b']} against {each['a']}:", "bold")
+            yield from (Line(f"  {finding}") for finding in _findings(each))
+        yield from (Line(text, "yellow") for text in self._warnings())
 
 
-def differences(
-    groups: Mapping[str, Sequence[Report]], pairs: Sequence[tuple[str, str]]
-) -> list[dict[str, Any]]:
-    """How b differs from a in each pair, with p-values adjusted for the number of pairs."""
-    found = [{"a": a, "b": b, **_difference(groups[a], groups[b])} for a, b in pairs]
-    for kind in _PREDICTIONS:
-        tests: list[Any] = [each[kind] for each in found if kind in each]
-        for test, p in zip(tests, holm([test["p"] for test in tests]), strict=True):
-            test.update(p=p, significant=p < 0.05)
-    return found
+def _estimate(row: dict[str, Any], kind: str) -> Estimate | None:
+    value = row[f"{kind}_accuracy"]
+    return None if value is None else Estimate(value, *row[f"{kind}_interval"])
 
 
-def _difference(a: Sequence[Report], b: Sequence[Report]) -> dict[str, Any]:
-    first, second = a[0], b[0]
-    shared = min(first["n"], second["n"])
-    labels = first["examples"]["labels"][:shared]
-    same_data = (
-        first["hashes"]["data"] == second["hashes"]["data"] or first["data"] == second["data"]
-    )
-    if not same_data or labels != second["examples"]["labels"][:shared]:
-        return {"note": "They were evaluated on different examples, so nothing is tested."}
-    result: dict[str, Any] = {"shared_examples": shared}
-    attacks = [_attack(first), _attack(second)]
-    kinds = list(_PREDICTIONS) if attacks[0] and attacks[0] == attacks[1] else ["clean"]
-    if attacks[0] != attacks[1]:
-        result["note"] = "They were attacked differently, so robust accuracy is not compared."
-    for kind in kinds:
-        if len(a) == len(b) == 1:
-            result[kind] = _paired(
-                labels, *(r["examples"][_PREDICTIONS[kind]] for r in (first, second))
+def _findings(difference: dict[str, Any]) -> Iterator[str]:
+    for kind in ("clean", "robust"):
+        if test := difference.get(kind):
+            verdict = "significant" if test["significant"] else "not significant"
+            yield (
+                f"{kind} {100 * test['difference']:+.2f} points, {verdict} "
+                f"({test['test']}, adjusted p = {test['p']:.3g})"
             )
-            continue
-        samples = [[report[f"{kind}_accuracy"] for report in group] for group in (a, b)]
-        if (p := welch(*samples)) is not None:
-            change = statistics.fmean(samples[1]) - statistics.fmean(samples[0])
-            result[kind] = {"test": "Welch's t over seeds", "difference": change, "p": p}
-    if len(a) == len(b) == 1:
-        pairs = zip(*(r["examples"]["clean_predictions"] for r in (first, second)), strict=False)
-        result["same_predictions"] = sum(u == v for u, v in pairs) / shared
-    return result
+    if (same := difference.get("same_predictions")) is not None:
+        entropy = difference.get("soft_cross_entropy")
+        more = "" if entropy is None else f"; soft cross-entropy {entropy:.4f}"
+        yield f"agreement: the same class for {same:.2%} of images{more}"
+    if note := difference.get("note"):
+        yield note
 
 
-def _attack(report: Report) -> tuple[Any, ...] | None:
-    """A named suite is one attack, even where it ran other stages for another model."""
-    if report["suite"] == "clean":
-        return None
-    stages = [(s["name"], s["budget"]) for s in report["stages"] if report["suite"] == "custom"]
-    return report["suite"], stages, report["threat"]["norm"], report["threat"]["eps"]
-
-
-def _paired(labels: Sequence[int], a: Sequence[int], b: Sequence[int]) -> dict[str, Any]:
-    outcomes = [(u == y, v == y) for y, u, v in zip(labels, a, b, strict=False)]
-    gained, lost = outcomes.count((False, True)), outcomes.count((True, False))
-    return {
-        "test": f"McNemar on {len(labels)} shared examples",
-        "difference": (gained - lost) / len(labels),
-        "interval": list(paired_interval(gained, lost, len(labels))),
-        "p": mcnemar(gained, lost),
-    }
+FORMS: dict[str, Callable[[Comparison], str]] = {
+    ".json": lambda table: json.dumps(table.to_dict(), indent=1, ensure_ascii=False) + "\n",
+    ".csv": lambda table: as_csv(table._table()),
+    ".md": lambda table: as_markdown(table._table()),
+    ".tex": lambda table: as_latex(table._table()),
+}

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from ._charts import Series, line_chart
-from ._report import Report, describe, with_interval
+from ._document import Document, describe, with_interval
 
 SHOWN = 8
 """Adversarial examples on the page."""
@@ -27,18 +28,22 @@ _TRAINING = {
 
 
 def page(
-    report: Report,
-    classes: Sequence[str],
-    x: Tensor,
-    adversarial: Mapping[int, Tensor],
+    report: Document,
+    pictures: Sequence[Mapping[str, Any]],
     history: Sequence[Mapping[str, Any]],
+    *,
+    whole: bool = True,
 ) -> str:
-    """The page of a report, given the clean uint8 images and the run's rows, if there is a run."""
+    """The page of a report.
+
+    Args:
+        history: The rows of the model's run, if it has one.
+        whole: False gives one element, whose style leaves the rest of a notebook alone.
+    """
     template = Path(__file__).with_name("report.html").read_text("utf-8")
     bars = report["per_class"]
     if len(bars) > _MOST_CLASSES:
         bars = sorted(bars, key=lambda c: c["robust_correct"] / c["n"])[:_MOST_CLASSES]
-    examples = report["examples"]
     return jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
         report=report,
         facts=describe(report),
@@ -46,20 +51,37 @@ def page(
         curve=_curve(report),
         training=_training(history),
         bars=bars,
-        pictures=[
-            {
-                "number": i,
-                "label": classes[examples["labels"][i]],
-                "prediction": classes[examples["predictions"][i]],
-                **_triple(x[i] / 255, adversarial[i]),
-            }
-            for i in list(adversarial)[:SHOWN]
-        ],
+        pictures=pictures,
+        whole=whole,
     )
 
 
-def _curve(report: Report) -> str | None:
-    if report["suite"] == "clean":
+def pictures_of(
+    report: Document, classes: Sequence[str], x: Any, adversarial: Mapping[int, Tensor]
+) -> list[dict[str, Any]]:
+    """The first adversarial examples, if the inputs `x` are grey or colour images."""
+    if len(x.shape) != 4 or x.shape[1] not in (1, 3):
+        return []
+    labels, predictions = (report["examples"][name] for name in ("labels", "predictions"))
+    return [
+        {
+            "number": i,
+            "label": classes[labels[i]],
+            "prediction": classes[predictions[i]] if predictions[i] >= 0 else "no class",
+            **_triple(as_floats(x[i : i + 1])[0], adversarial[i]),
+        }
+        for i in itertools.islice(adversarial, SHOWN)
+    ]
+
+
+def as_floats(images: Tensor) -> Tensor:
+    """Images as the attacks saw them, in a float32 tensor of their own on the CPU."""
+    copy = images.detach().to("cpu", torch.float32, copy=True)
+    return copy.div_(255) if images.dtype == torch.uint8 else copy
+
+
+def _curve(report: Document) -> str | None:
+    if report["suite"] == "clean" or report["threat"]["eps"] is None:
         return None
     points = {p["eps"]: p for p in report["curve"]} or {report["threat"]["eps"]: report}
     figures = {0.0: (report["clean_accuracy"], *report["clean_interval"])}
@@ -95,7 +117,7 @@ def _triple(clean: Tensor, attacked: Tensor) -> dict[str, str]:
 
 
 def _png(image: Tensor) -> str:
-    pixels = (image * 255).round().to(torch.uint8).permute(1, 2, 0).squeeze(2).numpy()
+    pixels = (image.clamp(0, 1) * 255).round().to(torch.uint8).permute(1, 2, 0).squeeze(2).numpy()
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "PNG")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

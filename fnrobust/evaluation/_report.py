@@ -1,132 +1,195 @@
-"""A result as plain values: the JSON report, from which every other form is made."""
+"""The report of one evaluation, which prints, saves and displays itself."""
 
+import copy
 import json
-import platform
-from importlib import metadata
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from .. import __version__
-from .._errors import check_format, reading
-from ._result import Result
-from ._statistics import wilson_interval
+from .._errors import InputError, choose, reading
+from .._files import atomic, check_writable, write_text, writing
+from ._document import FORMAT_VERSION, Document, describe, read_json, with_interval
+from ._page import as_floats, page
+from ._text import Line, Printed, columns
 
-FORMAT_VERSION = 1
-MAX_BYTES = 2**28
+_IMAGES_FORMAT = 1
+_MOST_CLASSES = 20
+_ROWS_AT_ONCE = 64
 
-Report = dict[str, Any]
 
+class Report(Printed):
+    """What `fnrobust.evaluate` found. Every field of the JSON report is an attribute.
 
-def report_of(result: Result, *, eps: str, classes: list[str], **origin: Any) -> Report:
-    """The report of a result.
+    `print(report)` gives what the command prints, and a notebook shows the HTML page.
 
-    Args:
-        eps: The radius as the user wrote it.
-        origin: `model`, `data` and `preprocessing`, each a description.
+    Attributes:
+        n: The number of images.
+        clean_correct: How many the model classifies correctly.
+        robust_correct: How many of those withstood every attack.
+        clean_accuracy: The first count as a fraction.
+        robust_accuracy: The second count as a fraction.
+        warnings: Every reason that was found to doubt the figures.
     """
-    totals = [
-        torch.bincount(result.labels[chosen], minlength=result.classes).tolist()
-        for chosen in (slice(None), result.correct, result.robust)
-    ]
-    in_top5 = (result.clean_top5 == result.labels[:, None]).any(1)
-    others = [
-        f"At radius {r.threat.eps:.6g}: {w}"
-        for r in result.curve
-        for w in r.warnings
-        if w not in result.warnings
-    ]
-    return {
-        "format_version": FORMAT_VERSION,
-        "n": result.n,
-        **_figure("clean", result.clean_correct, result.n),
-        **_figure("robust", result.robust_correct, result.n),
-        "top5_accuracy": int(in_top5.sum()) / result.n,
-        "suite": result.suite,
-        "title": result.title,
-        "autoattack": result.autoattack,
-        "threat": {"norm": result.threat.norm, "eps": result.threat.eps, "eps_as_given": eps},
-        "warnings": [*result.warnings, *others],
-        "stages": [
-            {**stage._asdict(), "robust_accuracy": stage.robust_correct / result.n}
-            for stage in result.stages
-        ],
-        "curve": [
-            {"eps": each.threat.eps, **_figure("robust", each.robust_correct, each.n)}
-            for each in result.curve
-        ],
-        "per_class": [
-            {"name": name, "n": n, "clean_correct": clean, "robust_correct": robust}
-            for name, n, clean, robust in zip(classes, *totals, strict=True)
-            if n
-        ],
-        "audit": result.audit._asdict(),
-        "seed": result.seed,
-        "precision": result.precision,
-        "flip": result.flip,
-        "individual": result.individual,
-        "seconds": result.seconds,
-        **origin,
-        "hashes": {"weights": result.weights_hash, "data": result.data_hash},
-        "versions": {
-            "fnrobust": __version__,
-            "python": platform.python_version(),
-            **{name: metadata.version(name) for name in ("torch", "timm", "pillow")},
-        },
-        "examples": {
-            "labels": result.labels.tolist(),
-            "clean_predictions": result.clean_predictions.tolist(),
-            "predictions": result.predictions.tolist(),
-        },
-    }
+
+    n: int
+    clean_correct: int
+    robust_correct: int
+    clean_accuracy: float
+    robust_accuracy: float
+    warnings: list[str]
+
+    def __init__(
+        self,
+        document: Document,
+        *,
+        images: tuple[Any, Mapping[int, Tensor]] | None = None,
+        pictures: Sequence[Mapping[str, Any]] = (),
+        history: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        self._document, self._images = document, images
+        self._pictures, self._history = pictures, history
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> "Report":
+        """Read a JSON report. It has the figures and the predictions, but not the images."""
+        with reading(path, "a report of fnrobust evaluate"):
+            report = cls(read_json(Path(path).expanduser(), FORMAT_VERSION))
+            examples = report.examples
+            lengths = {len(examples[k]) for k in ("labels", "clean_predictions", "predictions")}
+            if lengths != {report.n} or not report.n:
+                raise ValueError("its examples are not as many as it says")
+            with_interval(report._document, "robust")
+            str(report)  # This reads every other field.
+        return report
+
+    @cached_property
+    def x_adv(self) -> Tensor:
+        """A float32 row for every image: the adversarial image, or else the clean one.
+
+        The tensor is put together on the CPU when it is first asked for.
+        """
+        x = torch.empty(tuple(self._kept()[0].shape), dtype=torch.float32)
+        for part, rows in zip(x.split(_ROWS_AT_ONCE), self._attacked(), strict=True):
+            part.copy_(rows)
+        return x
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the figures to a .json file, the page to .html, or the attacked images to .npz."""
+        path = Path(path).expanduser()
+        write = choose("kind of report", path.suffix, WRITERS)
+        check_writable(path)
+        with writing(path):
+            write(self, path)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON report as plain values."""
+        return copy.deepcopy(self._document)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._document:
+            raise AttributeError(f"A report has no {name!r}.")
+        return self._document[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._document]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Images that are read on demand cannot travel, so the finished rows do."""
+        return {**vars(self), "_images": self._images and (self.x_adv, {})}
+
+    def __repr__(self) -> str:
+        robust = f", robust_correct={self.robust_correct}" * (self.suite != "clean")
+        counts = f"n={self.n}, clean_correct={self.clean_correct}{robust}"
+        return f"<Report of {self.title}: {counts}, {len(self.warnings)} warnings>"
+
+    def _repr_html_(self) -> str:
+        return page(self._document, self._pictures, self._history, whole=False)
+
+    def _kept(self) -> tuple[Any, Mapping[int, Tensor]]:
+        if self._images is None:
+            raise InputError(
+                "This report holds no images: it was read from a file, or made with "
+                "keep_images=False."
+            )
+        return self._images
+
+    def _attacked(self) -> Iterator[Tensor]:
+        clean, adversarial = self._kept()
+        for start in range(0, self.n, _ROWS_AT_ONCE):
+            rows = as_floats(clean[start : start + _ROWS_AT_ONCE])
+            for i in range(len(rows)):
+                if start + i in adversarial:
+                    rows[i] = adversarial[start + i]
+            yield rows
+
+    def _lines(self) -> Iterator[Line]:
+        report, attacked = self._document, self.suite != "clean"
+        yield from columns([], describe(report).items())
+        classes = sorted(self.per_class, key=lambda c: c["robust_correct"] / c["n"])
+        kinds = ["clean", "robust"][: 1 + attacked]
+        first = "Weakest classes" if len(classes) > _MOST_CLASSES else "Class"
+        yield from columns(
+            [first, "Images", *map(str.title, kinds)],
+            [
+                [c["name"], c["n"], *[f"{c[f'{kind}_correct'] / c['n']:.1%}" for kind in kinds]]
+                for c in classes[:_MOST_CLASSES]
+            ],
+        )
+        yield from columns(
+            ["Attack, alone" if self.individual else "After", "Budget", "Accuracy", "Seconds"],
+            [
+                [s["name"], s["budget"], f"{s['robust_accuracy']:.2%}", f"{s['seconds']:.1f}"]
+                for s in self.stages
+            ],
+        )
+        curve = [[f"{point['eps']:.6g}", with_interval(point, "robust")] for point in self.curve]
+        yield from columns(["Radius", "Robust accuracy"], curve)
+        yield Line(
+            f"Clean accuracy: {with_interval(report, 'clean')}, {self.clean_correct} of {self.n}; "
+            f"top-5 {self.top5_accuracy:.2%}"
+        )
+        if attacked:
+            yield Line(
+                f"Robust accuracy: {with_interval(report, 'robust')}, {self.robust_correct} of "
+                f"{self.n}; {self.title}, {self.threat['norm']} {self.threat['eps_as_given']}",
+                "bold",
+            )
+        yield from (Line(f"Warning: {warning}", "yellow") for warning in self.warnings)
 
 
-def read_report(path: Path) -> Report:
-    with reading(path, "a report of fnrobust evaluate"):
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is past the limit of {MAX_BYTES >> 20} MiB")
-        report = json.loads(path.read_bytes())
-        check_format(path, report["format_version"], FORMAT_VERSION)
-        lengths = {
-            len(report["examples"][k]) for k in ("labels", "clean_predictions", "predictions")
-        }
-        if lengths != {report["n"]} or not report["n"]:
-            raise ValueError("its examples are not as many as it says")
-        describe(report)
-        for name in ("clean", "robust"):
-            with_interval(report, name)
-        if missing := {"stages", "warnings"} - report.keys():
-            raise KeyError(min(missing))
-    return report
+def _write_json(report: Report, path: Path) -> None:
+    write_text(path, json.dumps(report._document, ensure_ascii=False) + "\n")
 
 
-def describe(report: Report) -> dict[str, str]:
-    """What was evaluated and how, in words."""
-    model, data, threat, audit = (report[k] for k in ("model", "data", "threat", "audit"))
-    facts = {
-        "Model": f"{model['name']} ({model['weights']}); normalisation: {model['normalization']}",
-        "Data": f"{data['name']}, {data['split']} split, {report['n']:,} images",
-        "Preprocessing": report["preprocessing"]["description"]
-        + "; flip averaging" * report["flip"],
-        "Threat model": f"{threat['norm']}, radius {threat['eps_as_given']}",
-        "Attacks": f"{report['title']}, seed {report['seed']}, searched in {report['precision']}",
-        "Audit": f"largest perturbation {audit['largest_norm']:.6g}, {audit['nan_count']} NaNs, "
-        f"pixels from {audit['min_pixel']:.6g} to {audit['max_pixel']:.6g}",
-        "Hashes": ", ".join(f"{k} {(v or 'none')[:12]}" for k, v in report["hashes"].items()),
-    }
-    unused = ("Threat model", "Attacks", "Audit") if report["suite"] == "clean" else ()
-    return {name: text for name, text in facts.items() if name not in unused}
+def _write_page(report: Report, path: Path) -> None:
+    write_text(path, page(report._document, report._pictures, report._history))
 
 
-def with_interval(figures: Report, name: str) -> str:
-    low, high = figures[f"{name}_interval"]
-    return f"{figures[f'{name}_accuracy']:.2%} (95% interval {low:.1%} to {high:.1%})"
+def _write_images(report: Report, path: Path) -> None:
+    """What `numpy.savez` would write, but a few images at a time."""
+    header = {"descr": "<f4", "fortran_order": False, "shape": tuple(report._kept()[0].shape)}
+    others = {name: report.examples[name] for name in ("labels", "predictions")}
+    with atomic(path) as partial:
+        with partial.open("wb") as file:
+            np.savez(file, format_version=_IMAGES_FORMAT, **others)
+        with (
+            zipfile.ZipFile(partial, "a") as archive,
+            archive.open("images.npy", "w", force_zip64=True) as entry,
+        ):
+            np.lib.format.write_array_header_1_0(entry, header)
+            for rows in report._attacked():
+                entry.write(rows.numpy().astype("<f4", copy=False).tobytes())
 
 
-def _figure(name: str, correct: int, n: int) -> dict[str, Any]:
-    return {
-        f"{name}_correct": correct,
-        f"{name}_accuracy": correct / n,
-        f"{name}_interval": list(wilson_interval(correct, n)),
-    }
+WRITERS: dict[str, Callable[[Report, Path], None]] = {
+    ".json": _write_json,
+    ".html": _write_page,
+    ".npz": _write_images,
+}

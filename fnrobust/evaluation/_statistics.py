@@ -1,4 +1,4 @@
-"""Intervals and tests, all two-sided and at 95%."""
+"""Intervals and tests, all two-sided and at 95%. SciPy is slow to import, so it waits for use."""
 
 import math
 import statistics
@@ -16,13 +16,9 @@ def wilson_interval(correct: int, total: int) -> tuple[float, float]:
 
 def mcnemar(gained: int, lost: int) -> float:
     """The exact p-value that two models are equally accurate, from the examples they split."""
-    count = gained + lost
-    whole = math.lgamma(count + 1) - count * math.log(2)
-    tail = (
-        math.exp(whole - math.lgamma(k + 1) - math.lgamma(count - k + 1))
-        for k in range(min(gained, lost) + 1)
-    )
-    return min(2 * math.fsum(tail), 1.0)
+    from scipy import stats
+
+    return float(stats.binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
 
 
 def paired_interval(gained: int, lost: int, total: int) -> tuple[float, float]:
@@ -44,35 +40,17 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float | None]:
     """The mean, and half the width of Student's interval for it. One value has no interval."""
     if len(values) < 2:
         return values[0], None
-    low, high = 0.0, 13.0
-    for _ in range(50):
-        middle = (low + high) / 2
-        low, high = (middle, high) if _t_tails(middle, len(values) - 1) > 0.05 else (low, middle)
-    return statistics.fmean(values), high * statistics.stdev(values) / math.sqrt(len(values))
+    from scipy import stats
+
+    t = float(stats.t.ppf(0.975, len(values) - 1))
+    return statistics.fmean(values), t * statistics.stdev(values) / math.sqrt(len(values))
 
 
 def welch(a: Sequence[float], b: Sequence[float]) -> float | None:
-    """The p-value that two samples have one mean, with the degrees of freedom rounded down.
-
-    It is None where there is no spread to judge by.
-    """
-    if min(len(a), len(b)) < 2:
+    """The p-value that two samples have one mean, or None with no spread to judge by."""
+    if min(len(a), len(b)) < 2 or len(set(a)) == len(set(b)) == 1:
         return None
-    u, v = (statistics.variance(sample) / len(sample) for sample in (a, b))
-    if u + v == 0:
-        return None
-    freedom = (u + v) ** 2 / (u**2 / (len(a) - 1) + v**2 / (len(b) - 1))
-    t = abs(statistics.fmean(a) - statistics.fmean(b)) / math.sqrt(u + v)
-    return _t_tails(t, int(freedom + 1e-9))
+    from scipy import stats
 
-
-def _t_tails(t: float, freedom: int) -> float:
-    """P(|T| > t), by the finite series that a whole number of degrees of freedom gives."""
-    angle = math.atan(t / math.sqrt(freedom))
-    odd = freedom % 2
-    total, term = 0.0, math.cos(angle) ** odd
-    for k in range(odd, freedom - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (k + 1) / (k + 2)
-    inside = math.sin(angle) * total
-    return max(1 - (2 / math.pi * (angle + inside) if odd else inside), 0.0)
+    u, v = ((statistics.fmean(each), statistics.stdev(each), len(each)) for each in (a, b))
+    return float(stats.ttest_ind_from_stats(*u, *v, equal_var=False).pvalue)

@@ -21,7 +21,7 @@ from .._factories import is_factory, remember
 from .._files import atomic
 from .._types import Weights
 from ..data import Preprocess
-from ..data._source import MAX_CLASSES
+from ..data._labels import MAX_CLASSES
 from ..models import ModelSpec, create_model
 from ..models._loading import assign
 from ..models._weight_files import (
@@ -162,6 +162,8 @@ def save_checkpoint(path: str | PathLike[str], checkpoint: Checkpoint) -> None:
         "prefer_ema": checkpoint.prefer_ema,
         "info": dict(checkpoint.info),
     }
+    if checkpoint.spec is not None and is_factory(checkpoint.spec.name):
+        description["folder_inode"] = Path(path).parent.stat().st_ino  # A copy has another.
     averaged = {EMA_PREFIX + name: t for name, t in (checkpoint.ema_weights or {}).items()}
     # The format refuses tensors that share memory or are channels-last.
     tensors = {

@@ -42,10 +42,16 @@ def write_seen(
         partial.write_bytes(content)
 
 
+def beside(checkpoint: str, name: str) -> str:
+    """The path or URL of a file in the run that a checkpoint lies in."""
+    folder, slash, _ = checkpoint.rpartition("/")
+    in_subfolder = folder.rpartition("/")[2] == "checkpoints"
+    return (folder.removesuffix("checkpoints") if in_subfolder else folder + slash) + name
+
+
 def read_seen(checkpoint: str, data: Mapping[str, Any]) -> Seen | None:
     """The images of the run that a checkpoint lies in, if it has a whole record of them."""
-    folder, slash, _ = checkpoint.rpartition("/")
-    location = (folder + slash).removesuffix("checkpoints/") + SEEN
+    location = beside(checkpoint, SEEN)
     try:
         with local_copy(location) as path, safe_open(path, "np") as file:
             header = json.loads(file.metadata()[_KEY])

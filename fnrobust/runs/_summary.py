@@ -8,7 +8,7 @@ from typing import Any
 from .._errors import check_format, reading
 from ..evaluation._charts import Series, line_chart
 from ..evaluation._statistics import mean_interval
-from ._remote import joined, reached
+from ._remote import is_remote, joined, local_path, reached, read_file
 from ._result import Run
 
 FORMAT_VERSION = 1
@@ -49,10 +49,13 @@ def summarise(points: Mapping[str, Mapping[str, Any]], runs: Mapping[str, Run], 
     return "\n".join(lines)
 
 
-def read_settings(path: Path) -> dict[str, list[str]]:
-    """The folders of each setting's finished runs, from a `summary.json`."""
+def read_settings(folder: str) -> dict[str, list[str]] | None:
+    """The names of each setting's finished runs, or None if there is no finished sweep there."""
+    path = joined(folder if is_remote(folder) else str(local_path(folder)), "summary.json")
+    if not (is_remote(path) or Path(path).is_file()) or (content := read_file(path)) is None:
+        return None
     with reading(path, "the summary of a sweep"):
-        summary = json.loads(path.read_bytes())
+        summary = json.loads(content)
         check_format(path, summary["format_version"], FORMAT_VERSION)
         return {row["setting"]: [*map(str, row["runs"])] for row in summary["rows"] if row["runs"]}
 

@@ -22,8 +22,8 @@ from ._remote import is_remote, local_path
 
 log = logging.getLogger("fnrobust")
 
-_SAVING_SECONDS = 300
-"""The longest that a checkpoint is taken to need, from the end of its epoch to the disk."""
+_SAVING_SECONDS, _SAVING_RATE = 10, 1e6
+"""From the end of its epoch to the disk, a checkpoint gets so long, and a second a megabyte."""
 
 
 def authorise(
@@ -76,6 +76,9 @@ def _made_here(name: str, stored: Path) -> bool:
         return False
     if not (code.is_relative_to(here) or folder.is_relative_to(here)):
         return False
+    transcript = folder / "log.txt"  # It is appended to, so a copy's two times would differ.
+    if transcript.exists() and transcript.stat().st_mtime_ns != transcript.stat().st_ctime_ns:
+        return False
     witnesses = {stored, folder / "best.safetensors", folder / "last.safetensors"}
     return any(_written_by_training(path, name, code.stat().st_ctime) for path in witnesses)
 
@@ -86,11 +89,14 @@ def _written_by_training(path: Path, name: str, code_changed: float) -> bool:
             saved = json.loads(file.metadata()[CHECKPOINT_KEY])
         row, status = saved["info"]["metrics"], path.stat()
         ended = datetime.fromisoformat(row["time"]).timestamp()  # Rounded down to a second.
+        latest = ended + _SAVING_SECONDS + status.st_size / _SAVING_RATE
+        inode = path.parent.stat().st_ino
         return (
             saved["spec"]["name"] == name
             and status.st_uid == getattr(os, "getuid", int)()
-            and code_changed < ended + 1 - max(row["elapsed_seconds"], 0)
-            and ended - 1 <= status.st_mtime <= status.st_ctime <= ended + _SAVING_SECONDS
+            and code_changed < min(ended + 1, status.st_mtime) - max(row["elapsed_seconds"], 0)
+            and ended - 1 <= status.st_mtime <= status.st_ctime <= latest
+            and saved.get("folder_inode", inode) == inode
         )
     except (OSError, SafetensorError, ValueError, KeyError, TypeError, RecursionError):
         return False

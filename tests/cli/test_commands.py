@@ -26,11 +26,6 @@ def report(cli, tmp_path):
     return run
 
 
-def test_help_does_not_import_torch():
-    code = "import sys, fnrobust.cli; assert 'torch' not in sys.modules; fnrobust.cli.main(['-h'])"
-    assert "evaluate" in toys.run(sys.executable, "-c", code)
-
-
 def test_a_run_brings_its_threat_model_and_test_data(report, trained):
     found = report(trained)
     assert (found["n"], found["data"]["split"], found["threat"]["eps_as_given"]) == (

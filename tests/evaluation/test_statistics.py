@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 from fnrobust.evaluation import _statistics as statistics
+from fnrobust.evaluation._differences import _paired
 
 
 def test_intervals_and_tests_match_known_values():
@@ -15,3 +17,20 @@ def test_intervals_and_tests_match_known_values():
     assert statistics.welch([1, 2, 3], [1 + shift, 2 + shift, 3 + shift]) == pytest.approx(
         0.05, abs=1e-4
     )
+
+
+def test_the_paired_interval_is_walds_with_half_an_example_added_to_each_cell():
+    # Agresti and Min's definition, worked from the four cells and their scores.
+    for both, gained, lost, neither in ((50, 12, 3, 35), (0, 0, 9, 1), (20, 0, 0, 0)):
+        cells = np.array([both, gained, lost, neither]) + 0.5
+        scores, total = np.array([0, 1, -1, 0]), cells.sum()
+        mean = np.average(scores, weights=cells)
+        half = 1.959964 * np.sqrt(np.average((scores - mean) ** 2, weights=cells) / total)
+        found = statistics.paired_interval(gained, lost, int(total) - 2)
+        assert found == pytest.approx((max(mean - half, -1), mean + half), abs=1e-6)
+
+
+def test_a_comparison_puts_the_interval_on_the_side_of_the_better_model():
+    test = _paired([0] * 100, [0] * 53 + [1] * 47, [1] * 3 + [0] * 62 + [1] * 35)
+    assert test["difference"] == 0.09 and test["p"] == pytest.approx(2 * 576 / 2**15)
+    assert test["interval"] == pytest.approx([0.01330, 0.16317], abs=1e-4)

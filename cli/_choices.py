@@ -1,0 +1,47 @@
+"""The names in the library's tables. docs/choices.py writes this."""
+
+THREAT_MODELS = [
+    "linf",
+    "l2",
+    "l1",
+]
+TRAINING_ATTACKS = [
+    "none",
+    "fgsm",
+    "pgd",
+    "apgd",
+]
+EVALUATION_ATTACKS = [
+    "pgd",
+    "apgd-ce",
+    "apgd-dlr",
+    "apgd-t",
+    "fab",
+    "fab-t",
+    "square",
+]
+SUITES = [
+    "clean",
+    "pgd",
+    "fast",
+    "short",
+    "standard",
+    "plus",
+    "rand",
+]
+OBJECTIVES = [
+    "adversarial",
+    "trades",
+    "mart",
+]
+OPTIMIZERS = [
+    "sgd",
+    "adam",
+    "adamw",
+    "lamb",
+    "lion",
+    "adabelief",
+    "rmsprop",
+    "radam",
+    "nadam",
+]

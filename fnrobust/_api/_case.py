@@ -1,0 +1,269 @@
+"""From a caller's choices to a model, its test images, and a report."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import data, evaluation, models
+from .._errors import InputError, check_range
+from .._factories import is_factory, pin
+from .._files import cache_folder
+from ..data._labels import numerals
+from ..data._preprocess import sample_shapes
+from ..data._source import read_lines
+from ..evaluation._document import IN_MEMORY, document_of
+from ..evaluation._page import SHOWN, as_floats, pictures_of
+from ..evaluation._report import Report
+from ..parallel import World
+from ..runs import Run
+from ..runs._experiment import is_object
+from ._attacks import Norm, Radius, Suite, Threat, is_clean, threat_of, usual_threat
+from ._foreign import foreign
+from ._images import Split, choose_images, open_for_test
+from ._progress import progress
+from ._subject import Choice, Location, Opened, Saved, from_checkpoint, saved_checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """What the model is tested on.
+
+    Attributes:
+        x: A tensor, or images that are read on demand.
+        classes: The name of each output, if the data has names.
+        facts: The report's `data` and `preprocessing`.
+        identities: Of the images, as the report has them.
+    """
+
+    x: Any
+    y: Tensor
+    classes: Sequence[str] | None
+    facts: dict[str, Any]
+    identities: list[int] | None = None
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model, with the images and the threat model to test it on."""
+
+    model: Opened
+    inputs: Inputs
+    threat: Threat
+
+
+def case_of(
+    choice: Choice,
+    source: Any,
+    suite: Suite,
+    device: torch.device,
+    *,
+    norm: Norm | Threat | None,
+    eps: Radius | None,
+    limit: int | None,
+    files: Location | None = None,
+    resize: bool = True,
+    crop_fraction: float | None = None,
+) -> Case:
+    """Open the model and the images. A run supplies whatever is None."""
+    check_range("--limit", limit, at_least=1)
+    if not resize and (choice.size or crop_fraction):
+        raise InputError("--no-preprocess cannot be combined with --size or --crop-fraction.")
+    saved = saved_checkpoint(choice)
+    if isinstance(norm, Threat):
+        threat: Threat | str = norm
+    else:
+        # With no attack, a run's own threat model is not needed, so its code is not asked for.
+        own = None if is_clean(suite) else saved
+        threat = threat_of(norm, eps, own, choice.trust_code)
+    if not isinstance(threat, str):
+        evaluation.check_suite(suite, threat.model)
+    source = _own_data(choice, saved) if source is None else source
+    if _is_raw(source, threat):
+        if choice.size or crop_fraction or files:
+            raise InputError(
+                "These inputs are not images in [0, 1], so they are taken as they are."
+            )
+        inputs = _raw_inputs(*source, limit)
+        images = data.Preprocess()
+        model = from_checkpoint(choice, saved) if saved else foreign(choice, images)
+        inputs = replace(inputs, classes=model.classes)
+    else:
+        given = open_for_test(source, limit)
+        chosen = choose_images(given, saved, limit, files)
+        images = _as_they_come(chosen.source, given)
+        model = from_checkpoint(choice, saved) if saved else foreign(choice, images)
+        preprocess, warnings = _fitted(
+            model.preprocess or images, chosen.source, resize, crop_fraction
+        )
+        x = data.LazyImages(chosen.source, preprocess)
+        test = data.match_classes(chosen.source, _outputs(model, x, device))
+        facts = {"name": given.path or test.name, "split": test.split}
+        if files is not None:
+            facts["list"] = hashlib.sha256(repr(read_lines(str(files))).encode()).hexdigest()
+        inputs = Inputs(
+            x=x,
+            y=torch.from_numpy(test.labels).long(),
+            classes=test.classes,
+            facts={
+                "data": facts,
+                "preprocessing": {"description": str(preprocess), **asdict(preprocess)},
+            },
+            identities=(chosen.identities >> 32).tolist(),  # Any reader of JSON keeps 32 bits.
+            warnings=[*chosen.warnings, *warnings],
+        )
+    if isinstance(threat, str):
+        if len(shape := inputs.x.shape) != 4 and not is_clean(suite):
+            raise InputError("These inputs are not images, so they need a radius: give eps.")
+        threat = usual_threat(threat, shape[1], shape[2:] or (1,))
+        evaluation.check_suite(suite, threat.model)
+    return Case(model, inputs, threat)
+
+
+def _own_data(choice: Choice, saved: Saved | None) -> Any:
+    if isinstance(choice.given, Run) and choice.given.data is not None:
+        return choice.given.data
+    source = saved.recorded("data").get("source") if saved else None
+    if isinstance(source, str) and not is_object(source):
+        return source
+    if choice.target and not saved:
+        raise InputError(
+            f"There is no run or checkpoint at {choice.target}. If that is a model's name, "
+            "give the images to evaluate it on, with --data."
+        )
+    raise InputError("Name the images to evaluate on, with --data.")
+
+
+def is_pair(source: Any) -> bool:
+    """Whether the data is two tensors, of inputs and of labels."""
+    two = isinstance(source, (tuple, list)) and len(source) == 2
+    return two and all(isinstance(part, Tensor) for part in source)
+
+
+def _is_raw(source: Any, threat: Threat | str) -> bool:
+    """Whether the data is a pair of tensors that are not grey or colour images in [0, 1]."""
+    if not (is_pair(source) and (x := source[0]).is_floating_point()):
+        return False
+    box = (0, 1) if isinstance(threat, str) else threat.model.box
+    if any(isinstance(end, Tensor) for end in box) or tuple(box) != (0, 1):
+        return True
+    return x.ndim != 3 and not (x.ndim == 4 and {x.shape[1], x.shape[3]} & {1, 3})
+
+
+def _raw_inputs(x: Tensor, y: Tensor, limit: int | None) -> Inputs:
+    left_out = sorted(set(y.flatten().tolist()) - set(y[:limit].flatten().tolist()))
+    listed = ", ".join(map(str, left_out[:10])) + ", …" * (len(left_out) > 10)
+    return Inputs(
+        x=x[:limit],
+        y=y[:limit],
+        classes=None,
+        facts={
+            "data": {"name": IN_MEMORY, "split": "all"},
+            "preprocessing": {"description": "none"},
+        },
+        warnings=[f"The limit leaves out these classes: {listed}."] * bool(left_out),
+    )
+
+
+def _as_they_come(source: data.Source, given: Split) -> data.Preprocess:
+    """The size for a model that has none. What a user's own pipeline gives is final."""
+    usual, sizes = data.default_preprocess(source), {s[:2] for s in sample_shapes(source)}
+    if given.path is None and len(sizes) == 1:
+        return data.Preprocess(size=min(sizes), channels=usual.channels)
+    return usual
+
+
+def _fitted(
+    preprocess: data.Preprocess, source: data.Source, resize: bool, crop_fraction: float | None
+) -> tuple[data.Preprocess, list[str]]:
+    if crop_fraction is not None:
+        preprocess = replace(preprocess, crop_fraction=crop_fraction)
+    at_size = {shape[:2] for shape in sample_shapes(source)} == {preprocess.size}
+    if not resize or (at_size and preprocess.crop_fraction == 1):
+        return data.Preprocess(channels=preprocess.channels), []
+    again = (
+        "The images already have the model's size, and were enlarged and cropped again. "
+        "To take them as they are, use --no-preprocess."
+    )
+    return preprocess, [again] * at_size
+
+
+def _outputs(model: Opened, x: Any, device: torch.device) -> Sequence[str] | int:
+    """The names of the model's outputs, or else their number."""
+    if isinstance(model.module, nn.Module):
+        count = models.count_outputs(model.module, tuple(x.shape[1:]))
+    else:
+        count = models.admit(model.module, as_floats(x[:2]).to(device)).classes
+    if model.classes is not None and len(model.classes) != count:
+        raise InputError(f"{len(model.classes)} classes are named, but the model has {count}.")
+    return model.classes or count
+
+
+def device_for(device: str | torch.device | None, choice: Choice, source: Any) -> str | None:
+    """The user's own model stays where it is. A function gets its inputs where they are."""
+    if device is not None:
+        return str(device)
+    if choice.model is None or isinstance(choice.model, str):
+        return None
+    held = [*choice.model.parameters()] if isinstance(choice.model, nn.Module) else []
+    held += source[:1] if is_pair(source) else ()
+    return next((str(t.device) for t in held if isinstance(t, Tensor)), "cpu")
+
+
+def measure(
+    case: Case,
+    suite: Suite,
+    world: World,
+    *,
+    whole: bool,
+    quiet: bool,
+    state: Location | None = None,
+    **settings: Any,
+) -> Report:
+    """Run the attacks.
+
+    Args:
+        whole: Keep every adversarial image, and not only those of the page.
+    """
+    model, inputs, threat = case.model, case.inputs, case.threat
+    code = [*threat.code]
+    if is_factory(model.name) and not model.info:
+        code.append(pin(model.name)[1])
+    with progress(shown=world.rank == 0 and not quiet) as shown:
+        result = evaluation.evaluate(
+            model.module,
+            inputs.x,
+            inputs.y,
+            threat.model,
+            suite,
+            keep_images=None if whole or state else SHOWN,
+            state=state,
+            cache=None if state else cache_folder() / "evaluations",
+            code=code,
+            world=world,
+            progress=shown,
+            **settings,
+        )
+    classes = inputs.classes or numerals(result.classes)
+    document = document_of(
+        replace(result, warnings=(*inputs.warnings, *result.warnings)),
+        norm=threat.model.norm,
+        eps=threat.eps,
+        classes=classes,
+        model={"name": model.name, "weights": model.weights, "normalization": model.normalization},
+        **inputs.facts,
+    )
+    if threat.factory is not None:
+        document["threat"]["factory"] = threat.factory
+    if inputs.identities is not None:
+        document["examples"]["images"] = inputs.identities
+    return Report(
+        document,
+        images=(inputs.x, result.adversarial) if whole and world.rank == 0 else None,
+        pictures=pictures_of(document, classes, inputs.x, result.adversarial),
+        history=model.history,
+    )

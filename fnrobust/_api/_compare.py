@@ -1,0 +1,192 @@
+"""`fnrobust.compare`."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import evaluation, parallel
+from .._errors import InputError, choose, reading
+from .._files import write_text
+from ..evaluation import _differences
+from ..evaluation._comparison import FORMAT_VERSION, FORMS, Comparison
+from ..evaluation._document import Document, read_json
+from ..evaluation._report import Report
+from ..runs import Checkpoint, Run, Sweep
+from ..runs._remote import joined
+from ..runs._summary import read_settings
+from ._attacks import Norm, Radius, Suite, Threat, refuse_idle
+from ._case import Case, case_of, device_for, is_pair, measure
+from ._images import open_for_test
+from ._outputs import checked, saving, spare_inputs
+from ._subject import Location, choice_of, name_of
+
+_MOST_PAIRS = 15
+
+
+def compare(
+    subjects: Iterable[Any] | Mapping[str, Any] | Location,
+    data: Any = None,
+    *,
+    suite: Suite | None = None,
+    norm: Norm | None = None,
+    eps: Radius | None = None,
+    limit: int | None = None,
+    device: str | torch.device | None = None,
+    json: Location | None = None,
+    table: Location | None = None,
+    trust_code: bool = False,
+    quiet: bool = False,
+) -> Comparison:
+    """Set models side by side, and test whether they differ on the same examples.
+
+    Reports are read. The other subjects are evaluated first, all under the threat model of the
+    first of them. The runs of a sweep are averaged over their seeds.
+
+    Args:
+        subjects: A list of reports, sweeps and whatever `evaluate` takes. A dictionary names the
+            rows, and a list as one of its values is averaged. A saved comparison, given alone,
+            is opened.
+        data: As for `evaluate`. By default each run's own.
+        suite: As for `evaluate`. By default "pgd".
+        norm: As for `evaluate`.
+        eps: As for `evaluate`.
+        limit: Take only so many images.
+        device: By default where your own model is, and else CUDA if there is one.
+        json: Write all the figures to this file.
+        table: Write the table to this .csv, .md or .tex file.
+        trust_code: Run the Python code that someone else's run names.
+        quiet: Show no progress.
+    """
+    items = _named(subjects)
+    groups = _groups(items)
+    members = [member for group in groups.values() for member in group]
+    forms = [".json", None if table is None else Path(table).suffix]
+    writers = [form and choose("kind of table", form, FORMS) for form in forms]
+    if table is not None and not writers[1]:
+        raise InputError(f"{table} must end in one of {', '.join(FORMS)}.")
+    outputs = checked(json, table)
+    spare_inputs(outputs, [*(item for _, item in items), *members, data])
+    options = (data, suite, norm, eps, limit, device)
+    if all(map(_is_report, members)) and any(option is not None for option in options):
+        raise InputError("These options say how to evaluate a run, but only reports were given.")
+    if len(members) == 1 and _is_comparison(members[0]):
+        comparison = Comparison.load(members[0])
+    elif len(members) < 2:
+        raise InputError("Give at least two runs or reports to compare.")
+    else:
+        documents = {_key(m): _report(m).to_dict() for m in members if _is_report(m)}
+        refuse_idle(suite := suite or "pgd", norm=norm is not None, eps=eps is not None)
+        source = data if data is None or is_pair(data) else open_for_test(data, limit)
+        cases: dict[object, tuple[Case, parallel.World]] = {}
+        threat: Norm | Threat | None = norm
+        for key, member in {_key(m): m for m in members if not _is_report(m)}.items():
+            choice = choice_of(member, trust_code=trust_code)
+            world = parallel.World(device=parallel.pick_device(device_for(device, choice, data)))
+            case = case_of(choice, source, suite, world.device, norm=threat, eps=eps, limit=limit)
+            cases[key], threat = (case, world), case.threat
+        for key, (case, world) in cases.items():
+            documents[key] = measure(case, suite, world, whole=False, quiet=quiet).to_dict()
+        keys = {label: [*map(_key, group)] for label, group in groups.items()}
+        comparison = _comparison(keys, documents, cases)
+    for path, write in zip(outputs, writers, strict=True):
+        if path is not None and write:
+            with saving(path, comparison):
+                write_text(path, write(comparison))
+    return comparison
+
+
+def _comparison(
+    groups: Mapping[str, list[object]],
+    documents: Mapping[object, Document],
+    cases: Mapping[object, tuple[Case, parallel.World]],
+) -> Comparison:
+    grouped = {label: [documents[key] for key in keys] for label, keys in groups.items()}
+    first, *others = groups
+    pairs = list(itertools.combinations(groups, 2))
+    pairs = pairs if len(pairs) <= _MOST_PAIRS else [(first, other) for other in others]
+    differences = _differences.differences(grouped, pairs)
+    for each in differences:
+        a, b = (groups[each[side]][0] for side in "ab")
+        if "same_predictions" in each and a in cases and b in cases:
+            (one, world), (other, _) = cases[a], cases[b]
+            alike = documents[a]["hashes"]["data"] == documents[b]["hashes"]["data"]
+            if alike and one.inputs.classes == other.inputs.classes:
+                each["soft_cross_entropy"] = evaluation.agreement(
+                    one.model.module, other.model.module, one.inputs.x, device=world.device
+                )
+    return Comparison([_differences.row(*item) for item in grouped.items()], differences)
+
+
+def _named(subjects: Any) -> list[tuple[str | None, Any]]:
+    """Each subject, with its name if the caller gave it one."""
+    if isinstance(subjects, (str, PathLike, Sweep, Report, Checkpoint, nn.Module)):
+        return [(None, subjects)]
+    if isinstance(subjects, Mapping):
+        return [(str(name), subject) for name, subject in subjects.items()]
+    if not isinstance(subjects, Iterable):
+        raise InputError("Give at least two runs or reports to compare, in a list.")
+    return [(None, subject) for subject in subjects]
+
+
+def _groups(items: list[tuple[str | None, Any]]) -> dict[str, list[Any]]:
+    """The subjects behind each row. A sweep gives a row for each of its settings."""
+    groups: dict[str, list[Any]] = {}
+    for name, item in items:
+        folder = _folder(item)
+        if folder is None or (settings := read_settings(folder)) is None:
+            label = name or _label(item)
+            label = label if label not in groups else f"{label} ({len(groups) + 1})"
+            groups[label] = list(item) if isinstance(item, (list, tuple)) else [item]
+            if not groups[label]:
+                raise InputError(f"There is nothing to compare under {label!r}.")
+            continue
+        runs = item if isinstance(item, Sweep) else {}
+        for setting, names in settings.items():
+            label = f"{name or Path(folder).name}: {setting}" if len(items) > 1 else setting
+            label = label if label not in groups else f"{folder}: {setting}"
+            groups[label] = [runs.get(each) or joined(folder, each) for each in names]
+    return groups
+
+
+def _folder(item: Any) -> str | None:
+    if isinstance(item, Sweep):
+        return item.out
+    located = isinstance(item, (str, PathLike)) and not isinstance(item, Run)
+    return os.fspath(item) if located and not _is_report(item) else None
+
+
+def _label(item: Any) -> str:
+    if isinstance(item, (list, tuple)):
+        return _label(item[0]) if item else ""
+    if isinstance(item, (str, PathLike)):
+        return os.fspath(item)
+    if isinstance(item, Report):
+        return item.model["name"]
+    return item.location or "a checkpoint" if isinstance(item, Checkpoint) else name_of(item)
+
+
+def _key(member: Any) -> object:
+    """A subject that is given twice is evaluated once."""
+    return member if isinstance(member, str) else id(member)
+
+
+def _is_report(member: Any) -> bool:
+    named = isinstance(member, (str, PathLike)) and os.fspath(member).lower().endswith(".json")
+    return named or isinstance(member, Report)
+
+
+def _report(member: Report | Location) -> Report:
+    return member if isinstance(member, Report) else Report.load(member)
+
+
+def _is_comparison(member: Any) -> bool:
+    if isinstance(member, Report) or not _is_report(member):
+        return False
+    with reading(member, "a report or a comparison of fnrobust"):
+        return "differences" in read_json(Path(member).expanduser(), FORMAT_VERSION)

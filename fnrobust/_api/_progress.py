@@ -1,0 +1,37 @@
+"""What an evaluation shows while it runs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from .. import evaluation
+from .._errors import printable
+
+
+@contextmanager
+def progress(*, shown: bool) -> Iterator[Callable[[evaluation.Progress], None]]:
+    """A bar for each attack on a terminal, and elsewhere a line as each ends."""
+    err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn()
+    with Progress(
+        *columns, console=err, transient=True, disable=not (shown and err.is_terminal)
+    ) as bar:
+        task, previous = bar.add_task("Starting", total=1), 0.0
+
+        def update(now: evaluation.Progress) -> None:
+            nonlocal previous
+            text = printable(
+                now.stage
+                if now.stage == "clean"
+                else f"{now.stage}: {now.robust_correct} of {now.n} stand"
+            )
+            if now.done < previous:
+                bar.reset(task, total=1)
+            bar.update(task, completed=now.done, description=text)
+            if shown and not err.is_terminal and now.done == 1 > previous and now.stage != "clean":
+                err.print(text)
+            previous = now.done
+
+        yield update

@@ -1,0 +1,40 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import toys
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_help_has_the_names_in_the_tables(cli):
+    choices = runpy.run_path(str(ROOT / "docs" / "choices.py"))
+    assert choices["PATH"].read_text("utf-8") == choices["text"](), "Run python docs/choices.py."
+    assert "square" in cli("evaluate", "--help").out and "trades" in cli("train", "--help").out
+
+
+def test_help_does_not_import_torch():
+    code = """import sys, fnrobust.cli
+for args in (["-h"], ["evaluate", "-h"], ["train", "-h"]):
+    fnrobust.cli.app(args, standalone_mode=False)
+assert "torch" not in sys.modules"""
+    assert "evaluate" in toys.run(sys.executable, "-c", code)
+
+
+def test_the_import_contract_finds_every_way_to_a_private_name():
+    pytest.importorskip("importlinter")
+    from public_names import private_uses
+
+    for code in (
+        "from fnrobust._files import atomic",
+        "from fnrobust.data._layout import find_splits",
+        "from fnrobust.data import _layout",
+        "from fnrobust.parallel import pick_device",
+        "import fnrobust.runs._folder",
+        "from .._errors import choose",
+        "def f():\n    from fnrobust import data as d\n    d._layout.find_splits()",
+        "import fnrobust\nfnrobust._errors.choose()",
+    ):
+        assert private_uses(code), code
+    assert not private_uses("import fnrobust\nfrom fnrobust import data\ndata.open_data().train")
