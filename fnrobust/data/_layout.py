@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .._errors import InputError, unknown
 from . import _classic as classic
 from ._beton import beton_splits
-from ._folders import has_images, open_folders, subfolders, visible
+from ._folders import has_images, images_in, open_folders, subfolders, visible
 from ._lists import table_splits
 from ._names import SPLITS, split_in, words
 from ._npz import npy_splits, npz_splits
@@ -126,16 +126,11 @@ def _is_lone(inner: list[Path]) -> bool:
 
 def _split_folders(inner: list[Path], entries: list[Path]) -> Found:
     """Folders such as `train/` or `seg_test/`, unless they are classes of those names."""
-    named = [each for each in inner if each.name.lower() in SPLITS]
-    loose = [each for each in inner if split_in(each.name)]
-    if "train" not in map(split_in, (each.name for each in named)) and 2 * len(loose) > len(inner):
-        named = loose
-    found: Found = {}
-    used: dict[str, Path] = {}
+    named, found, used = _like_splits(inner), {}, dict[str, Path]()
     for folder in named:
         split = str(split_in(folder.name))
         if inside := _one_split(folder):
-            if split in found:
+            if split in found and folder.name.lower() not in SPLITS:
                 raise InputError(f"{used[split]} and {folder} could both be the {split} split.")
             found[split], used[split] = _own(inside, split, folder), folder
     others = [each for each in inner if each not in named] if found else []
@@ -147,6 +142,18 @@ def _split_folders(inner: list[Path], entries: list[Path]) -> Found:
         if found and not others:
             found = {**{k: v for k, v in tables.items() if k != "all"}, **found}
     return _leaving_out(found, [each for each in named if each not in used.values()] + others)
+
+
+def _like_splits(folders: list[Path]) -> list[Path]:
+    """The folders that are splits if they hold labelled images."""
+    exact = [each for each in folders if each.name.lower() in SPLITS]
+    loose = [each for each in folders if split_in(each.name)]
+    splits = {split_in(each.name) for each in exact}
+    if "train" not in splits:
+        return loose if 2 * len(loose) > len(folders) or _are_splits(loose) else exact
+    # Not a `val_old/`: runs that were stored with it there have held out images instead.
+    tests = [each for each in loose if split_in(each.name) == "test"]
+    return exact + tests if len(tests) == 1 and "test" not in splits else exact
 
 
 def _one_split(folder: Path) -> Found:
@@ -163,7 +170,8 @@ def _one_split(folder: Path) -> Found:
         return _leaving_out(found, unlisted if len(inner) > 1 else [])
     if _is_lone(inner) and inner[0].name.lower() in (*_WRAPPERS, folder.name.lower()):
         return _one_split(inner[0])
-    return {"all": partial(open_folders, folder)} if len(inner) == 1 else {}
+    one_class = len(inner) == 1 and "/" in next(images_in(folder, "", []), "/")
+    return {"all": partial(open_folders, folder)} if one_class else {}
 
 
 def _are_splits(folders: list[Path]) -> bool:

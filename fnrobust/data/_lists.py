@@ -49,6 +49,9 @@ def table_splits(paths: list[Path]) -> Found:
     if not tables:
         raise errors[0] if errors else InputError(f"{paths[0]} holds no true labels.")
     ((path, rows),) = tables.items()
+    tops = {SPLITS.get(row.file.removeprefix("./").partition("/")[0].lower()) for row in rows}
+    if rows[0].split == "all" and None not in tops and len(tops) > 1:  # The folders are splits.
+        rows = [row._replace(split=str(split_in(row.file))) for row in rows]
     groups: dict[str, list[Row]] = {}
     for row in rows:
         groups.setdefault(row.split, []).append(row)

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -30,6 +30,9 @@ _WORTH_FORKING = 2048
 
 _function: Callable[..., Any]
 """In a worker process, what its pool calls."""
+
+_inherited: list[Any] = []
+"""In a worker process, its parent's streams, which would be flushed if they were dropped."""
 
 
 class Staff(NamedTuple):
@@ -145,6 +148,10 @@ def _become_worker(function: Callable[..., Any], parent: int) -> None:
     _function = function
     gc.freeze()  # What the parent left for collection, such as CUDA tensors, is not ours to free.
     torch.set_num_threads(1)
+    # A progress bar's thread may have held the streams' locks at the fork, and never frees them.
+    _inherited.extend([sys.stdout, sys.stderr])
+    with suppress(OSError):
+        sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, closefd=False) for fd in (1, 2))
     # A terminal or a scheduler signals all processes. The run needs its workers until it has saved.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -167,6 +167,16 @@ def test_a_competitions_folder_loads_without_its_unlabelled_images(tmp_path):
     assert splits.test is None and "test_images/" in splits.train.warnings[0]
 
 
+def test_the_folders_in_a_table_may_give_the_splits(tmp_path):
+    write_flat(tmp_path / "train")
+    write_flat(tmp_path / "test")
+    rows = [f"{'train' if i < 9 else 'test'}/{i:03}.png,{k}" for i, k in enumerate(LABELS)]
+    (tmp_path / "labels.csv").write_text("\n".join(rows))
+    splits = data.open_data(tmp_path)
+    assert_holds(splits.test, IMAGES[9:], LABELS[9:], "012")
+    assert len(splits.whole) == 9 and not splits.train.warnings
+
+
 def test_a_table_may_give_the_splits(tmp_path):
     write_flat(tmp_path / "images")
     rows = [f"{i:03}.png,{k},{'Train' if i < 9 else 'test'}" for i, k in enumerate(LABELS)]
@@ -182,11 +192,14 @@ def test_a_table_may_give_the_splits(tmp_path):
         ("TrainingSet", "TestSet"),
         ("archive/Training Data", "archive/test"),
         ("train/images", "test/images"),
+        ("train", "test_set"),
     ],
 )
 def test_splits_are_found_under_other_names(tmp_path, train, test):
     toys.write_folders(tmp_path / train, 12)
     toys.write_folders(tmp_path / test, 6, seed=1)
+    for other in ("seg_pred", "figures") if "seg" in train else ():
+        write_flat(tmp_path / other)
     splits = data.open_data(tmp_path)
     assert_holds(splits.whole)
     assert_holds(splits.test, *toys.images(6, 1))
@@ -198,6 +211,9 @@ def test_splits_are_found_under_other_names(tmp_path, train, test):
 )
 def test_a_class_may_have_the_name_of_a_split(tmp_path, names):
     assert_holds(data.open_source(toys.write_folders(tmp_path / "a", 12, names=names)), names=names)
+    (tmp_path / "a" / names[2] / "more").mkdir()
+    (tmp_path / "a" / names[2] / "002.png").rename(tmp_path / "a" / names[2] / "more" / "002.png")
+    assert_holds(data.open_source(tmp_path / "a"), names=names)
     toys.write_folders(tmp_path / "b" / "train", 12, names=names)
     assert_holds(data.open_source(tmp_path / "b"), names=names)
 
