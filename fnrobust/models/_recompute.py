@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -23,13 +23,15 @@ def bridge(
     leaves: Sequence[Tensor],
     inputs: Sequence[Tensor],
     again: Callable[[], AbstractContextManager[Any]],
+    spared: Sequence[Tensor],
 ) -> tuple[Tensor, ...]:
     """`outputs`, which were computed from `leaves`, as if they had been computed from `inputs`.
 
     Their backward pass runs within `again()`, which gives the module the weights of this pass
     once more. It is a call of `backward`, as reentrant checkpointing refuses `autograd.grad`.
+    The `grad` of the `spared` tensors is left as it was.
     """
-    return _Bridge.apply((outputs, leaves, again), *inputs)
+    return _Bridge.apply((outputs, leaves, again, spared), *inputs)
 
 
 class _Bridge(torch.autograd.Function):
@@ -42,18 +44,30 @@ class _Bridge(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        outputs, leaves, again = ctx.inner
+        outputs, leaves, again, spared = ctx.inner
         used = [(o, g) for o, g in zip(outputs, grads, strict=True) if g is not None]
         retain = graph_is_retained()
         roots = [output for output, _ in used]
         backward = partial(torch.autograd.backward, roots, [grad for _, grad in used], retain)
-        with again():
+        with again(), _sparing(spared):
             _in_new_thread(backward, roots[0]) if _is_reentrant(roots) else backward()
         found = [leaf.grad for leaf in leaves]
         for leaf in leaves:
             leaf.grad = None
         ctx.inner = ctx.inner if retain else None
         return None, *found
+
+
+@contextmanager
+def _sparing(tensors: Sequence[Tensor]) -> Iterator[None]:
+    before = [t.grad for t in tensors]
+    try:
+        for t in tensors:
+            t.grad = None
+        yield
+    finally:
+        for t, grad in zip(tensors, before, strict=True):
+            t.grad = grad
 
 
 def _is_reentrant(outputs: Sequence[Tensor]) -> bool:

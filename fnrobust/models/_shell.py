@@ -1,6 +1,6 @@
 """A module in one mode, into which weights are put for the length of a call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from threading import RLock
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import optree
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from .. import random
 from .._errors import InputError
@@ -20,6 +19,7 @@ from ._copies import Slot, copy_with, named_tensors, slots_of
 from ._kept import Snapshot
 from ._keyed import Call, Tap, reroute
 from ._logits import tensor_of
+from ._modes import Strangers, Substituting, Untouched
 from ._recompute import bridge, recompute_blocks
 from ._sync_norm import SyncedNorm
 
@@ -132,13 +132,15 @@ class Shell:
         weights = {**weights, **{name: _leaf(t) for name, t in outer.items()}}
         # A reentrant block whose input needs no gradient would give none for its weights.
         inner, numbers = _leaf(x), dict[int, int]()
-        output, features, buffers = self._pass(weights, inner, request, numbers)
+        with Strangers() if isinstance(self, Borrowed) else nullcontext() as strangers:
+            output, features, buffers = self._pass(weights, inner, request, numbers)
         results = [tensor_of(output, x), *([] if features is None else [features])]
         leaves = [inner, *(weights[name] for name in outer)]
         synced = next((mode for mode in active_modes() if isinstance(mode, SyncedNorm)), None)
         again = partial(self._repeating, weights, request.key, numbers, synced)
         live = [t for t in results if t.requires_grad]
-        joined = iter(bridge(live, leaves, [x, *outer.values()], again) if live else ())
+        spared = list(strangers.seen.values()) if strangers else []
+        joined = iter(bridge(live, leaves, [x, *outer.values()], again, spared) if live else ())
         output, *rest = [next(joined) if t.requires_grad else t for t in results]
         return Response(output, rest[0] if rest else None, buffers)
 
@@ -168,7 +170,7 @@ class Copied(Shell):
 
     def __init__(self, module: nn.Module, lock: Any, *, train: bool, checkpoint: bool) -> None:
         super().__init__(copy_with(module, _vacant), lock, train=train, checkpoint=checkpoint)
-        with _Untouched({id(t) for _, t in named_tensors(self.module)}):
+        with Untouched({id(t) for _, t in named_tensors(self.module)}):
             self._arrange()
         self.kept = Snapshot(self.module)
         self.scripted = any(isinstance(m, torch.jit.ScriptModule) for m in self.module.modules())
@@ -214,7 +216,7 @@ class Borrowed(Shell):
             stack.enter_context(_placed(self.slots, weights))
             self._arrange()
             if others:
-                stack.enter_context(_Substituting(others))
+                stack.enter_context(Substituting(others))
             yield
 
 
@@ -240,42 +242,6 @@ def copies(tensors: Weights) -> Weights:
     for names in groups.values():
         result.update(zip(names, Leaves([tensors[k] for k in names]).copy().tensors, strict=True))
     return result
-
-
-class _Substituting(TorchFunctionMode):
-    """Replaces tensors that a module holds outside its layers, such as in a list or a closure."""
-
-    def __init__(self, others: dict[int, Tensor]) -> None:
-        super().__init__()
-        self.others = others
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        named = {name: self._other(value) for name, value in (kwargs or {}).items()}
-        return func(*self._other(args), **named)
-
-    def _other(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(self._other, value))
-        return self.others.get(id(value), value)
-
-
-class _Untouched(TorchFunctionMode):
-    """Refuses to compute from some tensors."""
-
-    def __init__(self, identities: set[int]) -> None:
-        super().__init__()
-        self.identities = identities
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        reads = isinstance(result, Tensor) and func is not Tensor.requires_grad_
-        if reads and any(id(each) in self.identities for each in args):
-            raise RuntimeError("The module reads its weights as it changes its mode.")
-        return result
 
 
 @contextmanager

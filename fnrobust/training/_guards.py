@@ -34,6 +34,7 @@ def check_gradient(model: Model, x: Tensor) -> None:
 
 def check_connected(x: Tensor, logits: Tensor) -> None:
     """The part of that check which needs no values, and so suits every pass."""
+    x = x.view_as(x) if torch.compiler.is_compiling() else x  # It misreads the input of a vjp.
     if x.requires_grad and torch.is_grad_enabled() and not logits.requires_grad:
         raise _blind(CUT)
 

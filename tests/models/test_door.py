@@ -95,6 +95,14 @@ def test_a_recomputing_model_can_be_differentiated_twice_from_one_pass():
     assert_close(*results)
 
 
+def test_a_function_round_a_reentrant_model_leaves_its_gradients_alone():
+    module, x = oddities.Reentrant().eval(), X.clone().requires_grad_()
+    module.head.bias.grad = torch.ones(5)
+    (found,) = torch.autograd.grad(admit(lambda z: module(z), X)(x).sum(), x)
+    assert_close(found, torch.autograd.grad(Plain().eval()(x).sum(), x)[0])
+    assert module.conv.weight.grad is None and torch.equal(module.head.bias.grad, torch.ones(5))
+
+
 @pytest.mark.parametrize("new", [False, True])
 def test_weight_norm(new):
     def build():

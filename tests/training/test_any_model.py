@@ -212,10 +212,7 @@ def test_one_logit_trains_as_a_sigmoid(kind, door):
 
 @pytest.mark.parametrize("options", [{"precision": "bfloat16"}, {"attack_precision": "bfloat16"}])
 def test_a_float32_island_stays_in_float32(options):
-    class Watched(oddities.Island):
-        pass
-
-    module, seen = Watched(), set()
+    module, seen = oddities.Island(), set()
     module.head.register_forward_hook(lambda m, i, output: seen.add(output.dtype))
     trainer, state = start(FGSM, module, **options)
     assert_close(weights(trainer.step(state, tiny.batch())[0]), by_torch(Plain(), 1), 2e-2)

@@ -1,7 +1,9 @@
 import pytest
 import tiny
 import torch
+from functorch.compile import make_boxed_func
 from tiny import assert_close, run, start
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 
 from fnrobust import attacks, optim, random, training, tree
@@ -158,3 +160,25 @@ def test_each_method_is_captured_and_agrees_with_the_cpu(name):
             state, _ = trainer.step(trainer.refresh(state, placed), placed)
         results.append(state.params)
     assert_close(*results, 1e-2)
+
+
+def test_a_compiled_stack_grows_with_neither_the_attack_nor_its_members():
+    def sizes(steps, members):
+        counts = []
+
+        def counting(graph, inputs):
+            counts.append(len(graph.graph.nodes))
+            return make_boxed_func(graph.forward)
+
+        method = Method(
+            training.adversarial(attacks.pgd(attacks.linf(0.1), steps=steps)), optim.sgd(0.1)
+        )
+        states = tree.stack([start(method, tiny.module(i, 0))[1] for i in range(members)])
+        batches = tree.stack([tiny.batch(i) for i in range(members)])
+        options = {"net": tiny.module(dropout=0), "options": {"stacked": True}}
+        backend = aot_autograd(fw_compiler=counting, bw_compiler=counting)
+        found = start(method, compile=True, backend=backend, **options)[0].step(states, batches)
+        assert_close(found, start(method, **options)[0].step(states, batches))
+        return counts
+
+    assert sizes(steps=1, members=2) == sizes(steps=3, members=3)

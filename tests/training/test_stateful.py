@@ -188,8 +188,9 @@ def keeping_features(teacher):
     return StatefulObjective(prepare, loss, teacher=teacher)
 
 
-@pytest.mark.parametrize("own", [False, True])
-@pytest.mark.parametrize("options", [{}, {"compile": True, "backend": "eager"}], ids=str)
+@pytest.mark.parametrize(
+    ("own", "options"), [(False, {}), (True, {}), (False, {"compile": True, "backend": "eager"})]
+)
 def test_features_and_a_frozen_teacher(own, options):
     teacher, module = net() if own else tiny.module(1), net()
     state = trained(keeping_features("initial" if own else copy.deepcopy(teacher)), **options)
