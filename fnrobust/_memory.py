@@ -1,4 +1,4 @@
-"""Keeping a tree in fixed memory, for donated states and CUDA graphs."""
+"""Keeping a tree in fixed memory, for donated states and CUDA graphs, and running out of it."""
 
 from typing import Any
 
@@ -8,6 +8,13 @@ from torch import Tensor
 from . import tree
 from ._tracing import foreach
 from ._types import Tree
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = "out of memory", "can't allocate memory", "ALLOC_FAILED"
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
 
 
 def overwrite(old: Tree, new: Tree) -> Tree:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import random
 from .._errors import InputError
+from .._memory import is_out_of_memory
 from .._types import Weights
 from ._copies import named_tensors
 from ._functional import Apply, Model, Run, model_of
@@ -137,11 +138,11 @@ def _like(t: Tensor, x: Tensor) -> Tensor:
 def _explained(x: Tensor, *, train: bool) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except InputError as error:
         raise InputError(f"In training mode: {error}") if train else error from None
     except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
+        if is_out_of_memory(error):
+            raise
         size = "×".join(map(str, x.shape[1:]))
         what = f"train on {len(x)} image{'s' * (len(x) > 1)} at a time" if train else None
         raise InputError(
@@ -159,12 +160,12 @@ def _faithful(module: nn.Module, passes: dict[bool, Tensor]) -> Run | None:
     itself, copied = Run(module, copy=False, logits=True), Run(module, logits=True)
     for train, images in passes.items():
         x = _like(images, like)
-        if names:  # What a pass keeps would show in the next one, if its weights were others.
-            other = {k: t.detach() * 0.5 if k in names else t for k, t in given.items()}
-            with _explained(x, train=train), torch.no_grad():
-                copied(other, {}, x, train=train, key=random.key(0, x.device))
         with _explained(x, train=train):
             expected = _response(itself, own, x, train)
+            if names:  # What a pass at other weights keeps would show in the next one.
+                other = {k: t.detach() * 0.5 if k in names else t for k, t in given.items()}
+                with torch.no_grad():
+                    copied(other, {}, x, train=train, key=random.key(0, x.device))
             if _agree(expected, _response(copied, given, x, train)):
                 continue
             kept = names and _agree(expected, _response(Run(module, logits=True), given, x, train))
@@ -185,9 +186,10 @@ def _response(run: Run, weights: Weights, x: Tensor, train: bool) -> list[Tensor
         try:
             logits = run(weights, {}, x, train=train, key=key)[0]
             return [logits.detach(), *_pulled_back(logits, [x, *leaves])]
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # It may need no gradient, and `input_gradient` says if it has none.
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            # It may need no gradient, and `input_gradient` says if it has none.
             with torch.no_grad():
                 return [run(weights, {}, x.detach(), train=train, key=key)[0]]
 
@@ -222,9 +224,9 @@ def input_gradient(model: Model, x: Tensor) -> tuple[str | None, bool]:
             x = _pair(x).requires_grad_()
             logits = tensor_of(model.apply(model.params, model.buffers, x)[0], x)
             (gradient,) = _pulled_back(logits, [x])
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         return f"it cannot be differentiated ({type(error).__name__}: {error})", True
     if gradient is None:
         return CUT, True

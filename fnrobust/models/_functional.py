@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import random
 from .._errors import InputError, unknown
+from .._memory import is_out_of_memory
 from .._tracing import never_compiled
 from .._types import Key, Weights
 from ._copies import copy_with, named_tensors
@@ -184,7 +185,7 @@ def _eagerly(run: Run, train: bool, weights: Weights, x: Tensor, request: Reques
     try:
         response = shell.run(weights, x, request)
     except Exception as error:
-        final = isinstance(error, (InputError, torch.OutOfMemoryError))
+        final = isinstance(error, InputError) or is_out_of_memory(error)
         if final or train in run.proven or isinstance(shell, Borrowed):
             raise
         shell = Borrowed(run.module, train=train, checkpoint=run.checkpoint)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import random
 from .._errors import InputError
 from .._leaves import Leaves
+from .._memory import is_out_of_memory
 from .._tracing import active_modes, is_plain_eager
 from .._types import Key, Weights
 from ._copies import Slot, copy_with, named_tensors, slots_of
@@ -110,18 +111,19 @@ class Shell:
             try:
                 found = optree.tree_leaves(self._pass(weights, x, Request(key, None, False)).output)
                 found = [tensor_of(each, x) for each in found if not isinstance(each, (int, float))]
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:  # The real pass will say why, unless it does without x's gradient.
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                # The real pass will say why, unless it does without x's gradient.
                 return None if self.writes is None else False
             if not (totals := [t.sum() for t in found if t.requires_grad]):
                 return None
             try:
                 with _placed(self.slots, {name: _vacant(name, t) for name, t in weights.items()}):
                     torch.autograd.grad(totals, leaves, allow_unused=True)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 return True
         return False
 

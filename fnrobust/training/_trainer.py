@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import random, tree
 from .._compile import compiled
 from .._errors import InputError
-from .._memory import with_strides_of
+from .._memory import is_out_of_memory, with_strides_of
 from .._tracing import is_plain_eager
 from .._types import Key, Weights
 from ..attacks._call import checking_images
@@ -199,8 +199,11 @@ class _Steps:
             self.built[shapes] = step
             return result
         if shapes not in self.checked:
-            with suppress(torch.OutOfMemoryError):  # The compiled step may need less.
+            try:
                 self.check(state, batches)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):  # The compiled step may need less.
+                    raise
         self.built[shapes] = self._build(self._stages_for(batches), on_gpu=state.key.is_cuda)
         return self.built[shapes](state, batches)
 

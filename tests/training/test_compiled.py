@@ -162,6 +162,7 @@ def test_each_method_is_captured_and_agrees_with_the_cpu(name):
     assert_close(*results, 1e-2)
 
 
+@slow
 def test_a_compiled_stack_grows_with_neither_the_attack_nor_its_members():
     def sizes(steps, members):
         counts = []

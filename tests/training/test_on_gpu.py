@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from test_stateful import SIZES, batches, kept, net, prior_guided, prior_guided_by_torch
+from remembering import SIZES, batches, kept, net, prior_guided, prior_guided_by_torch
 from tiny import assert_close, run, start
 from torch import nn
 

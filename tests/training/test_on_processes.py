@@ -9,7 +9,7 @@ import oddities
 import pytest
 import tiny
 import torch
-from test_stateful import SIZES, batches, kept, net, prior_guided, prior_guided_by_torch
+from remembering import SIZES, batches, kept, net, prior_guided, prior_guided_by_torch
 from tiny import assert_close, start
 
 from fnrobust import optim, parallel, tree
