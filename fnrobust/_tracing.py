@@ -71,3 +71,8 @@ def replaceable(kind: type[T]) -> type[T]:
 
     kind._replace = replace  # type: ignore[attr-defined]
     return kind
+
+
+def vary_rows(tensor: torch.Tensor) -> None:
+    """Ask the compiler for code that takes any number of rows of this input."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import random
 from .._compile import cannot_compile
 from .._errors import InputError, check_range, choose
-from ..attacks import ThreatModel
+from ..attacks import THREAT_MODELS, ThreatModel
 from ..parallel import World
 from . import _checks as checks
 from ._batching import Batching, fitting_batch_size
@@ -220,8 +220,10 @@ def _suited(
             raise InputError(f"{name} cannot know the threat model of each batch. {remedy}")
         if radii > 1:
             suite.warnings.append(f"{name} was the same attack at every radius. {remedy}")
-    if suite.autoattack and not is_usual(threat):
-        suite = qualified(suite, "under a threat model of its own")
+    if suite.plans and threat.norm in THREAT_MODELS and not is_usual(threat):
+        suite = qualified(suite, f"under a variant of {threat.norm}")
+    elif suite.autoattack and not is_usual(threat):
+        suite = qualified(suite, f"under {threat.norm}")
     return qualified(suite, "searched in bfloat16") if lowered and suite.plans else suite
 
 

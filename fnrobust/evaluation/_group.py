@@ -103,7 +103,7 @@ class Group:
         self.tally = _zeros()
 
     def run(self, report: Callable[[float], None]) -> None:
-        self.batching.share(lambda: self._attack(torch.arange(1)) and None)
+        self.batching.share(self._build)
         if not isinstance(task := self.work.attacks[self.restart], Task):
             self._share(self._call_function)
             return
@@ -111,6 +111,9 @@ class Group:
         doubtful = self._search(self.mine, self.engine.quick, length, report)
         if any(self.world.gather(len(doubtful))):
             self._search(doubtful, self.engine.exact, length, lambda _: report(1))
+
+    def _build(self) -> None:
+        self._attack(torch.arange(1))
 
     def _search(
         self, rows: Tensor, runner: Runner, length: int, report: Callable[[float], None]

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import secrets
 import sys
 import types
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import random, tree
+from .._tracing import is_plain_eager
 from ..attacks import ModelScore, ThreatModel
 from ..attacks._score import predictions
 from ._journal import Record
@@ -19,7 +21,7 @@ from ._stages import Plan
 from ._subject import Logits, digest, true_float32
 
 _LIBRARIES = {"torch", "numpy", "scipy", "optree", *sys.stdlib_module_names}
-_DEPTH = 8
+_DEPTH = 16
 
 
 def behaviour(model: Logits, threat: ThreatModel, x: Tensor, randomised: bool) -> Record:
@@ -62,7 +64,7 @@ def attack_digest(plan: Plan, threat: ThreatModel, x: Tensor, classes: int) -> s
         return (z.flatten(1) @ first).tanh() @ second
 
     def model(z: Tensor) -> Tensor:
-        if not torch._C._are_functorch_transforms_active():
+        if is_plain_eager():
             seen.update(digest("", [z]).encode())
         return logits(z)
 
@@ -70,9 +72,12 @@ def attack_digest(plan: Plan, threat: ThreatModel, x: Tensor, classes: int) -> s
     target = (y + 1) % classes if plan.targets else None
     score = ModelScore(model, y, loss=plan.loss_function, target=target)
     attack = plan.attack(threat, x, classes, False)
-    with random.forked(random.key(0), x.device), true_float32(x.device), torch.enable_grad():
-        z = attack(score, x.clone(), random.split(random.key(0, x.device), len(x)))
     code = content_digest((attack if plan.own else None, plan.loss))
+    try:
+        with random.forked(random.key(0), x.device), true_float32(x.device), torch.enable_grad():
+            z = attack(score, x.clone(), random.split(random.key(0, x.device), len(x)))
+    except Exception:  # It may suit only the real model. Then its work is never reused.
+        return secrets.token_hex()
     return digest(code + seen.hexdigest(), [z] if isinstance(z, Tensor) else [])
 
 
@@ -116,16 +121,16 @@ def _parts(thing: Any) -> list[Any]:
     if isinstance(thing, nn.Module):
         return [type(thing), *thing.state_dict().values()]
     owner = thing if isinstance(thing, (type, types.FunctionType)) else type(thing)
-    if (package := str(owner.__module__).partition(".")[0]) in _LIBRARIES - {"__main__"}:
+    if (package := str(owner.__module__).partition(".")[0]) in _LIBRARIES:
         return []
     if isinstance(thing, type):
         methods = [each for each in vars(thing).values() if isinstance(each, types.FunctionType)]
         return [] if package == "fnrobust" else [*thing.__bases__, *methods]
     if not isinstance(thing, types.FunctionType):
         return [type(thing), *getattr(thing, "__dict__", {}).values()]
-    named = [*_cells(thing), *(thing.__globals__.get(name) for name in _names(thing.__code__))]
     if package == "fnrobust":
         return list(_cells(thing))
+    named = [*_cells(thing), *(thing.__globals__.get(name) for name in _names(thing.__code__))]
     values = [each for each in named if not isinstance(each, (list, dict, set))]
     return [thing.__code__, thing.__defaults__, thing.__kwdefaults__, *values]
 

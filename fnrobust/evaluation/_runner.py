@@ -18,6 +18,7 @@ from .. import tree
 from .._compile import compiled
 from .._errors import RunError
 from .._memory import overwrite
+from .._tracing import vary_rows
 from ..attacks import ModelScore, Move, Reading, Search
 from ..attacks._rows import axes
 from ..attacks._score import Loss, raw_reading, without_nan
@@ -269,7 +270,7 @@ def _summary(error: Exception) -> str:
 
 def _any_size(rows: object) -> None:
     for leaf in tree.leaves(rows):
-        torch._dynamo.maybe_mark_dynamic(leaf, 0)
+        vary_rows(leaf)
 
 
 def _call(model: Logits, z: Tensor) -> Tensor:

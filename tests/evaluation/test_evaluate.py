@@ -251,7 +251,7 @@ def test_each_attack_is_as_strong_as_pyautoattacks(fashion, norm, eps):
         pytest.param("cuda", True, marks=pytest.mark.cuda),
     ],
 )
-def test_compiled_and_captured_searches_agree_with_the_plain_one(device, compile):
+def test_compiled_and_captured_searches_agree_with_the_plain_one(device, compile, caplog):
     module, x = tiny.module().eval(), tiny.batch(count=50).x
     y, threat = module(x).argmax(1), attacks.linf(0.03)
     suite = [
@@ -264,3 +264,4 @@ def test_compiled_and_captured_searches_agree_with_the_plain_one(device, compile
     quick = evaluate(module.to(device), x, y, threat, suite, compile=compile, **options)
     for a, b in zip(plain.stages, quick.stages, strict=True):
         assert 0 < a.robust_correct < 50 and abs(a.robust_correct - b.robust_correct) <= 1
+    assert "failed" not in caplog.text
