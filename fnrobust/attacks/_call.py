@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -18,13 +19,18 @@ from .._errors import InputError, check_range
 from .._tracing import is_plain_eager
 from .._types import Key
 from ._rows import keys_for, pick
-from ._score import RIGHT_CALL, Score, read
+from ._score import RIGHT_CALL, ModelScore, Score, read
 
 if TYPE_CHECKING:
     from ._threat import ThreatModel
 
 SLACK = 1e-5
 """How far outside the box a pixel may lie, as rounding leaves it after resizing or unscaling."""
+
+NOT_FINITE = (
+    "Some gradients were not finite (NaN or infinite), and only their finite part was used. That "
+    "weakens the attack. Look for a square root, logarithm or division inside torch.where."
+)
 
 _THOROUGH = ContextVar("thorough", default=False)
 
@@ -149,8 +155,42 @@ def checked_call(
     # Reading a GPU makes the host wait. A step gives a key for each example, and is spared that.
     if threat is not None and (x.is_cpu or ((key.ndim == 0 or _THOROUGH.get()) and may_wait(x))):
         check_box(threat, x)
-    with differentiable():
-        return attack(score, ordinary(x), keys_for(ordinary(key), x) if split else ordinary(key))
+    # Whoever builds a `ModelScore` has examined the model's gradient already.
+    watch = split and key.ndim == 0 and may_wait(x) and not isinstance(score, ModelScore)
+    with differentiable(), _watched(score) if watch else nullcontext(score) as given:
+        return attack(given, ordinary(x), keys_for(ordinary(key), x) if split else ordinary(key))
+
+
+@contextmanager
+def _watched(score: Score) -> Iterator[Score]:
+    """The score, with a warning at the end if the gradients that were taken of it were no use."""
+    sizes: list[Tensor] = []
+    asked = False
+
+    def note(grad: Tensor | None) -> None:
+        if grad is not None:
+            sizes.append(torch.linalg.vector_norm(grad.detach(), torch.inf))
+
+    def watched(z: Tensor) -> Tensor:
+        nonlocal asked
+        if z.requires_grad and torch.is_grad_enabled() and is_plain_eager():
+            asked = True
+            z.register_hook(note)
+        return score(z)
+
+    yield watched
+    largest = float(torch.stack(sizes).max()) if sizes else 0.0
+    if asked and largest == 0:
+        warn(
+            "The score's gradient was zero at every point, so the attack could not follow it. Look "
+            "for torch.no_grad(), a detached input or rounding in the model."
+        )
+    elif not largest < torch.inf:
+        warn(NOT_FINITE)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 @contextmanager

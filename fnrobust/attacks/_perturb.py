@@ -1,6 +1,5 @@
 """Attacking a model in one call, for a loop of the user's own."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 from .. import random
 from .._errors import InputError
 from ..models import Admitted, admit
-from ._call import Attack, ordinary, with_ordinary_tensors
+from ._call import NOT_FINITE, Attack, ordinary, warn, with_ordinary_tensors
 from ._losses import cross_entropy
 from ._score import RIGHT_CALL, Loss, ModelScore
 
@@ -59,8 +58,7 @@ def perturb(
                         f"{admitted.no_gradient}. Square needs no gradient."
                     )
                 if not admitted.finite:
-                    message = "The model's gradient is not finite. The attack uses what is."
-                    warnings.warn(message, RuntimeWarning, stacklevel=1)
+                    warn(NOT_FINITE)
             return admitted(z)
 
         labels = y[:, 0] if y.shape[1:] == (1,) else y

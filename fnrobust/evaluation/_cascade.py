@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..attacks import ThreatModel
+from ..attacks._call import NOT_FINITE
 from . import _checks as checks
 from ._engine import Engine
 from ._group import Tally, Work
@@ -113,7 +114,7 @@ class Cascade:
         if plan.own and len(example) and not (tally[Tally.MOVED] or work.finds):
             self.warnings.append(checks.of_idleness(plan.name))
         if tally[Tally.NOT_FINITE]:
-            self.warnings.append(checks.NOT_FINITE)
+            self.warnings.append(NOT_FINITE)
         return work
 
     def _name(self, plan: Plan, threat: ThreatModel) -> str:

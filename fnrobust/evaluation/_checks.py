@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..attacks import ModelScore, cross_entropy, margin
+from ..attacks._call import NOT_FINITE
 from ..attacks._score import raw_reading
 from ._result import StageResult
 from ._subject import Examples, Logits, true_float32
@@ -18,11 +19,6 @@ MASKING = 0.002
 """The share of all examples that Square may break after other attacks, before it is a sign."""
 
 _FAB_MASKING = 0.02  # FAB uses gradients too, and often adds a little to APGD under l1 and l2.
-
-NOT_FINITE = (
-    "Some gradients were not finite (NaN or infinite), and the attacks used their finite part. "
-    "That weakens them. Look for a square root, logarithm or division inside torch.where."
-)
 
 
 class Traits(NamedTuple):

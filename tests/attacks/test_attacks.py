@@ -124,6 +124,7 @@ def test_compiles_whole_and_once_for_all_radii(network, name, norm):
             torch.testing.assert_close(compiled(*args), run(*args))
 
 
+@pytest.mark.filterwarnings("ignore:Some gradients were not finite")
 @every_attack
 @every_norm
 def test_a_nan_gradient_gives_no_nan_pixels(network, name, norm):

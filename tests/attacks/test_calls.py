@@ -84,6 +84,15 @@ def test_inference_mode_changes_nothing(name):
     assert not torch.equal(expected[1], linear()[1])
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", [name for name in ATTACKS if name != "square"])
+def test_a_score_that_is_cut_off_from_the_images_is_warned_of(name):
+    (model, x, y), attack = linear(), ATTACKS[name](linf(EPS))
+    attack(lambda z: attacks.margin(model(z), y), x, 0)
+    with pytest.warns(RuntimeWarning, match="zero at every point"):
+        attack(lambda z: attacks.margin(model(z.detach()), y), x, 0)
+
+
 def test_perturb_leaves_a_training_loop_as_it_was():
     module, (x, y, *_) = tiny.module().train(), tiny.batch()
     attack, generator = pgd(linf(EPS), steps=3), torch.get_rng_state()
@@ -141,7 +150,8 @@ def test_the_finite_part_of_a_gradient_is_followed(norm, dual):
     def score(z):
         return z @ weight + torch.where(z[:, 0] > 2, (z[:, 0] - 2).sqrt(), 0)
 
-    z = apgd(norm(0.2), steps=10)(score, x, 0)
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        z = apgd(norm(0.2), steps=10)(score, x, 0)
     torch.testing.assert_close((z - x) @ weight, (0.2 * weight[1:].norm(dual)).expand(2))
 
 
@@ -157,6 +167,7 @@ def test_a_random_start_moves_off_a_point_with_no_gradient(name):
     def score(z):
         return (z - x).square().sum(1)
 
-    assert torch.equal(attack(score, x, 0), x)
+    with pytest.warns(RuntimeWarning, match="zero at every point"):
+        assert torch.equal(attack(score, x, 0), x)
     z = attacks.with_random_start(attack)(score, x, 0)
     torch.testing.assert_close((z - x).abs(), torch.full_like(x, EPS))
