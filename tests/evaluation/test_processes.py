@@ -27,7 +27,8 @@ with parallel.join("cpu") as world:
         return model(z)
 
     for attempt in ("first", "resumed"):
-        found = evaluate(cramped, x, y, threat, suite, batch_size=16, state=sys.argv[1], world=world)
+        options = {"batch_size": 16, "state": sys.argv[1], "world": world}
+        found = evaluate(cramped, x, y, threat, suite, **options)
         assert torch.equal(found.broken_by, expected.broken_by)
         if world.rank == 0:
             torch.testing.assert_close(found.adversarial, expected.adversarial)
