@@ -234,7 +234,7 @@ def _sparse_update(
         sparser = support < 0.95 * state.support
         z, grad = pick(sparser, best, z), pick(sparser, best_grad, grad)
         radius = threat.radius_for(z)
-        shorter = (step_size / 1.5).clamp(min=radius / 10)  # type: ignore[arg-type]
+        shorter = (step_size / 1.5).clamp(min=radius / 10)
         step_size = torch.where(wide(sparser, z), radius, shorter)
         moving = support / 1.5
     direction = sparse_sign(grad, wide(moving.ceil().clamp_min(1), z))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import random
+from .. import random, tree
 from .._errors import InputError, check_range
 from .._tracing import is_plain_eager
 from .._types import Key
@@ -124,7 +124,8 @@ def rebuilt(attack: Attack, old: ThreatModel, new: ThreatModel) -> Attack | None
 
 
 def _same(a: ThreatModel, b: ThreatModel) -> bool:
-    (ours, shape), (theirs, other_shape) = (optree.tree_flatten(vars(each)) for each in (a, b))
+    attributes: list[Any] = [vars(a), vars(b)]
+    (ours, shape), (theirs, other_shape) = map(optree.tree_flatten, attributes)
     return (type(a), shape) == (type(b), other_shape) and all(
         u is v or (isinstance(u, (int, float, str)) and isinstance(v, type(u)) and u == v)
         for u, v in zip(ours, theirs, strict=True)
@@ -253,5 +254,5 @@ class _OrdinaryTensors(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if torch.is_grad_enabled():
-            args, kwargs = optree.tree_map(ordinary, (args, kwargs))
+            args, kwargs = tree.map(ordinary, (args, kwargs))
         return func(*args, **(kwargs or {}))

@@ -39,6 +39,9 @@ class Linf(ThreatModel):
         radius = self.radius_for(x)
         return self.clamp_to_box(x - radius), self.clamp_to_box(x + radius)
 
+    def project(self, z: Tensor, x: Tensor) -> Tensor:
+        return Linf.project_onto(self, z, Linf.region_of(self, x))
+
     def project_onto(self, z: Tensor, region: Region) -> Tensor:
         return z.clamp(region[0], region[1])
 
@@ -65,6 +68,9 @@ class L2(ThreatModel):
 
     def size(self, delta: Tensor) -> Tensor:
         return torch.linalg.vector_norm(delta, dim=axes(delta))
+
+    def project(self, z: Tensor, x: Tensor) -> Tensor:
+        return L2.project_onto(self, z, (x,))
 
     def project_onto(self, z: Tensor, region: Region) -> Tensor:
         delta = z - region[0]
@@ -97,6 +103,9 @@ class L1(ThreatModel):
 
     def size(self, delta: Tensor) -> Tensor:
         return delta.abs().sum(axes(delta))
+
+    def project(self, z: Tensor, x: Tensor) -> Tensor:
+        return L1.project_onto(self, z, (x,))
 
     def project_onto(self, z: Tensor, region: Region) -> Tensor:
         x, radius = region[0], _whole_radius(self, z)

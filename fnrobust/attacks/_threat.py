@@ -142,19 +142,24 @@ class ThreatModel(ABC):
         raise lacking(self, "Square", "an order of 1, 2 or math.inf, or the method random_search")
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Keep `project` and its quick forms in step, whichever of them a subclass defines."""
+        """Keep `project` and its quick forms in step, whichever of them a subclass defines.
+
+        The quick forms of a parent would pass over a new `project`, so they give way to it.
+        """
         super().__init_subclass__(**options)
-        if "norm" not in vars(cls) and not hasattr(cls, "norm"):
+        if not hasattr(cls, "norm"):
             cls.norm = cls.__name__.lower()
         for name, former in _FORMER_NAMES.items():
-            latest = former if _depth(cls, former) < _depth(cls, name) else name
-            if _depth(cls, former) != _depth(cls, name):
-                setattr(cls, name if latest == former else former, getattr(cls, latest))
-        quick = _depth(cls, "project_onto")
-        if _depth(cls, "project") < quick:
-            replaced = {name: vars(ThreatModel)[name] for name in ("region_of", "project_onto")}
-            replaced |= {_FORMER_NAMES[name]: method for name, method in replaced.items()}
-        elif quick < _depth(cls, "project"):
+            if _depth(cls, former) < _depth(cls, name):
+                setattr(cls, name, getattr(cls, former))
+            elif _depth(cls, name) < _depth(cls, former):
+                setattr(cls, former, getattr(cls, name))
+        plain, quick = _depth(cls, "project"), _depth(cls, "project_onto")
+        replaced: dict[str, Any]
+        if plain < quick:
+            replaced = {name: getattr(ThreatModel, name) for name in ("region_of", "project_onto")}
+            replaced |= {name: getattr(cls, name) for name in ("_region", "_confine")}
+        elif quick < plain:
             replaced = {
                 "project": lambda self, z, x: cls.project_onto(self, z, cls.region_of(self, x))
             }

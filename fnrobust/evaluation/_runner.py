@@ -199,12 +199,11 @@ class Runner:
 
         def quick() -> State:
             _any_size((state, reading))
-            update, arguments = move.update, ()
-            if isinstance(update, partial) and not update.keywords:
-                update, arguments = update.func, update.args  # type: ignore[assignment]
-            return _compiled(update, str([type(each) for each in arguments]))(
-                *arguments, state, reading
-            )
+            given: Any = move.update
+            plain = not isinstance(given, partial) or given.keywords
+            update, arguments = (given, ()) if plain else (given.func, given.args)
+            kind = str([type(each) for each in arguments])
+            return _compiled(update, kind)(*arguments, state, reading)
 
         return self._compiled(
             ("update", id(move)), quick, lambda: move.update(state, reading), _agree

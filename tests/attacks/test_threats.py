@@ -78,6 +78,16 @@ class ReleasedChild(type(linf(0.1))):
     clean = 0.5
 
 
+class ReleasedCaller(type(linf(0.1))):
+    def project(self, z, x):
+        return x + (self._confine(z, self._region(x)) - x) * MASK
+
+
+class ReleasedL2(type(l2(0.1))):
+    def _confine(self, z, region):
+        return region[0] + (super()._confine(z, region) - region[0]) * MASK
+
+
 @pytest.mark.parametrize("name", ATTACKS)
 @pytest.mark.parametrize(("norm", "eps"), [(linf, 0.1), (l2, 0.6), (l1, 2.0)])
 def test_each_example_may_have_its_own_radius_though_they_are_as_many_as_the_width(name, norm, eps):
@@ -158,9 +168,12 @@ def test_a_threat_model_of_ones_own_acts_in_every_attack_and_evaluation(threat):
     assert not any(((z - x[i]) * (1 - MASK)).any() for i, z in result.adversarial.items())
 
 
-def test_a_released_subclass_of_linf_projects_as_it_says():
+def test_a_released_subclass_of_a_norm_projects_as_it_says():
     x = torch.full((2, 3, 4, 4), 0.5)
-    torch.testing.assert_close(ReleasedChild(0.1).project(x + 1, x), x + 0.1 * MASK)
+    for threat in (ReleasedChild(0.1), ReleasedCaller(0.1), ReleasedL2(0.1 * 48**0.5)):
+        z = pgd(threat, steps=1, start="none")(lambda z: z.sum((1, 2, 3)), x, 0)
+        torch.testing.assert_close(z, x + 0.1 * MASK)
+        torch.testing.assert_close(threat.project(x + 1, x), z)
 
 
 def test_a_mask_may_differ_between_examples():
