@@ -26,6 +26,7 @@ from ._parts import attack_of, factories_of, own_part, threat_of
 from ._record import recorded
 from ._resume import inherited, saved_layers
 from ._schema import PARTS, TRAINING_ATTACKS, Config
+from ._trust import check_trust
 from ._values import options
 
 _SMALL_SIDE = 64
@@ -76,12 +77,18 @@ class Shared:
         )
 
 
-def build(config: Config, *, world: World | None = None) -> runs.Experiment:
+def build(
+    config: Config, *, world: World | None = None, trust_code: bool = False
+) -> runs.Experiment:
     """Open the data, make the model and compose the method, for `runs.fit`.
 
     The experiment's `files` hold the configuration as it was settled, as `config.toml`. If you
     replace a part of the experiment that the file describes, the file is corrected or left out.
+
+    Args:
+        trust_code: Run the Python code that the configuration of someone else's run names.
     """
+    check_trust(config, trust_code)
     world = world or World(device=pick_device(config.execution.device))
     settled, experiment = settle(config, world)
 
@@ -136,7 +143,7 @@ def settle(
         noise = {"kind": section.noise_kind, "seed": config.train.seed}
         train = data.with_label_noise(train, section.label_noise, **noise)  # type: ignore[arg-type]
     config = updated(config, _choices(config, spec, preprocess))
-    loader = _loader(config, train, preprocess, spec and spec.mean, shared)
+    loader = _loader(config, train, preprocess, spec.mean if spec else None, shared)
     counts = models.count_model(module, (preprocess.channels, *loader.size_at(config.train.epochs)))
     choices, automatic = settled_execution(config, loader, module, counts, world, preferred)
     config = updated(config, choices)
@@ -177,7 +184,7 @@ def located(values: Values) -> Values:
     """The paths and factories among some values, as they read from any working directory."""
     return {
         **{key: absolute_path(values[key]) for key in _PATHS if key in values},
-        **{key: absolute(values[key]) for key in PARTS if is_factory(values.get(key))},
+        **{key: absolute(str(values[key])) for key in PARTS if is_factory(values.get(key))},
     }
 
 
@@ -239,10 +246,10 @@ def _preprocess(
         base = replace(base, size=own.size, crop_fraction=ratio, interpolation=own.interpolation)
     names = ("size", "crop_fraction", "interpolation", "channels")
     given = {name: value for name in names if (value := getattr(section, name)) != "auto"}
-    mode = "squash" if section.squash else section.crop_mode
+    mode: str = "squash" if section.squash else section.crop_mode
     if mode == "auto":
         mode = own.crop_mode if own is not None and resized else "center"
-    return replace(base, **crop_options(mode, own and own.mean), **given)
+    return replace(base, **crop_options(mode, own.mean if own else None), **given)
 
 
 def _choices(config: Config, spec: models.ModelSpec | None, preprocess: data.Preprocess) -> Values:

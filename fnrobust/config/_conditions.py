@@ -167,7 +167,6 @@ TIED = {
         "data.crop_fraction",
         "data.epoch_size",
         "data.val_size",
-        "data.hold_out",
     ),
     "model.name": ("model.pretrained",),
 }

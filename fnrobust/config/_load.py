@@ -16,6 +16,7 @@ from ..runs._folder import BEST, LAST, STATE
 from ._conditions import CONDITIONS, RIVALS, TIED
 from ._following import Note, followed
 from ._schema import Config
+from ._trust import stored_names
 from ._values import known_key, options, parse, table_entry
 
 log = logging.getLogger("fnrobust")
@@ -179,7 +180,7 @@ def merge(layers: list[Layer], note: Note = log.warning) -> Config:
         if (cause := max(origin[k] for k in condition.on if k != key)) <= origin[key]:
             raise InputError(f"{key} would have no effect. It acts only when {condition.wording}.")
         drop(key, cause)
-    return from_values(values)
+    return from_values(values | {k: name for k, name in stored_names(layers) if name == values[k]})
 
 
 def unheard(text: str) -> None:

@@ -1,6 +1,5 @@
 """The model that a configuration describes, with its initial weights."""
 
-import copy
 from dataclasses import replace
 
 from torch import nn
@@ -9,6 +8,7 @@ from .. import data, models
 from .._errors import InputError
 from ..models._loading import unwrap
 from ..models._normalize import network_of
+from ..runs._likeness import copy_of
 from ..runs._remote import local_copy
 from ._schema import Config, Model
 
@@ -26,7 +26,7 @@ def given_model(config: Config, module: nn.Module, fresh: bool, notes: list[str]
             "the module, which must take images in [0, 1]."
         )
     if section.weights is not None or section.freeze:
-        module = copy.deepcopy(module)
+        module = copy_of(module)
     if section.weights is not None and fresh:
         _load(module, section, notes)
     _freeze(module, section, notes)

@@ -85,7 +85,7 @@ def request_of(keywords: Mapping[str, Any]) -> Request:
     sized = any("train.batch_size" in layer.values for layer in layers) or resume
     if not sized and (size := batch_size_of(shared.images)):
         flags.setdefault("train.batch_size", size)
-    mode = "if-exists" if if_exists else resume
+    mode: Any = "if-exists" if if_exists else resume
     return Request(layers, flags, shared, out, mode, keywords["trust_code"])
 
 

@@ -3,16 +3,23 @@
 from dataclasses import replace
 
 from .._errors import InputError
-from .._factories import is_factory
 from ..runs import Experiment
 from ..runs._folder import CONFIG
 from ..runs._identity import check_options
 from ..runs._remote import is_remote, joined, local_path, read_file, staging
-from ..runs._trust import authorise
 from ._load import EARLIER, Layer, Values, merge, read, to_values
 from ._record import BY_FLAG
-from ._schema import PARTS
-from ._values import table_entry
+
+_CORRECTED = {
+    "train.batch_size": 96,
+    "data.hold_out": False,
+    "model.options": {},
+    "objective.clean_pass": False,
+    "optimizer.nesterov": False,
+    "optimizer.clip": 5.0,
+    "schedule.warmup": 20 / 300,
+}
+"""Values that some recipe gave in an earlier release. A run that has one keeps it."""
 
 _OF_THE_OPTIMISER = ("optimizer.", "schedule.")
 
@@ -30,22 +37,17 @@ def saved_layers(out: str) -> list[Layer]:
 
 
 def inherited(saved: list[Layer]) -> Layer:
-    """What a run keeps though it is resumed from a recipe or file that came before the option."""
+    """The run's values of the options that once had another default."""
     return Layer({k: v for layer in saved for k, v in layer.values.items() if k in EARLIER})
 
 
-def check_trust(layers: list[Layer], trust_code: bool) -> None:
-    """Refuse the code that only a stored file asks for."""
-    for key, table in PARTS.items():
-        name, origin, options = None, None, {}
-        for values, _, stored_at in layers:
-            name, origin = (values[key], stored_at) if key in values else (name, origin)
-            for each, value in values.items() if stored_at else ():
-                entry = table_entry(each)
-                if each == table or (entry and entry[0] == table):
-                    options = {**options, entry[1]: value} if entry else value
-        if origin is not None and is_factory(name):
-            authorise(str(name), options, origin, trust_code=trust_code)
+def as_begun(layers: list[Layer], saved: list[Layer]) -> list[Layer]:
+    """A command's layers, in which defaults and recipes mean what they did when the run began."""
+    stored = saved[-1].values if saved else {}
+    former = {key: value for key, value in _CORRECTED.items() if stored.get(key) == value}
+    recipes = sum(layer.is_recipe for layer in layers)
+    corrected = [Layer(former, is_recipe=True)] if recipes else []
+    return [inherited(saved), *layers[:recipes], *corrected, *layers[recipes:]]
 
 
 def resuming(

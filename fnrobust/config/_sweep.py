@@ -16,13 +16,15 @@ from .._errors import InputError, check_format, reading
 from .._factories import remember
 from ..runs._launch import must_spread, spread
 from ..runs._remote import is_remote, joined, reached, read_file
+from ..runs._signals import Resumable
 from ..runs._sweep import folder_name, points_of, run_sweep
 from ._build import located, settle
 from ._load import Layer, Values, assignment, merge, parsed, unheard
 from ._parts import factories_of
 from ._request import KEYS, Request, Settings, folder_for, request_of, way_to_resume
-from ._resume import check_trust, inherited, resuming, saved_layers
+from ._resume import as_begun, resuming, saved_layers
 from ._schema import Config
+from ._trust import check_trust
 from ._values import known_key
 
 log = logging.getLogger("fnrobust")
@@ -103,17 +105,17 @@ def sweep(
     request = request_of({**keywords, "reset_optimizer": False})
     plan = _plan(request, grid, max_stack)
     points = points_of(plan.grid)
-    for point in points.values():
-        check_trust(plan.layers_at(point), trust_code)
-    device = merge(plan.layers_at(next(iter(points.values()))), unheard).execution.device
+    configs = {name: merge(plan.layers_at(point), unheard) for name, point in points.items()}
+    for config in configs.values():
+        check_trust(config, trust_code)
+    device = next(iter(configs.values())).execution.device
     if must_spread(devices):
         done = spread(_in_a_worker, keywords, devices, device)
     else:
         with parallel.join(device, timeout=_MEETING_SECONDS) as world:
             done = _sweep(request, plan, quiet, world)
     shared = request.shared
-    for name, point in points.items():
-        config = merge(plan.layers_at(point), unheard)
+    for name, config in configs.items():
         splits = None if shared.images is None else shared.splits(config)
         done[name] = replace(done[name], architecture=shared.model, data=splits)
     return done
@@ -131,11 +133,11 @@ def _sweep(request: Request, plan: Plan, quiet: bool, world: parallel.World) -> 
     with folder_for(request.out, "sweep", world) as out:
         names = points_of(plan.grid)
         saved = {n: saved_layers(joined(out, n)) if request.resume else [] for n in names}
-        earlier = inherited(max(saved.values(), key=len))
+        any_saved = max(saved.values(), key=len)
 
         def make(point: dict[str, Any]) -> runs.Experiment:
             layers, name = plan.layers_at(point), folder_name(point)
-            config = merge([earlier, *layers], note)
+            config = merge(as_begun(layers, saved[name] or any_saved), note)
             alone = parallel.World(device=world.device)
             config, experiment = settle(config, alone, request.shared)
             configs.append(config)
@@ -158,7 +160,7 @@ def _sweep(request: Request, plan: Plan, quiet: bool, world: parallel.World) -> 
                 progress=not quiet,
                 during=lambda: _stored(plan, configs, out),
             )
-        except runs.Interrupted as stop:
+        except Resumable as stop:
             stop.advice = way_to_resume("sweep", configs, out, world)
             raise
 

@@ -12,10 +12,12 @@ from .. import parallel, runs
 from .._errors import InputError
 from ..runs._folder import CONFIG, holds_run
 from ..runs._launch import must_spread, spread
+from ..runs._signals import Resumable
 from ._build import settle
 from ._load import Layer, merge, unheard
 from ._request import Request, Settings, folder_for, request_of, way_to_resume
-from ._resume import check_trust, inherited, resuming, saved_layers
+from ._resume import as_begun, resuming, saved_layers
+from ._trust import check_trust
 
 log = logging.getLogger("fnrobust")
 
@@ -78,6 +80,7 @@ def train(
     request = request_of(keywords)
     saved = saved_layers(request.out) if request.resume and request.out else []
     config = merge(_layers(request, saved), unheard)
+    check_trust(config, trust_code)
     if must_spread(devices):
         run = spread(_in_a_worker, keywords, devices, config.execution.device)
     else:
@@ -93,9 +96,7 @@ def _in_a_worker(**keywords: Any) -> runs.Run:
 
 
 def _layers(request: Request, saved: list[Layer]) -> list[Layer]:
-    layers = [inherited(saved), *(request.given or saved), Layer(request.flags)]
-    check_trust(layers, request.trust_code)
-    return layers
+    return as_begun([*(request.given or saved), Layer(request.flags)], saved)
 
 
 def _train(
@@ -113,6 +114,7 @@ def _train(
                 )
     with world.together():
         config = merge(_layers(request, saved), unheard if world.rank else log.warning)
+        check_trust(config, request.trust_code)
         asked = request.given or "execution.compile" in request.flags
         preferred = ["compile"] if saved and not asked else []
         config, experiment = settle(
@@ -131,6 +133,6 @@ def _train(
                 world=world,
                 progress=not keywords["quiet"],
             )
-        except runs.Interrupted as stop:
+        except Resumable as stop:
             stop.advice = way_to_resume("train", [config], folder, world)
             raise

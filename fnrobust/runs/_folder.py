@@ -29,6 +29,7 @@ from ._experiment import Experiment, Row
 from ._history import History
 from ._remote import RANKED, Mirror, is_remote, joined, local_path, reached, staging
 from ._seen import SEEN, write_seen
+from ._signals import Resumable
 from ._state_file import STATE, Saved, on_host, read_state, write_state
 from ._trackers import Tracked, Trackers
 
@@ -38,6 +39,10 @@ LAST, BEST = "last.safetensors", "best.safetensors"
 
 _LOCK = ".lock"
 _NUMBERED = re.compile(r"checkpoints/(best|epoch)-\d{4,}\.safetensors")
+
+
+class _Unwritten(Resumable, RunError):
+    """A save failed, and an earlier one stands."""
 
 
 class _Snapshot(NamedTuple):
@@ -217,10 +222,10 @@ class Folder:
         try:
             self._writing.pop(0).result()
         except OSError as error:
-            raise RunError(
-                f"Could not write to {self.path}: {error.strerror}. What was saved before is "
-                "whole. Make room, and continue with --resume."
-            ) from error
+            message = f"Could not write to {self.path}: {error.strerror}."
+            if not (self.path / STATE).exists():
+                raise RunError(message) from error
+            raise _Unwritten(f"{message} What was saved before is whole. Make room.") from error
 
     def _write_first(self, snapshot: _Snapshot, steps: list[Row], *seen: Any) -> None:
         """A resumed run may have logged steps past its state, or have outgrown its record."""

@@ -43,7 +43,7 @@ def identity_of(plan: Plan, contents: Contents) -> Identity:
     built = {
         **{f"the preprocessing's {k}": v for k, v in asdict(loader.preprocess).items()},
         **{f"the augmentation's {k}": v for k, v in asdict(loader.augment).items()},
-        "the order of the data": [int(loader._key), *loader._shares],
+        "the order of the data": loader.order,
         "the dropout": [
             getattr(layer, name)
             for layer in experiment.module.modules()

@@ -8,7 +8,14 @@ from typing import Any
 
 from torch import nn
 
+from ..models import to_module
+
 _PLAIN = (int, float, str, bytes, type(None), frozenset)
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    """A deep copy, also of a module that `copy.deepcopy` refuses, such as one with weight norm."""
+    return to_module(module, dict(module.named_parameters()), dict(module.named_buffers()))
 
 
 def architecture(module: nn.Module) -> Hashable:
@@ -18,7 +25,7 @@ def architecture(module: nn.Module) -> Hashable:
     return (*layers, *((name, t.shape, t.dtype, t.requires_grad) for name, t in tensors))
 
 
-def definition(thing: Any, _above: tuple[int, ...] = ()) -> Hashable:
+def definition(thing: Any, _above: tuple[int, ...] = ()) -> Any:
     """A value that is equal for functions with the same code and the same captured values.
 
     So a method that is written inside a sweep's `make` equals itself at another point, unless it

@@ -118,7 +118,7 @@ class Member:
             if self._folder is not None:
                 train = identities(self._experiment.loader.source)
                 self._folder.begin(
-                    self._identity, train, validation and identities(validation.source)
+                    self._identity, train, identities(validation.source) if validation else None
                 )
 
     def save(self) -> None:

@@ -83,7 +83,7 @@ def _stepped(plan: Plan) -> Figures:
     rows = torch.arange(count, device=key.device)
     x = 0.5 + 1e-3 * random.normal(key, (count, *plan.shape))
     batch = Batch(x, rows % plan.classes, rows).at(rows % (plan.sizes.examples or count))
-    attack, loss, updates, averages = [], [], [], []
+    attack, loss, updates, averages = (list[Tensor]() for _ in range(4))
     for stand_in.scale in _GRADIENT_SCALES:
         new, metrics = trainer.step(state, batch if plan.width == 1 else (batch, batch))
         if not loss:

@@ -1,7 +1,6 @@
 """What training gives back."""
 
 import base64
-import copy
 import html
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from ..training import State
 from ._checkpoint import load_checkpoint
 from ._experiment import Row
 from ._folder import BEST, LAST
+from ._likeness import copy_of
 from ._remote import joined
 
 _COLUMNS = {
@@ -58,7 +58,8 @@ class Run:
         """
         name = choose("checkpoint", checkpoint, {"best": BEST, "last": LAST})
         saved = load_checkpoint(joined(self.out, name))
-        return saved.module(ema=ema, model=copy.deepcopy(self.architecture))
+        given = None if self.architecture is None else copy_of(self.architecture)
+        return saved.module(ema=ema, model=given)
 
     def __fspath__(self) -> str:
         return self.out

@@ -7,20 +7,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 
-class Interrupted(KeyboardInterrupt):
-    """A run was asked to stop, and has saved its state.
+class Resumable(BaseException):
+    """Ends a run that can be continued. `advice` says how, at the end of the message."""
 
-    Attributes:
-        signal: The signal's number.
-        advice: How to continue, which ends the message.
-    """
-
-    def __init__(self, message: str, signal: int = signal.SIGINT) -> None:
-        super().__init__(message)
-        self.signal, self.advice = signal, "To continue, make the same call with resume=True."
+    advice = "To continue, make the same call with resume=True."
 
     def __str__(self) -> str:
         return f"{super().__str__()} {self.advice}"
+
+
+class Interrupted(Resumable, KeyboardInterrupt):
+    """A run was asked to stop, and has saved its state. `signal` is the signal's number."""
+
+    def __init__(self, message: str, signal: int = signal.SIGINT) -> None:
+        super().__init__(message)
+        self.signal = signal
 
 
 @dataclass

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from pydantic import TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter
 from safetensors.torch import save
 
 from .. import tree
@@ -23,6 +23,24 @@ FORMAT_VERSION = 2
 """The first format knew the data by a sample, and the method and the model not at all."""
 
 _KEY = "fnrobust.state"
+
+
+class _Identity(BaseModel):
+    exact: dict[str, Any]
+    built: dict[str, Any]
+    figures: dict[str, list[float]]
+    hooks: dict[str, Any]
+    options: dict[str, Any] | None
+    epochs: int
+    machine: list[str] = Field(min_length=1)
+    logits: list[float]
+    settings: list[dict[str, float]]
+
+
+class _Row(BaseModel):
+    epoch: int
+    step: int
+    score: float | None
 
 
 class Saved(NamedTuple):
@@ -74,6 +92,9 @@ def read_state(path: Path) -> Saved:
         check_format(path, version := description.pop("format_version"), FORMAT_VERSION)
         identity = dict(description.pop("identity"))
         history = TypeAdapter(History).validate_python(description)
+        if version > 1:
+            _Identity.model_validate(identity)
+        TypeAdapter(list[_Row]).validate_python(history.rows)
         return Saved(tensors, history, identity, version)
     except InputError:
         raise

@@ -24,7 +24,7 @@ from ._memory import room_on, saved_bytes
 from ._plan import Plan
 from ._remote import joined, read_file
 from ._result import Run, Sweep
-from ._signals import Request, stop_requests
+from ._signals import Interrupted, Request, stop_requests
 from ._speed_ups import Unstackable
 from ._summary import summarise
 
@@ -82,6 +82,7 @@ def run_sweep(
     """`sweep`, with a context that rank 0 enters once the members and the folder are checked."""
     check_range("max_stack", max_stack, at_least=1)
     points, console, runs = points_of(grid), Console(progress), {}
+    stop: Interrupted | None = None
     with ExitStack() as held:
         with world.together():
             experiments = {
@@ -95,9 +96,14 @@ def run_sweep(
         with stop_requests() as request, world.together():
             if world.rank == 0:
                 held.enter_context(during())
-            for names in stacks[world.rank :: world.size]:
-                group = {name: experiments[name] for name in names}
-                runs.update(_train(group, out, World(device=world.device), request, console))
+            try:
+                for names in stacks[world.rank :: world.size]:
+                    group = {name: experiments[name] for name in names}
+                    runs.update(_train(group, out, World(device=world.device), request, console))
+            except Interrupted as error:
+                stop = error
+        for stopped in filter(None, world.gather(stop)):  # Also where a process was done already.
+            raise stopped
     finished = {name: run for share in world.gather(runs) for name, run in share.items()}
     runs = {
         name: replace(finished[name], architecture=None if each.spec else each.module)
@@ -151,7 +157,9 @@ def _stacks(experiments: Mapping[str, Experiment], limit: int, world: World) -> 
     stacks = []
     for names in groups.values():
         size = min(limit, -(-len(experiments) // world.size), len(names))
-        size = min(size, _fitting(experiments[names[0]], world)) if size > 1 else 1
+        # This refuses a group that cannot train before any other has trained.
+        plan = Plan(experiments[names[0]], World(device=world.device))
+        size = min(size, _fitting(plan, world)) if size > 1 else 1
         count = -(-len(names) // size)
         stacks += [names[i::count] for i in range(count)]
     return sorted(stacks, key=len, reverse=True)
@@ -177,10 +185,9 @@ def _signature(experiment: Experiment) -> Hashable:
     )
 
 
-def _fitting(experiment: Experiment, world: World) -> int:
+def _fitting(plan: Plan, world: World) -> int:
     """How many members fit in memory, from the activations of a pass over two images."""
-    plan, loader = Plan(experiment, World()), experiment.loader
-    model = plan.model
+    experiment, loader, model = plan.experiment, plan.experiment.loader, plan.model
     x = tree.leaves(model.params)[0].new_zeros(2, *plan.shape)
     params = tree.map(lambda t: t.detach().requires_grad_(), model.params)
     saved = saved_bytes(lambda x: model.apply(params, model.buffers, x)[0], x)

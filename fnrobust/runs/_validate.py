@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -82,7 +82,7 @@ class Validator:
             return None
         return self._row([part for share, _ in shares for part in share])
 
-    def _measured(self, weights: tuple[Weights, Weights]) -> Iterator[_Found]:
+    def _measured(self, weights: tuple[Weights, Weights]) -> Generator[_Found, None, None]:
         validation, execution, world = self.validation, self._execution, self._world
         weights = tree.map(lambda t: t.to(world.device), weights)
         exact = _predictor(self._model, weights, validation.flip, None)

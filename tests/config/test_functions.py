@@ -6,6 +6,7 @@ import json
 import shutil
 import sys
 import tomllib
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from toys import assert_same_run, interrupted_at, rows
 
-from fnrobust import InputError, config, runs
+from fnrobust import InputError, config, data, models, runs
 from fnrobust.cli import app
 from fnrobust.parallel import World
 
@@ -215,6 +216,10 @@ def test_a_stored_configuration_cannot_authorise_its_code(train, cli, parts, tmp
         result = cli("train", *command)
         assert result.status == 2 and "--trust-code" in result.err
         assert not theirs.with_suffix(".ran").exists()
+    stored = config.load(sent / "config.toml")
+    with pytest.raises(InputError, match="trust_code"):
+        config.build(stored)
+    assert not theirs.with_suffix(".ran").exists()
     assert cli("train", *command, "--trust-code").status == 0
 
     parts.file.write_text(PARTS.replace("beta=beta", "beta=2 * beta"))
@@ -242,6 +247,94 @@ def test_a_recipe_keeps_the_model_options_that_apply_and_says_what_it_assumes(ca
     assert not caplog.messages
     config.load("cifar10-pgd", {"data.source": "cifar100"})
     assert "normalisation, cifar10, is kept" in caplog.text
+
+
+def test_a_run_keeps_what_its_recipe_meant_when_it_began(cli, toy, tmp_path):
+    command = ["train", "cifar10-trojanzoo-fgsm", "--model=small-cnn", *toys.flags(toy, tmp_path)]
+    former = ["optimizer.clip=5", "objective.clean_pass=false", "data.stratified=false"]
+    assert cli(*command, "--set=train.epochs=1", *[f"--set={s}" for s in former]).status == 0
+    assert cli(*command, "--resume-if-exists").status == 0 and len(rows(tmp_path)) == 2
+    assert config.load(tmp_path / "config.toml").optimizer.clip == 5
+    assert "clip is 1" in cli(*command, "--resume", "--set=optimizer.clip=1").err
+
+
+def test_a_named_model_brings_its_crop_mode(tmp_path, monkeypatch):
+    toys.write_folders(tmp_path, count=6, side=300)
+    own = models.model_defaults("resnet10t")
+    for mode in ("center", "squash", "border"):
+        defaults = SimpleNamespace(**{**own._asdict(), "size": (16, 16), "crop_mode": mode})
+        monkeypatch.setattr(models, "model_defaults", lambda name, found=defaults: found)
+        built = config.build(config.load(None, {"data.source": tmp_path}))
+        preprocess = built.loader.preprocess
+        assert (preprocess.squash, preprocess.border) == (mode == "squash", mode == "border")
+        assert f'crop_mode = "{mode}"' in built.files["config.toml"]
+
+
+class Named(nn.Module):
+    def forward(self, x):
+        return {"logits": x}
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda net: nn.Sequential(*net, Named()),
+        torch.jit.script,
+        lambda net: nn.Sequential(net[0], torch.nn.utils.weight_norm(net[1]), *net[2:]),
+    ],
+    ids=["dictionary", "script", "weight_norm"],
+)
+def test_modules_as_people_write_them_train_and_come_back(tmp_path, wrapped):
+    run = config.train(model=wrapped(network()), data=(X, Y), epochs=1, batch_size=8, out=tmp_path)
+    (batch,) = data.eval_batches(run.data.val, data.Preprocess(), 100)
+    output = run.module("last", ema=False)(
+        batch.x if batch.x.is_floating_point() else batch.x / 255
+    )
+    logits = output["logits"] if isinstance(output, dict) else output
+    loss = nn.functional.cross_entropy(logits, batch.y)
+    assert loss.item() == pytest.approx(run.history[0]["val_loss"], abs=1e-5)
+
+
+def test_saving_memory_changes_no_result(train):
+    frugal = train(execution__recompute="true", execution__ema_on_cpu="true")
+    assert "recompute = true" in (frugal.path / "config.toml").read_text()
+    assert_same_run(frugal.path, train(out="plain").path, 1e-4)
+    assert "ema.decay is set" in train(execution__ema_on_cpu="true", ema__decay="none").err
+
+
+COUNTING = """
+import torch
+from fnrobust import training
+
+
+def objective(attack):
+    plain = training.adversarial(attack)
+
+    def loss(forward, batch, key):
+        visits = batch.memory["visits"] + 1
+        return *plain.loss(forward, batch, key), {"visits": visits, "label": batch.y}
+
+    def memory(sizes):
+        return {"visits": torch.zeros(()), "label": torch.tensor(-1)}
+
+    return training.StatefulObjective(plain.prepare, loss, memory)
+"""
+
+
+@pytest.mark.parametrize("grid", [None, {"seed": [0, 1]}])
+def test_an_objectives_memory_is_saved_resumed_and_stacked(tmp_path, monkeypatch, capsys, grid):
+    (tmp_path / "counting.py").write_text(COUNTING)
+    given = {"data": {"train": (X, Y), "val": (X[:6], Y[:6])}, "model": network(), "epochs": 2}
+    given |= {"set": {"objective.name": f"{tmp_path}/counting.py:objective"}, "batch_size": 20}
+    work = partial(config.sweep, grid=grid) if grid else config.train
+    with interrupted_at(monkeypatch, 4), pytest.raises(runs.Interrupted):
+        work(out=tmp_path / "out", **given)
+    work(out=tmp_path / "out", resume=True, **given)
+    assert "in turn" not in capsys.readouterr().out
+    state = load_file(tmp_path / "out" / ("seed=1" if grid else "") / "state.safetensors")
+    kept = {name.rpartition("/")[2]: t for name, t in state.items() if name.startswith("objective")}
+    assert kept["visits"][:60].tolist() == [2] * 60 and kept["label"][:60].tolist() == Y.tolist()
 
 
 def test_wandb_gets_the_whole_configuration_and_the_steps(train, monkeypatch):

@@ -220,6 +220,12 @@ def test_a_radius_of_zero_and_an_attack_with_no_gradient_are_still_reported(tmp_
     assert square["val_robust_accuracy"] < square["val_accuracy"]
 
 
+def test_a_training_attack_that_did_nothing_gives_no_robust_figure(tmp_path, caplog):
+    idle = PLAIN._replace(objective=training.adversarial(lambda score, x, key: x))
+    assert fit(tmp_path, method=idle).history[-1]["train_robust_accuracy"] is None
+    assert caplog.text.count("returned the images unchanged") == 1
+
+
 def test_validation_matches_fgsm_in_plain_pytorch(tmp_path):
     validation = runs.Validation(SOURCE, attacks.fgsm(THREAT, noise=0), batch_size=7)
     run = fit(tmp_path, validation=validation)

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import tiny
 import toys
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save
 from torch import nn
 from toys import FNROBUST, assert_same_run, interrupted_at, rows
 
@@ -306,9 +307,12 @@ def test_figures_within_an_epoch_average_to_its_line_also_after_a_crash(train, m
     assert steps(train("--resume", output__log_every=2).path) == steps(whole.path)
 
 
-@pytest.mark.parametrize("state", [b"", b"\x02" + bytes(7) + b"{}"])
-def test_a_damaged_state_is_named(copy, state):
-    (copy / "state.safetensors").write_bytes(state)
+@pytest.mark.parametrize(
+    "damage", [{"rows": [{}]}, {"step": "\x1b[2J"}, {"identity": {}}, {"format_version": 3}]
+)
+def test_a_state_with_a_damaged_header_is_named(copy, damage):
+    with safe_open(path := copy / "state.safetensors", "pt") as file:
+        header = json.loads(file.metadata()["fnrobust.state"]) | damage
+    path.write_bytes(save(load_file(path), {"fnrobust.state": json.dumps(header)}))
     with pytest.raises(InputError, match=r"state\.safetensors"):
         fit(copy, resume=True)
-    assert load_file(copy / "last.safetensors")
