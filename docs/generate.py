@@ -34,11 +34,14 @@ decay = "none"  # TOML has no null.
 
 - An option that would have no effect is refused. If a later layer makes it idle, it is dropped.
 - A recipe follows overrides. The class count and image size come from the data, times are
-  fractions of the run, and attack steps are multiples of the radius. A recipe's radius goes when
-  `--norm` changes, its attack's steps when `--attack` does, and its model's options with `--model`.
-- A run's `config.toml` has every option that acts, with each `auto` settled.
-- `--resume` takes the settings from there. Only `[execution]`, `[output]`, the number of epochs,
-  the data's location and the way it is read may change. More epochs stretch the schedules.
+  fractions of the run, and attack steps are multiples of the radius. A recipe gives up its radius
+  when `--norm` changes, and its attack's steps when `--attack` does.
+- Where an option takes `FILE.py:FACTORY`, it takes `package.module:FACTORY` too. You can set one
+  entry of a table, as in `--set objective.options.temperature=4`.
+- A run's `config.toml` has every option that acts, with each `auto` settled. One that lacks
+  `data.stratified` and `data.crop_mode` means false and center.
+- `--resume` takes the settings from there. [Training](training.md#stopping-and-resuming) says which
+  of them may change.
 - Files are UTF-8, of at most 1 MiB. Relative paths start at the working directory.
 """
 

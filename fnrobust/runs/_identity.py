@@ -17,7 +17,7 @@ from ..data import Source, digest, fingerprint, identities
 from ..training import State
 from ._history import History
 from ._plan import Plan
-from ._probe import OPTIMISER, hook_numbers, method_figures, model_figures
+from ._probe import OPTIMISER, Figures, hook_numbers, method_figures, model_figures
 from ._remote import joined
 from ._state_file import Saved
 
@@ -25,10 +25,11 @@ Identity = dict[str, Any]
 
 
 class Contents:
-    """Digests and identities of sources, each worked out once for the members that share it."""
+    """What is worked out once for the members of a stack, which share their data and method."""
 
     def __init__(self) -> None:
         self.digest, self.identities = cache(digest), cache(identities)
+        self.figures: Figures | None = None
 
 
 def identity_of(plan: Plan, contents: Contents) -> Identity:
@@ -40,6 +41,8 @@ def identity_of(plan: Plan, contents: Contents) -> Identity:
     experiment, loader, record = plan.experiment, plan.experiment.loader, plan.experiment.record
     parts = {key: name for key, (name, _) in record.factories.items()} if record else {}
     validation = experiment.validation
+    if contents.figures is None:
+        contents.figures = method_figures(plan)
     built = {
         **{f"the preprocessing's {k}": v for k, v in asdict(loader.preprocess).items()},
         **{f"the augmentation's {k}": v for k, v in asdict(loader.augment).items()},
@@ -63,7 +66,7 @@ def identity_of(plan: Plan, contents: Contents) -> Identity:
             },
         },
         "built": built,
-        "figures": method_figures(plan),
+        "figures": contents.figures,
         "hooks": hook_numbers(plan.parts),
         "options": record and record.options,
         "epochs": experiment.epochs,

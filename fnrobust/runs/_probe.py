@@ -77,12 +77,12 @@ def _stepped(plan: Plan) -> Figures:
         return built._replace(augment=None, gradient_hook=None, preconditioner=None)
 
     key, stand_in = random.key(0, plan.world.device), _StandIn(plan)
-    trainer = make_trainer(stand_in.model, method, sizes=plan.sizes)
-    state = trainer.init(key, **dict.fromkeys(plan.settings(0), _SETTING))
     count = 4 * plan.experiment.loader.augment.splits
+    trainer = make_trainer(stand_in.model, method, sizes=plan.sizes._replace(examples=count))
+    state = trainer.init(key, **dict.fromkeys(plan.settings(0), _SETTING))
     rows = torch.arange(count, device=key.device)
     x = 0.5 + 1e-3 * random.normal(key, (count, *plan.shape))
-    batch = Batch(x, rows % plan.classes, rows).at(rows % (plan.sizes.examples or count))
+    batch = Batch(x, rows % plan.classes, rows).at(rows)
     attack, loss, updates, averages = (list[Tensor]() for _ in range(4))
     for stand_in.scale in _GRADIENT_SCALES:
         new, metrics = trainer.step(state, batch if plan.width == 1 else (batch, batch))
