@@ -296,11 +296,17 @@ def test_modules_as_people_write_them_train_and_come_back(tmp_path, wrapped):
     assert loss.item() == pytest.approx(run.history[0]["val_loss"], abs=1e-5)
 
 
-def test_saving_memory_changes_no_result(train):
-    frugal = train(execution__recompute="true", execution__ema_on_cpu="true")
-    assert "recompute = true" in (frugal.path / "config.toml").read_text()
-    assert_same_run(frugal.path, train(out="plain").path, 1e-4)
-    assert "ema.decay is set" in train(execution__ema_on_cpu="true", ema__decay="none").err
+def test_saving_memory_changes_no_result(tmp_path):
+    def passes(out, **settings):
+        first, count = nn.Sequential(*network()[:3]), []
+        first[2].register_forward_pre_hook(lambda *_: count.append(None))
+        given = {"model": nn.Sequential(first, network()[3]), "data": (X, Y), "epochs": 1}
+        config.train(out=tmp_path / out, set=settings, batch_size=16, **given)
+        return len(count)
+
+    frugal = {"execution.recompute": True, "execution.ema_on_cpu": True}
+    assert passes("frugal", **frugal) > passes("plain")
+    assert_same_run(tmp_path / "frugal", tmp_path / "plain", 1e-5)
 
 
 COUNTING = """

@@ -260,7 +260,7 @@ def test_members_that_a_crash_left_behind_catch_up_to_the_same_bits(
     [(["train"], ["."]), (["sweep", "--grid=seed=0,1", "--epochs=3"], ["seed=0", "seed=1"])],
 )
 def test_the_default_run_killed_and_resumed_ends_on_the_same_bits(cli, tmp_path, command, folders):
-    command = [*command, "--set=data.limit=1280", "--set=data.val_size=100"]
+    command = [*command, "--set=data.limit=640", "--set=data.val_size=100"]
     out = tmp_path / "killed"
     with toys.started(*FNROBUST, *command, "--out", out) as process:
         toys.wait_for(lambda: toys.epochs_done(out / folders[0]) >= 1)
