@@ -12,13 +12,23 @@ from fnrobust.parallel import World
 RADII = {"linf": 0.1, "l2": 1.5, "l1": 10.0}
 """At 28 pixels."""
 
-_RESNET = {"model.name": "preact_resnet18", "data.size": 32, "data.channels": 3, "threat.eps": 0.1}
+_RESNET = {
+    "data.size": 32,
+    "data.channels": 3,
+    "data.limit": 3200,
+    "train.epochs": 1,
+    "train.batch_size": 32,
+    "threat.eps": 0.1,
+    "attack.name": "fgsm",
+    "optimizer.lr": 1e-3,
+}
 MODELS = {
     "cnn-apgd": {"train.epochs": 3},
     "cnn-trades": {"train.epochs": 2, "train.seed": 1, "objective.name": "trades"},
     "cnn-l2": {"train.epochs": 3, "train.seed": 2, "threat.norm": "l2", "threat.eps": 1.5},
     "cnn-rounded": {"train.epochs": 3, "train.seed": 3},
-    "preactresnet18": {"train.epochs": 1, "attack.name": "fgsm", "optimizer.lr": 1e-3, **_RESNET},
+    "preactresnet18": {"model.name": "preact_resnet18", **_RESNET},
+    "wrn-16-2": {"model.name": "wrn_16_4", "model.options.width": 2, **_RESNET},
 }
 
 

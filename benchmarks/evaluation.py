@@ -19,12 +19,12 @@ from _trained import RADII, Subject, reference, subject
 
 from fnrobust import attacks
 
-RESNET = "preactresnet18"
 IMAGES = {
-    "cpu": {f"{RESNET}-linf": 16, "cnn-apgd-linf": 100, "cnn-l2-l2": 100, "cnn-trades-l1": 50},
-    "cuda": {f"{RESNET}-linf": 250, "cnn-l2-l2": 300},
+    "cpu": {"wrn-16-2-linf": 12, "preactresnet18-linf": 8, "cnn-l2-l2": 100, "cnn-trades-l1": 50},
+    "cuda": {"preactresnet18-linf": 250, "cnn-l2-l2": 300},
 }
-STANDING = f"{RESNET}-apgd100"
+"""On two cores, pyautoattack spends over two minutes on each image that PreActResNet-18 keeps."""
+STANDING = "preactresnet18-apgd100"
 """100 iterations of APGD on 32 images, at a radius so small that none of them falls."""
 
 Evaluation = Callable[[Subject, attacks.ThreatModel], int]
@@ -60,9 +60,7 @@ def measure(workload: str, options: argparse.Namespace) -> list[Row]:
             case = case._replace(y=case.module(case.x).argmax(1))
         suites, theirs = {"apgd-ce": "autoattack-for-apgd"}, partial(reference, only="apgd-ce")
     else:
-        count = options.limit or IMAGES[options.device.type][workload] // (
-            4 if options.quick else 1
-        )
+        count = options.limit or IMAGES[options.device.type].get(workload, 100)
         case, threat = subject(name, count, options.device), attacks.threat_model(norm, RADII[norm])
         suites, theirs = {"standard": "autoattack", "fast": "autoattack-for-fast"}, reference
 
