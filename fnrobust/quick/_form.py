@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import tree
-from .._tracing import is_plain_eager
+from .._tracing import is_plain_eager, never_compiled
 from ._kernels import library
 from ._mode import Fusing, Place, Replacing
 from ._survey import Survey
@@ -118,7 +118,7 @@ def for_attacks(model: Logits, x: Tensor) -> Logits:
 
     form = quicken(respond, kernels=x.is_cpu and Survey(model, x[:1]).wants_kernels)
     quick = partial(form.fixed(), model) if form.replaces else model
-    return torch.compiler.disable(quick) if form.beats_compiler else quick
+    return never_compiled(quick) if form.beats_compiler else quick
 
 
 def contrast(logits: Tensor) -> Tensor:

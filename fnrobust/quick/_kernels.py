@@ -3,11 +3,9 @@
 import ctypes
 import hashlib
 import logging
-import os
 import platform
 import shutil
 import subprocess
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,6 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .._compile import cpp_compiler
 from .._files import cache_folder
 
 log = logging.getLogger("fnrobust")
@@ -40,7 +39,7 @@ def variant() -> str:
 @cache
 def library() -> ctypes.CDLL | None:
     """The kernels for this processor, built on first use. None if they cannot be."""
-    if (compiler := find_compiler()) is None:
+    if (compiler := cpp_compiler()) is None:
         return None
     try:
         return load(compiler, VARIANTS[variant()])
@@ -53,11 +52,6 @@ def library() -> ctypes.CDLL | None:
 def describe() -> str | None:
     """The kernels in words, or None if there are none."""
     return None if library() is None else f"tuned convolutions (Winograd, {variant()})"
-
-
-def find_compiler() -> str | None:
-    """The C++ compiler that inductor would call."""
-    return shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
 
 
 def load(compiler: str, flags: tuple[str, ...]) -> ctypes.CDLL:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from fnrobust import attacks, evaluation, models, optim, quick, random, training, tree
 from fnrobust.quick import _batch_norm, _form, _kernels, _winograd
 
-pytestmark = pytest.mark.skipif(not _kernels.find_compiler(), reason="needs a C++ compiler")
+pytestmark = pytest.mark.skipif(not _kernels.cpp_compiler(), reason="needs a C++ compiler")
 
 WIDTH = 40
 X, Y = random.uniform(random.key(0), (6, 3, 12, 12)), torch.arange(6) % 4

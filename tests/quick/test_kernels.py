@@ -14,7 +14,7 @@ from fnrobust.quick import _kernels, _winograd
 from fnrobust.quick._batch_norm import Normalize, batch_statistics
 from fnrobust.quick._winograd import conv3x3
 
-pytestmark = pytest.mark.skipif(not _kernels.find_compiler(), reason="needs a C++ compiler")
+pytestmark = pytest.mark.skipif(not _kernels.cpp_compiler(), reason="needs a C++ compiler")
 
 CHANNELS = st.integers(1, 40) | st.sampled_from([48, 64, 65, 96, 131])
 SHAPES = st.tuples(
@@ -166,7 +166,7 @@ def test_batch_norm_matches_float64(shape, train, relu, affine):
 @pytest.mark.parametrize("name", _kernels.VARIANTS)
 def test_each_variant_is_right(name, monkeypatch):
     """A processor that lacks a variant's instructions runs its tiling on narrower vectors."""
-    names, compiler = list(_kernels.VARIANTS), _kernels.find_compiler()
+    names, compiler = list(_kernels.VARIANTS), _kernels.cpp_compiler()
     flags = _kernels.VARIANTS[name]
     if names.index(name) < names.index(_kernels.variant()):
         flags = flags[:1]
