@@ -1,4 +1,4 @@
-"""What version 0.1.0 wrote, and what its manual showed, still works.
+"""What was stored still opens, and what the manual of version 0.1.0 showed still works.
 
 fixtures/v1/manual/ has the code blocks of each of its pages, and its examples.
 """
@@ -67,6 +67,21 @@ def test_a_sweep_opens_and_an_interrupted_one_resumes(cli, tmp_path):
     for name in ("seed=0", "seed=1"):
         found, expected = (toys.rows(each / name)[-1] for each in (folder, STORED / "sweep"))
         assert found["train_loss"] == pytest.approx(expected["train_loss"], rel=5e-3)
+
+
+def test_the_second_versions_of_the_states_resume(cli, tmp_path):
+    """They are of the same sweep and the same evaluation as the first versions."""
+    folder = shutil.copytree(STORED.with_name("v2"), tmp_path / "v2")
+    result = cli("sweep", "--resume", "--out", folder / "interrupted-sweep")
+    assert result.status == 0 and "Resuming" in result.out, result.err
+    run, expected = folder / "interrupted-sweep" / "seed=0", toys.rows(STORED / "sweep" / "seed=0")
+    assert toys.rows(run)[-1]["train_loss"] == pytest.approx(expected[-1]["train_loss"], rel=5e-3)
+    images = {"test": data.open_source("fashion-mnist-sample").limit(330)}
+    stored = STORED.with_name("v2") / "interrupted-sweep" / "seed=0"
+    assert "on 320 of these 330" in str(fnrobust.evaluate(stored, images, suite="clean").warnings)
+    now = fnrobust.evaluate(STORED / "run", suite="apgd-ce", limit=16, state=folder / "state.sqlite")
+    then = fnrobust.Report.load(folder / "state-report.json")
+    assert now.stages == then.stages and now.examples == then.examples
 
 
 def test_reports_and_comparisons_open_with_their_figures(tmp_path):

@@ -62,7 +62,7 @@ def threat_of(
         return Threat(model, _written(eps))
     if eps is None:
         raise InputError("A threat model of your own has no usual radius. Give one with --eps.")
-    radius = eps if _varies(eps) else attacks.parse_number(_scalar(eps))
+    radius: Any = eps if _varies(eps) else attacks.parse_number(_scalar(eps))
     built = call_factory(norm, radius, options=options) if isinstance(norm, str) else norm(radius)
     if not isinstance(built, ThreatModel):
         raise InputError(f"{norm} must return a ThreatModel, but gave {type(built).__name__}.")

@@ -88,7 +88,7 @@ def case_of(
             raise InputError(
                 "These inputs are not images in [0, 1], so they are taken as they are."
             )
-        inputs = _raw_inputs(*source, limit)
+        inputs = _raw_inputs(source[0], source[1], limit)
         images = data.Preprocess()
         model = from_checkpoint(choice, saved) if saved else foreign(choice, images)
         inputs = replace(inputs, classes=model.classes)

@@ -93,7 +93,8 @@ def info(
         raise InputError("Name a model, a run, a checkpoint or a data source.")
     if subject is not None and data is None and _is_data(subject):
         subject, data = None, subject
-    facts, counts = {}, None
+    facts: dict[str, str] = {}
+    counts = None
     if subject is not None or model is not None:
         folder = Path(subject) if isinstance(subject, (str, PathLike)) else None
         unfinished = folder and (folder / LAST).is_file() and not (folder / BEST).is_file()

@@ -1,5 +1,6 @@
 import runpy
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -38,3 +39,9 @@ def test_the_import_contract_finds_every_way_to_a_private_name():
     ):
         assert private_uses(code), code
     assert not private_uses("import fnrobust\nfrom fnrobust import data\ndata.open_data().train")
+
+
+def test_every_package_is_listed_for_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]
+    folders = (path.parent.relative_to(ROOT) for path in ROOT.glob("fnrobust/**/__init__.py"))
+    assert {"fnrobust.cli", *(".".join(f.parts) for f in folders)} == set(listed["packages"])
