@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 from .._errors import InputError, check_range
-from ._labels import MAX_CLASSES as MAX_CLASSES
 from ._labels import composed, numerals, read_labels
 from ._reader import Reader
 

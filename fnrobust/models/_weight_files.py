@@ -34,7 +34,7 @@ _PLAIN_VALUES = {
     "builtins": ("bool", "bytes", "float", "frozenset", "int", "range", "slice", "str", "tuple"),
     "datetime": ("date", "datetime", "time", "timedelta", "timezone"),
     "decimal": ("Decimal",),
-    "dill._dill": ("_load_type",),
+    "dill._dill": ("_create_array", "_create_dtypemeta", "_load_type"),
     "fractions": ("Fraction",),
     "numpy": ("dtype", "ndarray"),
     "numpy.core": _NUMPY,

@@ -122,6 +122,13 @@ def test_a_wrappers_normalisation_is_applied(tmp_path, layout):
     torch.testing.assert_close(loaded(X), cnn(1)((X - MEAN) / STD))
 
 
+def test_the_robustness_package_saves_with_dill(tmp_path):
+    content = {"model": robustness_layout(cnn(1).state_dict()), "log": [np.ones(2), np.float64(1)]}
+    torch.save(content, tmp_path / "w.pt", pickle_module=pytest.importorskip("dill"))
+    loaded = load_weights(cnn(), tmp_path / "w.pt")
+    torch.testing.assert_close(loaded(X), cnn(1)((X - MEAN) / STD))
+
+
 def test_a_networks_own_statistics_stay_in_it():
     source, module = cnn(1), cnn()
     for each, scale in ((source, 1), (module, 0)):
