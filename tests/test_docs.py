@@ -1,3 +1,4 @@
+import importlib
 import re
 import runpy
 import shlex
@@ -17,18 +18,34 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+FILE = re.compile(r"# In (\w+\.\w+)\n")  # The first line of a block that belongs to a file.
+
+
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
+def anchors(page):
+    """The names that GitHub gives to a page's headings."""
+    text = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", text, re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs_its_commands_parse_and_its_links_lead_somewhere(
-    page, tmp_path, monkeypatch
-):
+def test_a_pages_code_runs_and_its_commands_parse(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks(page, "python")), page, "exec"), {})
+    monkeypatch.syspath_prepend(tmp_path)
+    for text in blocks(page, "(?:python|toml)"):
+        if named := FILE.match(text):
+            with Path(named[1]).open("a", encoding="utf-8") as file:
+                file.write(text)
+    code = [text for text in blocks(page, "python") if not FILE.match(text)]
+    exec(compile("\n".join(code), page, "exec"), {})
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
     for text in blocks(page, "toml"):
-        Path("c.toml").write_text(text)
+        Path("c.toml").write_text(text, encoding="utf-8")
         assert config.load("c.toml") != config.load()
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("fnrobust "):
@@ -38,13 +55,32 @@ def test_a_pages_code_runs_its_commands_parse_and_its_links_lead_somewhere(
                 file = ROOT / str(params["recipe"])
                 flags = request_of({**params, "set": params["settings"], "recipe": None}).flags
                 config.load(file if file.exists() else params["recipe"], flags)
-    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-        assert (page.parent / link).exists(), link
 
 
-def test_the_configuration_page_is_current():
-    written = runpy.run_path(str(ROOT / "docs" / "generate.py"))["page"]()
-    assert (ROOT / "docs" / "configuration.md").read_text("utf-8") == written
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize(
+    ("name", "script"),
+    [("configuration.md", "generate.py"), ("reference.md", "generate_reference.py")],
+)
+def test_a_generated_page_is_current(name, script):
+    written = runpy.run_path(str(ROOT / "docs" / script))["page"]()
+    is_current = (ROOT / "docs" / name).read_text("utf-8") == written
+    assert is_current, f"Run: python docs/{script}"
+
+
+def test_every_public_name_is_in_the_reference_with_a_docstring():
+    generator = runpy.run_path(str(ROOT / "docs" / "generate_reference.py"))
+    assert generator["undocumented"]() == []
+    page = generator["page"]()
+    for module in generator["public_modules"]():
+        for name in set(importlib.import_module(module).__all__) - {"__version__"}:
+            assert f"### {module.removeprefix('fnrobust.')}.{name}\n" in page
 
 
 def test_the_step_built_by_hand_learns():

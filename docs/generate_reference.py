@@ -1,0 +1,189 @@
+"""Writes docs/reference.md from the signatures and docstrings of the public names.
+
+It reads the source and imports nothing, so the page is the same with any version of a dependency.
+"""
+
+import ast
+import re
+import textwrap
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+INTRODUCTION = """# Reference
+
+<!-- Written by docs/generate_reference.py. Edit that, or the docstrings in the source. -->
+
+This page lists every public name of the library. A name that is not here is private, and may
+change. [Extending](extending.md) and [the core](core.md) show how the parts fit together, and
+[Configuration](configuration.md) lists the options of the command line.
+"""
+SECTIONS = {"Args:": "Arguments", "Attributes:": "Attributes", "Raises:": "Raises"}
+DEFINITIONS = ast.FunctionDef | ast.ClassDef
+
+
+@cache
+def parsed(path):
+    return ast.parse(path.read_text("utf-8"))
+
+
+def public_modules():
+    """The source file of each public module, by name."""
+    package = ROOT / "fnrobust"
+    modules = {"fnrobust": package / "__init__.py"}
+    for path in sorted(package.iterdir()):
+        file = path / "__init__.py" if path.is_dir() else path
+        private = path.name.startswith("_") or path.name == "quick"
+        if not private and file.suffix == ".py" and file.exists():
+            modules[f"fnrobust.{path.stem}"] = file
+    return {name: file for name, file in modules.items() if exports(file)}
+
+
+def exports(path):
+    """The names in a module's `__all__`."""
+    lists = [node.value for node in parsed(path).body if target(node) == "__all__"]
+    names = ast.literal_eval(lists[0]) if lists else []
+    return sorted((name for name in names if not name.startswith("_")), key=str.lower)
+
+
+def target(node):
+    """The name that a statement defines."""
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        return ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
+    return node.name if isinstance(node, DEFINITIONS) else None
+
+
+def documented(body):
+    """Each name that a body defines, with its statement and its docstring. The last one counts."""
+    found = {}
+    for node, following in pairwise([*body, None]):
+        if isinstance(node, DEFINITIONS):
+            if not any(ast.unparse(each).endswith(".setter") for each in node.decorator_list):
+                found[node.name] = node, ast.get_docstring(node)
+        elif name := target(node):
+            text = ast.Module([following], []) if following else ast.Module([], [])
+            found[name] = node, ast.get_docstring(text)
+    return found
+
+
+def definition(path, name):
+    """The statement that defines a name, and its docstring, wherever it is imported from."""
+    if name in (own := documented(parsed(path).body)):
+        return own[name]
+    for node in ast.walk(parsed(path)):
+        for alias in node.names if isinstance(node, ast.ImportFrom) and node.level else ():
+            if (alias.asname or alias.name) == name:
+                source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                file = source / "__init__.py" if source.is_dir() else source.with_suffix(".py")
+                return definition(file, alias.name)
+    raise LookupError(f"{path} neither defines nor imports {name}.")
+
+
+def undocumented():
+    """The public names that have no docstring."""
+    return [
+        f"{module}.{name}"
+        for module, path in public_modules().items()
+        for name in exports(path)
+        if not definition(path, name)[1]
+    ]
+
+
+def signature(name, function):
+    arguments = re.sub(r"^(self|cls)\b(, )?", "", ast.unparse(function.args))
+    returns = ast.unparse(function.returns) if function.returns else "None"
+    return f"{name}({arguments})" + ("" if returns == "None" else f" -> {returns}")
+
+
+def heading_code(name, node):
+    """How a function or a class is called, or what an alias stands for."""
+    if isinstance(node, ast.FunctionDef):
+        return signature(name, node)
+    if isinstance(node, ast.AnnAssign):
+        return f"{name}: {ast.unparse(node.annotation)}"
+    if isinstance(node, ast.Assign):
+        return name if name.isupper() else f"{name} = {ast.unparse(node.value)}"
+    members = {k: each for k, (each, _) in documented(node.body).items()}
+    if "__init__" in members:
+        return "class " + signature(name, members["__init__"])
+    fields = [each for k, each in members.items() if is_field(k, each)]
+    if fields and (node.decorator_list or "NamedTuple" in map(ast.unparse, node.bases)):
+        return f"class {name}({', '.join(map(field, fields))})"
+    bases = [base for base in map(ast.unparse, node.bases) if not base.startswith("_")]
+    return f"class {name}" + (f"({', '.join(bases)})" if bases else "")
+
+
+def is_field(name, node):
+    is_typed = isinstance(node, ast.AnnAssign) and "ClassVar" not in ast.unparse(node.annotation)
+    return is_typed and not name.startswith("_")
+
+
+def field(node):
+    default = "" if node.value is None else ast.unparse(node.value)
+    default = "..." if default.startswith("field(") else default
+    return f"{target(node)}: {ast.unparse(node.annotation)}" + (f"={default}" if default else "")
+
+
+def members(node):
+    """A line for each public method and property, and for each field with its own docstring."""
+    for name, (each, text) in documented(node.body).items():
+        if name.startswith("_") and name != "__call__":
+            continue
+        if isinstance(each, ast.FunctionDef):
+            is_property = any("property" in ast.unparse(d) for d in each.decorator_list)
+            name = name if is_property else signature(name, each)
+        elif not text:
+            continue
+        first, _, rest = markdown(text or "").partition("\n")
+        yield f"- `{name}`{': ' * bool(first)}{first}\n{textwrap.indent(rest, '  ')}".rstrip()
+
+
+def markdown(docstring):
+    """A docstring with sections such as `Args:` turned into lists."""
+    lines, listing = [], False
+    for line in docstring.splitlines():
+        if line in SECTIONS:
+            lines += [f"{SECTIONS[line]}:", ""]
+            listing = True
+        elif listing and (item := re.match(r" {4}(\*{0,2}\w[\w., ]*): (.*)", line)):
+            lines.append(f"- `{item[1]}`: {item[2]}")
+        elif listing and line.startswith(" "):
+            lines.append(f"  {line.strip()}")
+        else:
+            lines.append(line)
+            listing = listing and not line
+    return "\n".join(lines)
+
+
+def entry(module, path, name):
+    node, text = definition(path, name)
+    code = heading_code(name, node).replace(": ", ":\0").replace(" | ", "\0|\0")
+    code = textwrap.fill(code, 100, subsequent_indent="    ", break_on_hyphens=False)
+    parts = [f"### {module.removeprefix('fnrobust.')}.{name}", f"```py\n{code}\n```"]
+    listed = "\n".join(members(node)) if isinstance(node, ast.ClassDef) else ""
+    parts += [markdown(text or ""), listed and f"Members:\n\n{listed}"]
+    return "\n\n".join(filter(None, parts)).replace("\0", " ")
+
+
+def page():
+    modules = public_modules()
+    rows = [
+        f"| [{name}](#{name.replace('.', '')}) | {summary(path)} |"
+        for name, path in modules.items()
+    ]
+    parts = [INTRODUCTION + "\n| Module | Contents |\n|---|---|\n" + "\n".join(rows)]
+    for module, path in modules.items():
+        parts += [f"## {module}", markdown(ast.get_docstring(parsed(path)))]
+        parts += [entry(module, path, name) for name in exports(path)]
+    return "\n\n".join(parts) + "\n"
+
+
+def summary(path):
+    return ast.get_docstring(parsed(path)).partition("\n\n")[0].replace("\n", " ")
+
+
+if __name__ == "__main__":
+    (ROOT / "docs" / "reference.md").write_text(page(), encoding="utf-8")
+    for name in undocumented():
+        print(f"{name} has no docstring.")
