@@ -34,7 +34,7 @@ def public_modules():
     modules = {"fnrobust": package / "__init__.py"}
     for path in sorted(package.iterdir()):
         file = path / "__init__.py" if path.is_dir() else path
-        private = path.name.startswith("_") or path.name == "quick"
+        private = path.name.startswith("_")
         if not private and file.suffix == ".py" and file.exists():
             modules[f"fnrobust.{path.stem}"] = file
     return {name: file for name, file in modules.items() if exports(file)}

@@ -7,7 +7,7 @@ those are made of. Everything is imported on first use, so that the command line
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._errors import InputError, RunError
+from ._support.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from ._api import Export, Info, compare, evaluate, export, info

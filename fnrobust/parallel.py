@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 
 from . import tree
-from ._errors import InputError, RunError, check_range
-from ._types import Tree
+from ._support.errors import InputError, RunError, check_range
+from .tree._types import Tree
 
 __all__ = ["World", "join"]
 

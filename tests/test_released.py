@@ -79,7 +79,9 @@ def test_the_second_versions_of_the_states_resume(cli, tmp_path):
     images = {"test": data.open_source("fashion-mnist-sample").limit(330)}
     stored = STORED.with_name("v2") / "interrupted-sweep" / "seed=0"
     assert "on 320 of these 330" in str(fnrobust.evaluate(stored, images, suite="clean").warnings)
-    now = fnrobust.evaluate(STORED / "run", suite="apgd-ce", limit=16, state=folder / "state.sqlite")
+    now = fnrobust.evaluate(
+        STORED / "run", suite="apgd-ce", limit=16, state=folder / "state.sqlite"
+    )
     then = fnrobust.Report.load(folder / "state-report.json")
     assert now.stages == then.stages and now.examples == then.examples
 

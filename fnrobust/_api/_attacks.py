@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import attacks, evaluation
-from .._errors import InputError, choose
 from .._factories import call_factory, is_factory, pin
+from .._support.errors import InputError, choose
 from ..attacks import ThreatModel
 from ..config._load import as_written
 from ..runs._trust import authorise

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import data, evaluation, models
-from .._errors import InputError, check_range
 from .._factories import is_factory, pin
-from .._files import cache_folder
+from .._support.errors import InputError, check_range
+from .._support.files import cache_folder
 from ..data._labels import numerals
 from ..data._preprocess import sample_shapes
 from ..data._source import read_lines

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from .. import evaluation, parallel
-from .._errors import InputError, choose, reading
-from .._files import write_text
+from .._support.errors import InputError, choose, reading
+from .._support.files import write_text
 from ..evaluation import _differences
 from ..evaluation._comparison import FORMAT_VERSION, FORMS, Comparison
 from ..evaluation._document import Document, read_json

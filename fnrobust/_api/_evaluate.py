@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import parallel
-from .._errors import check_range
+from .._support.errors import check_range
 from ..evaluation._report import WRITERS, Report
 from ..runs._launch import must_spread, spread
 from ._attacks import Norm, Radius, Suite, radii_of, refuse_idle

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import data, models
-from .._errors import InputError, RunError
-from .._files import atomic, check_writable, writing
+from .._support.errors import InputError, RunError
+from .._support.files import atomic, check_writable, writing
 from ..evaluation._text import Line, Printed
 from ..models._logits import logits_of
 from ..models._normalize import network_of

@@ -8,9 +8,8 @@ from typing import Any
 from torch import nn
 
 from .. import data, models
-from .._errors import InputError
 from .._factories import is_factory
-from .._types import Weights
+from .._support.errors import InputError
 from ..data._labels import composed
 from ..data._preprocess import crop_options
 from ..data._source import read_lines
@@ -18,6 +17,7 @@ from ..models._loading import fit_positions, unwrap
 from ..models._normalize import network_of
 from ..models._surgery import classifier_names
 from ..runs._remote import local_copy
+from ..tree._types import Weights
 from ._subject import POSITION_OFFSET, Choice, Opened, copy_of, name_of
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import data
-from .._errors import InputError
+from .._support.errors import InputError
 from ..data._layout import find_splits
 from ..runs._folder import CONFIG
 from ..runs._remote import read_file

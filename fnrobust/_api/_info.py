@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from .. import models
-from .._errors import InputError, check_range, reading
+from .._support.errors import InputError, check_range, reading
 from ..data import Preprocess, describe
 from ..data._layout import find_splits, is_named
 from ..evaluation._text import Line, Printed, columns

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
-from .._errors import InputError, RunError
 from .._factories import file_of, is_factory
-from .._files import check_writable, writing
+from .._support.errors import InputError, RunError
+from .._support.files import check_writable, writing
 from ._subject import Location
 
 _READ_IN_FOLDERS = re.compile(

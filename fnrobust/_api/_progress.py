@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from .. import evaluation
-from .._errors import printable
+from .._support.errors import printable
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import data, models
-from .._errors import InputError, choose, reading
 from .._factories import is_factory
+from .._support.errors import InputError, choose, reading
 from ..config._load import assignment
 from ..models._loading import fit_positions
 from ..models._weight_files import CHECKPOINT_KEY, is_safetensors, read_safetensors

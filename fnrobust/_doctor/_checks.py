@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import attacks, evaluation, parallel, quick, random
-from .._compile import cannot_compile, cpp_compiler, ieee_float32, python_headers
-from .._errors import RunError
+from .. import _quick as quick
+from .. import attacks, evaluation, parallel, random
+from .._support.errors import RunError
+from .._torch.compile import cannot_compile, cpp_compiler, ieee_float32, python_headers
 from ..parallel import World
 from ..runs._launch import spread
 from ._workload import Steps, plain_change, residual_network, small_network, speedup

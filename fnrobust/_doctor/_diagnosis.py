@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from .. import __version__, random
-from .._compile import ieee_float32
-from .._errors import InputError, RunError, printable
-from .._files import check_writable, write_text, writing
+from .._support.errors import InputError, RunError, printable
+from .._support.files import check_writable, write_text, writing
+from .._torch.compile import ieee_float32
 from ..parallel import pick_device
 from ._checks import CHECKS, Row
 

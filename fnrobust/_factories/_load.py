@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .._errors import InputError, unknown
+from .._support.errors import InputError, unknown
 
 _IN_MODULE = re.compile(r"(?!(hf|hf_hub|timm):)[^\W\d][\w.]*:[^\W\d]\w*", re.IGNORECASE)
 

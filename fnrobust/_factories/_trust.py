@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .._errors import InputError
-from .._files import cache_folder
+from .._support.errors import InputError
+from .._support.files import cache_folder
 from ._load import absolute, called, is_factory
 
 

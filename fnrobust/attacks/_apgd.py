@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._errors import check_range
-from .._tracing import replaceable
-from .._types import Key
+from .._support.errors import check_range
+from .._torch.tracing import replaceable
+from ..tree._types import Key
 from ._call import Attack, Built
 from ._norms import sparse_sign
 from ._rows import pick, total, wide

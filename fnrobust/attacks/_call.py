@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import random, tree
-from .._errors import InputError, check_range
-from .._tracing import is_plain_eager
-from .._types import Key
+from .._support.errors import InputError, check_range
+from .._torch.tracing import is_plain_eager
+from ..tree._types import Key
 from ._rows import keys_for, pick
 from ._score import RIGHT_CALL, ModelScore, Score, read
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._errors import check_range
-from .._tracing import is_plain_eager, replaceable
-from .._types import Key
+from .._support.errors import check_range
+from .._torch.tracing import is_plain_eager, replaceable
+from ..tree._types import Key
 from ._call import Attack, Built, looks_like_labels
 from ._losses import margin
 from ._rows import TINY, largest, pick, total, wide

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._errors import InputError
-from .._tracing import is_plain_eager
-from .._types import Key
+from .._support.errors import InputError
+from .._torch.tracing import is_plain_eager
+from ..tree._types import Key
 from ._rows import TINY, keys_for
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._errors import InputError, check_range
-from .._tracing import is_plain_eager
-from .._types import Key, Scalar
+from .._support.errors import InputError, check_range
+from .._torch.tracing import is_plain_eager
+from ..tree._types import Key, Scalar
 from ._rows import TINY, axes, bisect, blend, exceeds, keys_for, largest, total, wide
 from ._threat import UNIT, Box, Region, Threat, ThreatModel
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._errors import InputError
+from .._support.errors import InputError
 from ..models import Admitted, admit
 from ._call import NOT_FINITE, Attack, ordinary, warn, with_ordinary_tensors
 from ._losses import cross_entropy

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._errors import check_range, unknown
-from .._tracing import replaceable
-from .._types import Key, Scalar
+from .._support.errors import check_range, unknown
+from .._torch.tracing import replaceable
+from ..tree._types import Key, Scalar
 from ._call import Attack, Built
 from ._rows import per_example
 from ._score import Reading, Score, read

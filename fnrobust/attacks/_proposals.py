@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._tracing import replaceable
-from .._types import Key
+from .._torch.tracing import replaceable
+from ..tree._types import Key
 from ._rows import TINY, wide
 from ._score import Reading
 from ._search import Move, Search, record

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._errors import InputError
-from .._types import Key, Scalar
+from .._support.errors import InputError
+from ..tree._types import Key, Scalar
 
 TINY = 1e-12
 

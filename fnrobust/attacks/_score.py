@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._errors import InputError
-from .._tracing import replaceable
+from .._support.errors import InputError
+from .._torch.tracing import replaceable
 from ._losses import class_numbers, cross_entropy
 
 Score: TypeAlias = Callable[[Tensor], Tensor]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._types import Key
+from ..tree._types import Key
 from ._call import checked_call
 from ._rows import pick
 from ._score import Loss, ModelScore, Reading, Score, read

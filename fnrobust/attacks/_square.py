@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .._errors import InputError, check_range
-from .._types import Key
+from .._support.errors import InputError, check_range
+from ..tree._types import Key
 from ._call import Attack, Built
 from ._score import Score, read
 from ._search import Budget, Search, run

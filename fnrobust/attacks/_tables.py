@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .._errors import InputError, choose
-from .._types import Scalar
+from .._support.errors import InputError, choose
+from ..tree._types import Scalar
 from ._apgd import apgd_for_evaluation, apgd_for_training
 from ._call import Attack
 from ._fab import fab_for_evaluation

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._errors import InputError
-from .._types import Key, Scalar
+from .._support.errors import InputError
+from ..tree._types import Key, Scalar
 from ._proposals import corner_search, mass_search
 from ._rows import TINY, keys_for, largest, per_example, pick, wide
 from ._search import Search

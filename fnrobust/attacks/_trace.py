@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._types import Key
+from ..tree._types import Key
 from ._call import Attack
 from ._losses import cross_entropy, margin
 from ._score import ModelScore

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import attacks, evaluation
-from .._errors import InputError, choose, unknown
-from .._files import check_writable, writing
+from .._support.errors import InputError, choose, unknown
+from .._support.files import check_writable, writing
 from ..evaluation import Result, Stage
 from ..parallel import World, pick_device
 

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from .. import attacks, data, models, runs
-from .._errors import InputError, check_range, choose
 from .._factories import is_factory, pin
 from .._factories._load import absolute
+from .._support.errors import InputError, check_range, choose
 from ..data._layout import SAMPLE
 from ..data._preprocess import crop_options
 from ..optim._table import OPTIMIZERS

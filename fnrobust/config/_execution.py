@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from .. import data, models, training
-from .._compile import cannot_compile
-from .._errors import InputError
 from .._factories import is_factory
+from .._quick import Survey
+from .._support.errors import InputError
+from .._torch.compile import cannot_compile
 from ..parallel import World
-from ..quick import Survey
 from ..runs._experiment import is_object
 from ._load import Values, to_values
 from ._parts import factories_of

@@ -8,8 +8,8 @@ from pathlib import PurePath
 from typing import Any
 
 from .. import models
-from .._errors import InputError
 from .._factories import is_factory
+from .._support.errors import InputError
 from ..runs._experiment import is_object
 
 Note = Callable[[str], None]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import tomli_w
 
-from .._errors import InputError, check_format, choose, unknown
+from .._support.errors import InputError, check_format, choose, unknown
 from ..attacks import parse_number
 from ..runs._folder import BEST, LAST, STATE
 from ._conditions import CONDITIONS, RIVALS, TIED

@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import attacks, optim, training
-from .._errors import InputError, check_range
 from .._factories import call_factory, is_factory
-from .._types import Weights
+from .._support.errors import InputError, check_range
 from ..optim._table import OPTIMIZERS
 from ..parallel import World
 from ..training._table import OBJECTIVES, built_once
+from ..tree._types import Weights
 from ._load import to_values
 from ._parts import attack_of, options_of, own_part, threat_of
 from ._schema import Config

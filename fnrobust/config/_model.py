@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import nn
 
 from .. import data, models
-from .._errors import InputError
+from .._support.errors import InputError
 from ..models._loading import unwrap
 from ..models._normalize import network_of
 from ..runs._likeness import copy_of

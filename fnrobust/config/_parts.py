@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import attacks, optim
-from .._errors import InputError, unknown
 from .._factories import call_factory, is_factory, load_factory
+from .._support.errors import InputError, unknown
 from ._keywords import spare_keywords
 from ._load import to_values
 from ._schema import PARTS, TRAINING_ATTACKS, Config

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from .._errors import InputError
 from .._factories._trust import is_remembered
+from .._support.errors import InputError
 from ..data._objects import batch_size_of
 from ..parallel import World
 from ..runs._experiment import described, is_object

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ..runs import Experiment
 from ..runs._folder import CONFIG
 from ..runs._identity import check_options

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import parallel, runs
-from .._errors import InputError, check_format, reading
 from .._factories import remember
+from .._support.errors import InputError, check_format, reading
 from ..runs._launch import must_spread, spread
 from ..runs._remote import is_remote, joined, reached, read_file
 from ..runs._signals import Resumable

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from .. import parallel, runs
-from .._errors import InputError
+from .._support.errors import InputError
 from ..runs._folder import CONFIG, holds_run
 from ..runs._launch import must_spread, spread
 from ..runs._signals import Resumable

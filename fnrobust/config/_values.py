@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 import numpy as np
 import pydantic
 
-from .._errors import InputError, unknown
 from .._factories import is_factory
+from .._support.errors import InputError, unknown
 from ..attacks import parse_number
 from ._schema import Config
 

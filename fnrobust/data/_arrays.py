@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ._labels import as_array
 from ._reader import OfRows, Reader
 from ._source import Source, labelled, noted, spread

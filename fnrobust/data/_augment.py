@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from .._errors import InputError, check_range, unknown
+from .._support.errors import InputError, check_range, unknown
 from ._preprocess import MAX_SIDE
 
 _CHOICES = {

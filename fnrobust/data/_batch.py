@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import random
-from .._types import Batch, Key, Scalar
+from ..tree._types import Batch, Key, Scalar
 from ._augment import Augment, on_host
 from ._mix import box, mix
 

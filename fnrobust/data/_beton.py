@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from .._errors import InputError, check_format, require
-from .._files import atomic, write_text
+from .._support.errors import InputError, check_format, require
+from .._support.files import atomic, write_text
 from ._decode import check_pixels, decode, load
 from ._preprocess import sample_shapes, with_channels
 from ._reader import File, stored

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InputError
-from .._files import cache_folder
+from .._support.errors import InputError
+from .._support.files import cache_folder
 from ._arrays import arrays
 from ._source import Found, Source
 

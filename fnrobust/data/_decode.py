@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image, ImageOps
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ._reader import Pixels, Reader, as_image
 from ._source import Source, where
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import check_range
-from .._types import Batch
+from .._support.errors import check_range
 from ..parallel import World
+from ..tree._types import Batch
 from ._decode import load_exactly
 from ._prefetch import Job, Prefetcher, like, store, upload
 from ._preprocess import Preprocess, is_ready, preprocessed, size_of

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ._arrays import arrangement, converted
 from ._decode import grey_or_rgb
 from ._labels import as_array, is_one_hot

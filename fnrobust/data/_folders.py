@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ._decode import decode, extensions, is_image
 from ._labels import composed
 from ._reader import stamp_of, stored

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from .. import random
-from .._errors import InputError
+from .._support.errors import InputError
 from ._order import shuffled
 from ._source import Source, reader_of, through
 from ._streams import hold_out_of_stream

@@ -12,7 +12,7 @@ import numpy as np
 import PIL
 from filelock import FileLock
 
-from .._files import atomic, cache_folder
+from .._support.files import atomic, cache_folder
 from ._decode import UnreadableImage, load, load_exactly
 from ._reader import DAMAGED, identity
 from ._source import Source, reader_of, spread

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._errors import InputError
+from .._support.errors import InputError
 
 MAX_CLASSES = 100_000
 

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._errors import InputError, unknown
+from .._support.errors import InputError, unknown
 from . import _classic as classic
 from ._beton import beton_splits
 from ._folders import has_images, images_in, open_folders, subfolders, visible

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ._decode import extensions
 from ._folders import counted, images_in, of_files, packed
 from ._labels import composed

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._errors import InputError, check_range
-from .._types import Batch
+from .._support.errors import InputError, check_range
 from ..parallel import World
+from ..tree._types import Batch
 from . import _order
 from ._augment import Augment, on_host
 from ._decode import UnreadableImage, load_exactly

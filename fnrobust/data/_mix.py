@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._types import Key, Scalar
+from ..tree._types import Key, Scalar
 from ._augment import Augment
 
 _GAMMA_TRIES = 8  # Each succeeds more than 95 times in 100.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from .. import random
-from .._errors import InputError, check_range, unknown
+from .._support.errors import InputError, check_range, unknown
 from ._order import shuffled
 from ._source import Source
 

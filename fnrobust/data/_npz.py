@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ._arrays import array_source
 from ._labels import composed
 from ._names import SPLITS, split_in, words

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch.utils import data as torch_data
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ._arrays import arrays
 from ._examples import Example, Generators, one_example, pair_in
 from ._reader import Pixels, Reader, identity, is_float

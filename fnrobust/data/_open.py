@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InputError, check_range
+from .._support.errors import InputError, check_range
 from . import _held_out
 from ._labels import composed
 from ._layout import find_splits

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._types import Key
+from ..tree._types import Key
 
 _ROUNDS = 6
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .._errors import InputError, check_range, choose
-from .._files import check_writable
+from .._support.errors import InputError, check_range, choose
+from .._support.files import check_writable
 from ._beton import write_beton
 from ._layout import find_splits
 from ._source import dtype_of, match_classes

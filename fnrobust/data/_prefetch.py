@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ._reader import as_bytes, as_floats
 from ._workers import Pool, Staff, result_of
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .._errors import InputError, check_range, choose
+from .._support.errors import InputError, check_range, choose
 from ._decode import UnreadableImage, load
 from ._reader import Pixels, as_image, is_float
 from ._source import Source, reader_of, sample_of, spread

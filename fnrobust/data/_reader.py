@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from .._errors import InputError
+from .._support.errors import InputError
 
 Pixels: TypeAlias = Image.Image | np.ndarray
 """An image in Pillow's mode "L" or "RGB", or an H×W×C array: uint8, or float32 in [0, 1]."""

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .._errors import InputError, require
-from .._files import atomic, cache_folder
+from .._support.errors import InputError, require
+from .._support.files import atomic, cache_folder
 from ._decode import decode, extensions
 from ._reader import DAMAGED, File, stored
 from ._source import Found, Source, labelled, read_lines

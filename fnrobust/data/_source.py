@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from .._errors import InputError, check_range
+from .._support.errors import InputError, check_range
 from ._labels import composed, numerals, read_labels
 from ._reader import Reader
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ._examples import Example, Generators, examples_in
 from ._labels import composed
 from ._reader import Pixels, Reader, as_floats, identity, is_float

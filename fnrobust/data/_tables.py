@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InputError, require
+from .._support.errors import InputError, require
 from ._decode import decode
 from ._reader import short_hash, stored
 from ._source import Found, Source, labelled

@@ -21,7 +21,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from .._errors import RunError, check_range
+from .._support.errors import RunError, check_range
 from ._reader import Reader
 
 _WATCH_SECONDS = 0.05

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ..attacks import cross_entropy
 from ..models import admit
 from ._subject import Examples, Logits, device_of, true_float32

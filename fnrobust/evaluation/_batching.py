@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._errors import InputError, RunError
+from .._support.errors import InputError, RunError
 from ..parallel import World
 from ._subject import Logits
 

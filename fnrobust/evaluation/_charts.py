@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._errors import printable
+from .._support.errors import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,8 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from .._errors import choose, reading
-from .._files import check_writable, write_text, writing
+from .._support.errors import choose, reading
+from .._support.files import check_writable, write_text, writing
 from ._document import read_json
 from ._tables import Estimate, Table, as_csv, as_html, as_latex, as_markdown
 from ._text import Line, Printed, columns

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import __version__
-from .._errors import check_format
+from .._support.errors import check_format
 from ._result import Result
 from ._statistics import wilson_interval
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._compile import cannot_compile
-from .._errors import InputError, check_range, choose
+from .._support.errors import InputError, check_range, choose
+from .._torch.compile import cannot_compile
 from ..attacks import THREAT_MODELS, ThreatModel
 from ..parallel import World
 from . import _checks as checks

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from .. import random, tree
-from .._errors import InputError
-from .._tracing import is_plain_eager
+from .._support.errors import InputError
+from .._torch.tracing import is_plain_eager
 from ..attacks import Attack, ModelScore, Search, ThreatModel, margin
 from ._runner import Batch, Runner, Task, padded_size
 from ._stages import Plan

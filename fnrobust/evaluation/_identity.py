@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import random, tree
-from .._tracing import is_plain_eager
+from .._torch.tracing import is_plain_eager
 from ..attacks import ModelScore, ThreatModel
 from ..attacks._score import predictions
 from ._journal import Record

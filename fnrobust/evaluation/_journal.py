@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from .. import __version__
-from .._errors import InputError, RunError, check_format
+from .._support.errors import InputError, RunError, check_format
 
 log = logging.getLogger("fnrobust")
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import InputError, choose, reading
-from .._files import atomic, check_writable, write_text, writing
+from .._support.errors import InputError, choose, reading
+from .._support.files import atomic, check_writable, write_text, writing
 from ._document import FORMAT_VERSION, Document, describe, read_json, with_interval
 from ._page import as_floats, page
 from ._text import Line, Printed, columns

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._compile import compiled
-from .._errors import RunError
-from .._memory import overwrite
-from .._tracing import vary_rows
+from .._support.errors import RunError
+from .._torch.compile import compiled
+from .._torch.tracing import vary_rows
 from ..attacks import ModelScore, Move, Reading, Search
 from ..attacks._rows import axes
 from ..attacks._score import Loss, raw_reading, without_nan
 from ..attacks._search import State
+from ..tree._memory import overwrite
 from ._batching import is_out_of_memory
 from ._graphs import Graphs
 from ._subject import Logits

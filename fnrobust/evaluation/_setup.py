@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._compile import cannot_compile, tf32_products
-from ..quick import Survey, for_attacks
+from .._quick import Survey, for_attacks
+from .._torch.compile import cannot_compile, tf32_products
 from ._checks import Traits
 from ._graphs import can_capture
 from ._runner import Runner

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._errors import InputError, check_range, choose
 from .._factories import call_factory, is_factory
+from .._support.errors import InputError, check_range, choose
 from ..attacks import ATTACKS, LOSSES, Attack, Search, ThreatModel
 from ..attacks._call import Built, rebuilt
 from ..attacks._score import Loss

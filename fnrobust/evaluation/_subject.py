@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import tree
-from .._compile import ieee_float32
-from .._errors import InputError
+from .._support.errors import InputError
+from .._torch.compile import ieee_float32
 from ..attacks import ThreatModel, linf
 from ..attacks._call import SLACK, outside_box
 from ..attacks._perturb import attackable

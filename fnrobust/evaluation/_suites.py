@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._errors import InputError, unknown
 from .._factories import is_factory
+from .._support.errors import InputError, unknown
 from ..attacks import Attack, ThreatModel, threat_model
 from ._cascade import Cascade
 from ._fast import run_fast

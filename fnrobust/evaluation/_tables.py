@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from .._errors import printable
+from .._support.errors import printable
 
 
 class Estimate(NamedTuple):

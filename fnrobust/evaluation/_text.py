@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from .._errors import printable
+from .._support.errors import printable
 
 
 class Line(NamedTuple):

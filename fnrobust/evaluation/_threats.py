@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._errors import InputError, check_range
+from .._support.errors import InputError, check_range
 from ..attacks import L1, L2, THREAT_MODELS, Linf, ThreatModel, threat_model
 from ..attacks._call import SLACK
 from ..attacks._rows import pick, wide

@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._files import writing
+from .._support.files import writing
 from ..attacks import ThreatModel
 from ..attacks._score import predictions
 from ._batching import Batching

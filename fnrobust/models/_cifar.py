@@ -9,7 +9,7 @@ from timm.layers import get_act_layer
 from timm.models import VisionTransformer
 from torch import Tensor, nn
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ._registry import CIFAR, register
 
 

@@ -7,7 +7,7 @@ from timm.layers import DropPath, LayerNorm2d, get_act_layer, trunc_normal_
 from timm.models import ConvNeXt, VisionTransformer
 from torch import Tensor, nn
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ._registry import UNNORMALIZED, register
 
 _EPS = 1e-6

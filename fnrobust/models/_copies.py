@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._tracing import tensor_tables
+from .._torch.tracing import tensor_tables
 
 Slot = tuple[dict[str, Any], str, str]
 """A layer's table of parameters or buffers, a key in it, and the tensor's name in the module."""

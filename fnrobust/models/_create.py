@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from .. import random
-from .._errors import InputError, RunError
 from .._factories import is_factory
+from .._support.errors import InputError, RunError
 from . import _libraries as libraries
 from ._door import count_logits
 from ._factory import run_factory

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import random
-from .._errors import InputError
-from .._memory import is_out_of_memory
-from .._types import Weights
+from .._support.errors import InputError
+from ..tree._memory import is_out_of_memory
+from ..tree._types import Weights
 from ._copies import named_tensors
 from ._functional import Apply, Model, Run, model_of
 from ._logits import logits_of, tensor_of

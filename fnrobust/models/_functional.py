@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import random
-from .._errors import InputError, unknown
-from .._memory import is_out_of_memory
-from .._tracing import never_compiled
-from .._types import Key, Weights
+from .._support.errors import InputError, unknown
+from .._torch.tracing import never_compiled
+from ..tree._memory import is_out_of_memory
+from ..tree._types import Key, Weights
 from ._copies import copy_with, named_tensors
 from ._keyed import Tap
 from ._logits import logits_of

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .._tracing import tensor_tables
+from .._torch.tracing import tensor_tables
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _LONG = 256

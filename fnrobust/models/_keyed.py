@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import random
-from .._errors import InputError
-from .._tracing import is_plain_eager
-from .._types import Key
+from .._support.errors import InputError
+from .._torch.tracing import is_plain_eager
+from ..tree._types import Key
 
 Tap = Callable[[str, nn.Module, Tensor, Tensor], Tensor]
 """`tap(name, layer, input, output) -> output`, called at each linear and 2-D convolution layer."""

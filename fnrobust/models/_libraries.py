@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._errors import InputError, unknown
+from .._support.errors import InputError, unknown
 from ._loading import finetune_from
 from ._spec import SMALL_CNN, ModelSpec
 

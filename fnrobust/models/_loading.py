@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._errors import InputError
-from .._types import Weights
+from .._support.errors import InputError
+from ..tree._types import Weights
 from ._normalize import Normalized, Statistics, network_of
 from ._surgery import classifier_names
 from ._weight_files import read_weights

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import InputError
+from .._support.errors import InputError
 
 
 def logits_of(output: Any, x: Tensor) -> Tensor:

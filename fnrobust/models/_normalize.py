@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .._errors import InputError, choose
+from .._support.errors import InputError, choose
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from .._tracing import graph_is_retained
+from .._torch.tracing import graph_is_retained
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 

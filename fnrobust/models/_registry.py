@@ -6,7 +6,7 @@ from typing import Any
 from timm.models import build_model_with_cfg, register_model
 from torch import nn
 
-from .._errors import InputError
+from .._support.errors import InputError
 
 default_cfgs: dict[str, dict[str, Any]] = {}
 """timm looks for this name in the module of each entry point."""

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import random
-from .._errors import InputError
-from .._leaves import Leaves
-from .._memory import is_out_of_memory
-from .._tracing import active_modes, is_plain_eager
-from .._types import Key, Weights
+from .._support.errors import InputError
+from .._torch.tracing import active_modes, is_plain_eager
+from ..tree._leaves import Leaves
+from ..tree._memory import is_out_of_memory
+from ..tree._types import Key, Weights
 from ._copies import Slot, copy_with, named_tensors, slots_of
 from ._kept import Snapshot
 from ._keyed import Call, Tap, reroute

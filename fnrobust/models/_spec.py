@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._errors import InputError, check_range
 from .._factories import is_factory, pin
+from .._support.errors import InputError, check_range
 
 SMALL_CNN = "small-cnn"
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._errors import InputError, unknown
-from .._tracing import BatchNorm
+from .._support.errors import InputError, unknown
+from .._torch.tracing import BatchNorm
 from ._normalize import network_of
 
 _TOKENS = ("cls_token", "class_token", "pos_embed", "encoder.pos_embedding")

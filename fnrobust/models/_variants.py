@@ -7,7 +7,7 @@ from timm.models import Cait, MetaFormer, ResNet, Xcit
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import nn
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ._registry import CIFAR, UNNORMALIZED, register
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from .._errors import InputError
-from .._types import Weights
+from .._support.errors import InputError
+from ..tree._types import Weights
 
 CHECKPOINT_KEY = "fnrobust.checkpoint"
 """The entry of a safetensors header that holds a checkpoint's description, as JSON."""

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._errors import check_range
-from .._leaves import Leaves
-from .._types import Scalar, Tree
+from .._support.errors import check_range
+from ..tree._leaves import Leaves
+from ..tree._types import Scalar, Tree
 from ._arithmetic import add_scaled, average_square, compute
 from ._decay import add_decay, decayed, is_zero
 from ._momentum import check_settings, descend

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._leaves import Leaves
-from .._tracing import foreach, is_plain_eager
-from .._types import Scalar
+from .._torch.tracing import foreach, is_plain_eager
+from ..tree._leaves import Leaves
+from ..tree._types import Scalar
 
 
 def compute(op: str, first: Leaves, *rest: Any, reuse: bool = False, **constants: float) -> Leaves:

@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from .. import tree
-from .._errors import InputError, unknown
-from .._leaves import Leaves
-from .._tracing import BatchNorm
-from .._types import Scalar, Tree, Weights
+from .._support.errors import InputError, unknown
+from .._torch.tracing import BatchNorm
+from ..tree._leaves import Leaves
+from ..tree._types import Scalar, Tree, Weights
 from ._arithmetic import add_scaled
 
 _KINDS = ("none", "rank", "name", "timm", "batch-norm")

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import tree
-from .._errors import InputError, check_range
-from .._tracing import replaceable
-from .._types import Tree, Weights
+from .._support.errors import InputError, check_range
+from .._torch.tracing import replaceable
 from ..parallel import World
+from ..tree._types import Tree, Weights
 from ._capture import Call, Captures
 from ._layers import Layer, find_layers
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .. import tree
-from .._errors import InputError, check_range
-from .._leaves import Leaves
-from .._types import Scalar, Tree
+from .._support.errors import InputError, check_range
+from ..tree._leaves import Leaves
+from ..tree._types import Scalar, Tree
 from ._arithmetic import add_scaled, average_square, compute
 from ._decay import add_decay, is_zero
 from ._transform import Transform

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Literal, Protocol, get_args
 
 from .. import random
-from .._errors import InputError, check_range, unknown
+from .._support.errors import InputError, check_range, unknown
 
 Shape = Literal[
     "constant", "cosine", "linear", "polynomial", "tanh", "step", "multistep", "exponential",

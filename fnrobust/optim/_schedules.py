@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from .._errors import check_range, choose
+from .._support.errors import check_range, choose
 from ._table import OPTIMIZERS
 
 Schedule = Callable[[int], float]

@@ -16,10 +16,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
 from .. import __version__
-from .._errors import InputError, check_format
 from .._factories import is_factory, remember
-from .._files import atomic
-from .._types import Weights
+from .._support.errors import InputError, check_format
+from .._support.files import atomic
 from ..data import Preprocess
 from ..data._labels import MAX_CLASSES
 from ..models import ModelSpec, create_model
@@ -32,6 +31,7 @@ from ..models._weight_files import (
     read_safetensors,
     split_ema,
 )
+from ..tree._types import Weights
 from ._remote import local_copy
 from ._trust import trusted_spec
 

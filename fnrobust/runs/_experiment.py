@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._errors import InputError, check_range, choose, unknown
+from .._support.errors import InputError, check_range, choose, unknown
 from ..attacks import Attack, ThreatModel
 from ..data import Loader, Source
 from ..models import ModelSpec

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from filelock import FileLock, Timeout
 
-from .._errors import InputError, RunError, printable, require
 from .._factories import remember
-from .._files import atomic, write_text
+from .._support.errors import InputError, RunError, printable, require
+from .._support.files import atomic, write_text
 from ..training import State
 from ._checkpoint import Checkpoint, is_whole, save_checkpoint
 from ._experiment import Experiment, Row

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from .. import __version__
-from .._errors import InputError
 from .._factories import pin
+from .._support.errors import InputError
 from ..data import Source, digest, fingerprint, identities
 from ..training import State
 from ._history import History

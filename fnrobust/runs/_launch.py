@@ -17,7 +17,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .._errors import InputError, RunError, check_range
+from .._support.errors import InputError, RunError, check_range
 from ..parallel import pick_device
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from typing import Literal
 import torch
 
 from .. import tree
-from .._compile import tf32_products
-from .._errors import InputError, RunError
+from .._support.errors import InputError, RunError
+from .._torch.compile import tf32_products
 from ..parallel import World, pick_device
 from ..training import Execution
 from ..training._stages import Batches

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from .. import tree
-from .._errors import InputError
+from .._support.errors import InputError
 from ..training import Execution, State
 from ._experiment import Row
 from ._folder import Folder

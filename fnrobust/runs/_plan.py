@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import random, tree
-from .._errors import InputError
+from .._support.errors import InputError
 from ..data import batch_augment, match_classes
 from ..evaluation._batching import is_out_of_memory
 from ..models import Model, admit

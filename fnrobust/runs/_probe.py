@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from .. import random, tree
-from .._types import Weights
 from ..models import Model
 from ..training import Batch, Method, State, make_trainer
 from ..training._precision import scale_gradient
+from ..tree._types import Weights
 from ._likeness import captured
 from ._plan import Plan
 

@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .._errors import InputError, RunError
-from .._files import atomic, scratch_folder
+from .._support.errors import InputError, RunError
+from .._support.files import atomic, scratch_folder
 from ._state_file import STATE, read_state
 
 log = logging.getLogger("fnrobust")

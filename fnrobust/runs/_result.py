@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from .._errors import choose
+from .._support.errors import choose
 from ..data import Splits
 from ..training import State
 from ._checkpoint import load_checkpoint

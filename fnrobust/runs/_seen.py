@@ -12,8 +12,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from .._errors import InputError, check_format
-from .._files import atomic
+from .._support.errors import InputError, check_format
+from .._support.files import atomic
 from ._remote import local_copy
 
 SEEN = "seen.safetensors"

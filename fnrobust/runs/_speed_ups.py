@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import random, tree
-from .._errors import InputError, RunError
+from .._support.errors import InputError, RunError
 from ..evaluation._batching import is_out_of_memory
 from ..training import Execution, State, Trainer
 from ..training._stages import Batches

@@ -10,12 +10,12 @@ from pydantic import BaseModel, Field, TypeAdapter
 from safetensors.torch import save
 
 from .. import tree
-from .._errors import InputError, check_format
-from .._files import atomic
-from .._types import Weights
+from .._support.errors import InputError, check_format
+from .._support.files import atomic
 from ..models._loading import _some
 from ..models._weight_files import read_safetensors
 from ..training import State
+from ..tree._types import Weights
 from ._history import History
 
 STATE = "state.safetensors"

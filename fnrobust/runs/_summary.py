@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._errors import check_format, reading
+from .._support.errors import check_format, reading
 from ..evaluation._charts import Series, line_chart
 from ..evaluation._statistics import mean_interval
 from ._remote import is_remote, joined, local_path, reached, read_file

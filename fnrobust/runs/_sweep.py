@@ -11,7 +11,7 @@ from os import PathLike
 from typing import Any
 
 from .. import tree
-from .._errors import InputError, check_range
+from .._support.errors import InputError, check_range
 from ..parallel import World, pick_device
 from ._console import Console
 from ._experiment import Experiment, as_resumed

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._files import write_text
+from .._support.files import write_text
 
 log = logging.getLogger("fnrobust")
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from .._errors import InputError
 from .._factories import file_of, is_factory, is_remembered, pin, untrusted
+from .._support.errors import InputError
 from ..models import ModelSpec
 from ..models._weight_files import CHECKPOINT_KEY
 from ._remote import is_remote, local_path

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from .. import attacks, random, tree
-from .._errors import RunError, unknown
-from .._tracing import is_plain_eager
-from .._types import Key, Weights
+from .._quick import for_attacks
+from .._support.errors import RunError, unknown
+from .._torch.tracing import is_plain_eager
 from ..attacks._score import predictions
 from ..data import Preprocess, eval_batches
 from ..evaluation._batching import is_out_of_memory
 from ..models import Model
 from ..parallel import World
-from ..quick import for_attacks
 from ..training import Batch, Execution
 from ..training._precision import autocast, widen
+from ..tree._types import Key, Weights
 from ._experiment import Logits, Row, Validation
 from ._memory import room_on, saved_bytes
 

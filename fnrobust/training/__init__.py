@@ -1,6 +1,6 @@
 """Objectives, the state, and the step that is composed from attacks and optimisers."""
 
-from .._types import Batch
+from ..tree._types import Batch
 from ._criteria import Criterion, binary_cross_entropy, cross_entropy, jensen_shannon
 from ._execution import Execution
 from ._objectives import adversarial, mart, standard, trades

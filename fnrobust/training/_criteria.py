@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._errors import InputError, check_range
+from .._support.errors import InputError, check_range
 from ..models._logits import logits_of
 
 Criterion = Callable[[Tensor, Tensor], Tensor]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._memory import overwrite
-from .._types import Tree
 from ..parallel import CAPTURED, World
+from ..tree._memory import overwrite
+from ..tree._types import Tree
 
 _WARM_UP_STEPS = 2
 

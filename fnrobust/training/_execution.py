@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from .._errors import check_range, choose, unknown
+from .._support.errors import check_range, choose, unknown
 from ._precision import PRECISIONS
 
 Precision = Literal["float32", "bfloat16", "float16"]

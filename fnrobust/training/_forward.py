@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import InputError
-from .._types import Key, Weights
+from .._support.errors import InputError
 from ..models._functional import Apply
 from ..models._keyed import Tap
 from ..models._logits import tensor_of
 from ..models._sync_norm import SyncedNorm, WrittenOutNorm
 from ..parallel import World
+from ..tree._types import Key, Weights
 from ._precision import autocast, widen
 
 Outputs = tuple[Tensor, Tensor | None]

@@ -5,12 +5,12 @@ import logging
 import torch
 from torch import Tensor
 
-from .._errors import InputError
-from .._tracing import assert_on_device, is_plain_eager, is_transformed
-from .._types import Batch
+from .._support.errors import InputError
+from .._torch.tracing import assert_on_device, is_plain_eager, is_transformed
 from ..attacks._call import SLACK
 from ..models import Model
 from ..models._door import CUT, input_gradient
+from ..tree._types import Batch
 
 log = logging.getLogger("fnrobust")
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import tree
-from .._types import Tree
+from ..tree._types import Tree
 from ._protocols import Metrics
 from ._stages import Batches
 from ._state import Method, State

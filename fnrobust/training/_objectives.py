@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import attacks, random
-from .._errors import check_range
-from .._types import Batch, Key, Scalar
+from .._support.errors import check_range
+from ..tree._types import Batch, Key, Scalar
 from ._criteria import Criterion, classifying, cross_entropy, hard, matched, soft
 from ._protocols import Forward, Metrics, Objective, current
 

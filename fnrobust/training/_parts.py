@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from .. import tree
-from .._errors import InputError
-from .._types import Batch, LocatedBatch, Tree
+from .._support.errors import InputError
+from ..tree._types import Batch, LocatedBatch, Tree
 from ._remembering import check_rows, with_fields
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._tracing import is_vmapped
-from .._types import Scalar, Weights
+from .._torch.tracing import is_vmapped
+from ..tree._types import Scalar, Weights
 
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 """The type to which each precision lowers convolutions and matrix products."""

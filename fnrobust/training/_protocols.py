@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from .._errors import InputError
-from .._types import Batch, Key, Tree
+from .._support.errors import InputError
 from ..attacks import Attack
 from ..models import Model
+from ..tree._types import Batch, Key, Tree
 
 Metrics = dict[str, Tensor]
 """Figures to log, by name."""

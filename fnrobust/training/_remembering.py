@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import tree
-from .._errors import InputError
-from .._types import Batch, Tree, Weights
+from .._support.errors import InputError
 from ..models import Model, functional
 from ..parallel import World
+from ..tree._types import Batch, Tree, Weights
 from ._protocols import Sizes, StatefulObjective
 from ._state import ObjectiveState
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._compile import compiled
-from .._memory import overwrite
+from .._torch.compile import compiled
+from ..tree._memory import overwrite
 from ._forward import Outputs
 from ._protocols import Metrics
 from ._stages import Batches, Stages

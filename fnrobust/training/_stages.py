@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from .. import random, tree
-from .._errors import InputError
-from .._memory import overwrite
-from .._tracing import is_plain_eager, replaceable
-from .._types import Batch, Key, LocatedBatch, Scalar, Tree, Weights
+from .._quick import PLAIN, Form
+from .._support.errors import InputError
+from .._torch.tracing import is_plain_eager, replaceable
 from ..models import Model
 from ..models._keyed import Tap
 from ..optim import Captures, capture
 from ..parallel import World
-from ..quick import PLAIN, Form
+from ..tree._memory import overwrite
+from ..tree._types import Batch, Key, LocatedBatch, Scalar, Tree, Weights
 from ._forward import Call, Caller, Outputs, Passes
 from ._guards import check_connected, check_gradient, check_images
 from ._parts import in_parts, interleaved, rejoined

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._errors import unknown
-from .._tracing import replaceable
-from .._types import Batch, Key, Tree, Weights
+from .._support.errors import unknown
+from .._torch.tracing import replaceable
 from ..optim import Average, Perturbation, Preconditioner, Transform
+from ..tree._types import Batch, Key, Tree, Weights
 from ._precision import LossScale
 from ._protocols import Metrics, Objective, StatefulObjective
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._errors import InputError
+from .._support.errors import InputError
 from ..attacks import Attack
 from ._objectives import adversarial, mart, trades
 from ._protocols import LateAttack, Objective, StatefulObjective

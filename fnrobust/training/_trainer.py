@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from .. import random, tree
-from .._compile import compiled
-from .._errors import InputError
-from .._memory import is_out_of_memory, with_strides_of
-from .._tracing import is_plain_eager
-from .._types import Key, Weights
+from .._quick import PLAIN, describe
+from .._support.errors import InputError
+from .._torch.compile import compiled
+from .._torch.tracing import is_plain_eager
 from ..attacks._call import checking_images
 from ..models import Model
 from ..models._functional import Run
 from ..models._logits import tensor_of
 from ..parallel import World
-from ..quick import PLAIN, describe
+from ..tree._memory import is_out_of_memory, with_strides_of
+from ..tree._types import Key, Weights
 from . import _remembering
 from ._cuda_graph import Graphed
 from ._execution import Execution

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import random, tree
-from .._types import Tree, Weights
+from .._quick import PLAIN, Form, Response, Survey, contrast, quicken
 from ..models import Model
-from ..quick import PLAIN, Form, Response, Survey, contrast, quicken
+from ..tree._types import Tree, Weights
 
 _IMAGES = 6  # Enough for sound batch statistics, and divisible among augmentation splits.
 

@@ -5,7 +5,8 @@ import torch
 import toys
 
 import fnrobust
-from fnrobust import attacks, optim, quick
+from fnrobust import _quick as quick
+from fnrobust import attacks, optim
 from fnrobust._doctor import _checks, _diagnosis, _workload
 from fnrobust._doctor._checks import CHECKS
 

@@ -74,7 +74,7 @@ def _triton_lacks(device: torch.device) -> str | None:
 def _options() -> dict[str, Any]:
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
-    from ._rewrite import Rewrite
+    from .rewrite import Rewrite
 
     CustomGraphPass.register(_SpellOutAlpha)  # Inheriting would import inductor with this module.
     return {

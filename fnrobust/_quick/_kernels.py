@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .._compile import cpp_compiler
-from .._files import cache_folder
+from .._support.files import cache_folder
+from .._torch.compile import cpp_compiler
 
 log = logging.getLogger("fnrobust")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import tree
-from .._tracing import is_plain_eager, never_compiled
+from .._torch.tracing import is_plain_eager, never_compiled
 from ._kernels import library
 from ._mode import Fusing, Place, Replacing
 from ._survey import Survey

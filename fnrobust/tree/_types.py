@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from ._tracing import replaceable
+from .._torch.tracing import replaceable
 
 Tree: TypeAlias = Any
 """Tensors nested in dictionaries, lists, tuples and named tuples. None is an empty tree."""

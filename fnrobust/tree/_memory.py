@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import tree
-from ._tracing import foreach
+from .. import tree
+from .._torch.tracing import foreach
 from ._types import Tree
 
 

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._torch.tracing import as_plain_tensors, writes_to
 from . import _batch_norm
 from ._kernels import laid_out
 from ._layers import Convolution, Deferred, Layer, Normalization, on_cpu, resolved
@@ -117,7 +118,7 @@ class Fusing(Replacing):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA and args and type(args[0]) is Deferred:
-            with torch._C.DisableTorchFunctionSubclass():
+            with as_plain_tensors():
                 return func(*args, **kwargs)
         if (result := self._joined(func, args, kwargs)) is not None:
             return result
@@ -162,7 +163,7 @@ class Fusing(Replacing):
         given = [t for t in (weight, *others) if isinstance(t, Tensor)]
         if self.prepared is None or any(t.grad_fn or t.is_inference() for t in given):
             return make()
-        stamp = [(id(t), t._version) for t in given]
+        stamp = [(id(t), writes_to(t)) for t in given]
         if (kept := self.prepared.get(weight)) is None or kept[0] != stamp:
             kept = self.prepared[weight] = stamp, make(), others
         return kept[1]

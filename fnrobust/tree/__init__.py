@@ -9,8 +9,8 @@ import optree
 import torch
 from torch import Tensor
 
+from .._torch.tracing import is_plain_eager
 from ._leaves import Leaves
-from ._tracing import is_plain_eager
 from ._types import Scalar, Tree
 
 __all__ = [

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from ._errors import InputError, RunError
+from .errors import InputError, RunError
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .._torch.tracing import writes_to
 from . import _stem, _winograd
 from ._batch_norm import Normalize
 
@@ -161,4 +162,4 @@ def resolved(value: Any) -> Any:
 
 
 def _versions(layer: Any) -> list[int]:
-    return [t._version for t in layer if isinstance(t, Tensor) and not t.is_inference()]
+    return [writes_to(t) for t in layer if isinstance(t, Tensor) and not t.is_inference()]

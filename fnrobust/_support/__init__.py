@@ -1,0 +1,1 @@
+"""Errors and files, which every layer needs. Nothing here imports torch."""

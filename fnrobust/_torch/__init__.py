@@ -1,0 +1,1 @@
+"""Living with torch: its compiler, its transforms, and its private names."""
