@@ -44,4 +44,5 @@ OPTIMIZERS = [
     "rmsprop",
     "radam",
     "nadam",
+    "muon",
 ]

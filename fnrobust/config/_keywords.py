@@ -1,7 +1,10 @@
 """The keywords that each named part takes, as the library's tables say."""
 
 import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
 
+from .._support.errors import InputError
 from ..attacks import THREAT_MODELS
 from ..optim._table import OPTIMIZERS
 from ..training._table import OBJECTIVES
@@ -26,7 +29,23 @@ _SPOKEN_FOR = frozenset(
     | {"steps", "step_size", "start", "noise", "project"}
     | {"beta", "criterion", "smoothing", "attack_loss", "soft_labels", "targeted", "clean_pass"}
     | {"attack_in_training_mode", "weight_decay", "mask", "momentum", "nesterov", "betas", "eps"}
+    | {"hidden"}  # A run works these out.
 )
+
+_KINDS: dict[type, tuple[tuple[type, ...], str]] = {
+    int: ((int,), "a whole number"),
+    float: ((int, float), "a number"),
+    str: ((str,), "text"),
+}
+
+
+def check_kinds(table: str, options: Mapping[str, Any], factory: Callable[..., Any]) -> None:
+    """Refuse an entry of a named part's table that is of another kind than its default."""
+    for name, value in options.items():
+        default = inspect.signature(factory).parameters[name].default
+        types, wanted = _KINDS.get(type(default), ((type(value),), ""))
+        if type(value) not in types:
+            raise InputError(f"{table}.{name} must be {wanted}, but is {value!r}.")
 
 
 def spare_keywords(key: str, name: str) -> frozenset[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import attacks, optim, training
+from .. import attacks, models, optim, training
 from .._factories import call_factory, is_factory
 from .._support.errors import InputError, check_range
 from ..optim._table import OPTIMIZERS
@@ -189,8 +189,9 @@ def _optimizer(config: Config, module: nn.Module) -> Callable[[Settings], optim.
         offered["mask"] = optim.decay_mask(
             params, section.decay_mask, names=section.no_decay, module=module
         )
+        offered["hidden"] = _hidden(config, module) if "hidden" in row.keywords else None
         fixed = {k: v for k, v in offered.items() if k in row.keywords and v is not None}
-        factory, fixed = row.factory, fixed | options_of(config, "optimizer.name")
+        factory, fixed = row.factory, fixed | options_of(config, "optimizer.name", row.factory)
 
     def optimizer(settings: Settings) -> optim.Transform:
         update = factory(settings["lr"], **fixed, **_picked(settings, "weight_decay"))
@@ -199,6 +200,13 @@ def _optimizer(config: Config, module: nn.Module) -> Callable[[Settings], optim.
         return optim.chain(_CLIPS[section.clip_mode](section.clip), update)
 
     return optimizer
+
+
+def _hidden(config: Config, module: nn.Module) -> list[str]:
+    shape: Any = (config.data.channels, *config.data.size)  # type: ignore[misc]
+    if not (names := models.hidden_weights(module, shape)):
+        log.warning("The model has no hidden weights to train, so AdamW updates all the others.")
+    return names
 
 
 def _picked(settings: Settings, name: str) -> Settings:

@@ -8,7 +8,7 @@ from typing import Any
 from .. import attacks, optim
 from .._factories import call_factory, is_factory, load_factory
 from .._support.errors import InputError, unknown
-from ._keywords import spare_keywords
+from ._keywords import check_kinds, spare_keywords
 from ._load import to_values
 from ._schema import PARTS, TRAINING_ATTACKS, Config
 
@@ -31,13 +31,15 @@ def factories_of(config: Config) -> dict[str, tuple[str, Mapping[str, Any]]]:
     }
 
 
-def options_of(config: Config, key: str) -> dict[str, Any]:
-    """The `options` table of a part. A named part refuses those that it does not take."""
+def options_of(config: Config, key: str, factory: Part | None = None) -> dict[str, Any]:
+    """The `options` table of a part. A named part refuses those that its factory does not take."""
     values = to_values(config)
     options = values.get(PARTS[key], {})
     for name in () if is_factory(values.get(key)) else options:
         if name not in (spare := spare_keywords(key, values[key])):
             raise unknown(f"entry of {PARTS[key]},", name, spare)
+    if factory is not None:
+        check_kinds(PARTS[key], options, factory)
     return options
 
 

@@ -193,8 +193,8 @@ class Optimizer:
     """The update."""
 
     name: Annotated[str, Named(tuple(OPTIMIZERS))] = "adamw"
-    """Each follows torch.optim, or timm where torch has none. A factory is called as
-    `FACTORY(lr)`."""
+    """Each follows torch.optim, or timm where torch has none. muon updates the hidden weights, and
+    leaves the rest to AdamW. A factory is called as `FACTORY(lr)`."""
     options: dict[str, Any] = field(default_factory=dict)
     """Keywords for the factory, or those of a named optimiser that have no option here."""
     lr: float | Auto = "auto"
@@ -205,14 +205,15 @@ class Optimizer:
     lr_power: float | None = None
     """The power of that scaling. By default ½ for the Adam family and otherwise 1."""
     weight_decay: float = 0.01
-    """Decoupled in adamw, lamb, lion and adabelief; added to the gradient in the others."""
+    """Decoupled in adamw, lamb, lion, adabelief and muon; added to the gradient in the
+    others."""
     decay_mask: Literal["none", "rank", "name", "timm", "batch-norm"] = "rank"
     """What is not decayed: nothing; biases and vectors; names that contain one of `no_decay`;
     as rank, plus the model's own list; batch-norm layers."""
     no_decay: tuple[str, ...] = ("bn", ".bias")
     """See `decay_mask`."""
     momentum: float = 0.9
-    """Of SGD and RMSprop."""
+    """Of SGD, RMSprop and Muon."""
     nesterov: bool = False
     """Use Nesterov's momentum."""
     betas: tuple[float, float] | None = None

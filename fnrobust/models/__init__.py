@@ -4,6 +4,7 @@ from ._counts import ModelCounts, count_model
 from ._create import count_outputs, create_model, model_defaults
 from ._door import Admitted, admit
 from ._functional import Model, functional, to_module
+from ._hidden import hidden_weights
 from ._libraries import ModelDefaults, model_names
 from ._loading import FinetuneReport, finetune_from, load_weights, resize_positions
 from ._normalize import Normalized, normalization
@@ -26,6 +27,7 @@ __all__ = [
     "finetune_from",
     "freeze",
     "functional",
+    "hidden_weights",
     "load_weights",
     "model_defaults",
     "model_names",

@@ -9,6 +9,7 @@ from ._decay import decay_mask
 from ._ema import Average, ema, ema_schedule
 from ._kfac import Preconditioner, ekfac, kfac
 from ._momentum import lion, rmsprop, sgd
+from ._muon import muon
 from ._perturb import Perturbation, arwp, awp, mixed_rwp, rwp, sam
 from ._rates import Rate, RateSchedule
 from ._schedules import Schedule, noise_schedule, radius_schedule, scale_rate
@@ -41,6 +42,7 @@ __all__ = [
     "lamb",
     "lion",
     "mixed_rwp",
+    "muon",
     "nadam",
     "noise_schedule",
     "radam",

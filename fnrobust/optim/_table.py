@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ._adam import adabelief, adam, adamw, lamb, nadam, radam
 from ._momentum import lion, rmsprop, sgd
+from ._muon import muon
 from ._transform import Transform
 
 
@@ -38,4 +39,5 @@ OPTIMIZERS = {
     "rmsprop": Optimizer(rmsprop, lr_power=1.0),
     "radam": Optimizer(radam),
     "nadam": Optimizer(nadam),
+    "muon": Optimizer(muon),
 }
