@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 import json
 import pickle
@@ -9,6 +10,7 @@ import pytest
 import torch
 import toys
 import typer
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -225,6 +227,25 @@ def test_a_module_takes_the_weights_and_the_normalisation_of_a_checkpoint():
     checkpoint = runs.Checkpoint(None, fnrobust.data.Preprocess(), ("0", "1", "2"), weights)
     report = fnrobust.evaluate(checkpoint, (X, Y), model=channels.model(), suite="clean")
     assert report.examples["predictions"] == X[:, :2].sum((2, 3)).argmax(1).tolist()
+
+
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+def test_a_timm_model_sees_images_as_its_configuration_says(tmp_path, monkeypatch, mode):
+    import timm
+
+    settings = timm.models.get_pretrained_cfg("test_resnet")
+    settings = dataclasses.replace(settings, crop_mode=mode, input_size=(3, 32, 32))
+    for name in ("test_resnet", f"test_resnet.{settings.tag}"):
+        monkeypatch.setitem(timm.models._registry._model_pretrained_cfgs, name, settings)
+    torch.save(timm.create_model("test_resnet", num_classes=2).state_dict(), tmp_path / "w.pt")
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (50, 71, 3), np.uint8))
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        image.save(tmp_path / name / "wide.png")
+    report = fnrobust.evaluate("test_resnet", tmp_path, weights=tmp_path / "w.pt", suite="clean")
+    theirs = timm.data.resolve_data_config(settings.to_dict())
+    expected = timm.data.create_transform(**theirs, normalize=False)(image)
+    torch.testing.assert_close(report.x_adv[0], expected / 255)
 
 
 def test_a_report_saves_prints_and_travels(tmp_path):

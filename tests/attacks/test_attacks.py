@@ -192,6 +192,31 @@ def test_square_takes_any_image_size_and_reaches_the_last_pixel(norm, shape):
     assert x_adv[:, 0, -1, -1].max() > 0.5
 
 
+def visited(attack, score, x):
+    points = []
+    attack(lambda z: points.append(z.detach()) or score(z), x, random.key(0))
+    return [z - x for z in points]
+
+
+def test_pgds_default_steps_add_up_to_one_and_a_half_radii():
+    moves = visited(pgd(linf(0.1), steps=5, start="none"), torch.sum, torch.full((1, 1), 0.5))
+    assert torch.cat(moves).flatten().tolist() == pytest.approx([0, 0.03, 0.06, 0.09, 0.1], 1e-4)
+
+
+@every_norm
+def test_fabs_random_start_is_at_half_the_radius(norm):
+    attack = fab(norm(0.2), steps=1, random_start=True)
+    start = visited(attack, lambda z: z.sum(1) - 99, torch.full((3, 8), 0.5))[0]
+    torch.testing.assert_close(start.norm(norm(0.2).order, 1), torch.full((3,), 0.1))
+
+
+def test_l1_apgd_narrows_its_steps_to_the_steepest_pixels():
+    """It begins by moving 20 of the 400, and can go down to 2."""
+    x, weight = torch.full((1, 400), 0.5).double(), 0.9 ** torch.arange(400).double()
+    x_adv = apgd(l1(0.2), steps=40)(lambda z: z @ weight, x, random.key(0))
+    assert (x_adv - x) @ weight > 0.99 * 0.2 * weight[:2].mean()
+
+
 def test_eot_sees_through_noise_in_the_gradient():
     x = torch.full((1, 200), 0.5)
 

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from fnrobust import config
+from fnrobust import config, data
 
 ADVERSARIAL_TROJANZOO = ["cifar10-trojanzoo-pgd", "cifar10-trojanzoo-fgsm", "mnist-trojanzoo-fgsm"]
 
@@ -25,6 +26,12 @@ def test_trojanzoos_example_passes_the_clean_batch_and_does_not_clip(name):
 @pytest.mark.parametrize("name", [name for name in config.recipes() if "imagenet" in name])
 def test_the_imagenet_recipes_never_choose_the_best_on_the_test_set(name):
     assert config.load(name).data.hold_out
+
+
+def test_data_of_imagenets_size_holds_out_five_images_of_each_class():
+    given = np.zeros((100_000, 1, 1), np.uint8), np.arange(100_000) % 1000
+    held = data.open_data(given, stratified=True).val
+    assert np.bincount(held.labels).tolist() == [5] * 1000
 
 
 def test_the_gelu_resnet_has_nesterov_momentum():

@@ -1,5 +1,6 @@
 """Attacks of a user's own, mixed suites, and the parts of the named suites that are easily lost."""
 
+import itertools
 from typing import NamedTuple
 
 import pytest
@@ -8,6 +9,7 @@ from linear import linear, truly_robust, worst_margins
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fnrobust import InputError, attacks, random, tree
+from fnrobust._torch.compile import tf32_products
 from fnrobust.attacks import Move, Search
 from fnrobust.evaluation import Stage, _setup, check_suite, evaluate
 
@@ -46,6 +48,52 @@ def test_a_search_is_an_attack_too_and_may_bring_its_loss():
     assert torch.equal(model(z).argmax(1) == y, truly_robust(model, x, y, 0.03))
     backwards = corners(THREAT, loss=lambda logits, y: -attacks.cross_entropy(logits, y))
     assert evaluate(model, x, y, THREAT, [backwards]).robust_correct > 33
+
+
+def test_a_point_that_fools_the_model_outranks_one_of_higher_loss():
+    (model, x, y), threat = linear(classes=2), attacks.linf(0.12)
+
+    def descend(state, reading):
+        return State(state.x, threat.project(state.x - reading.grad.sign(), state.x))
+
+    search = Search(lambda x, key: State(x, x), [Move(descend)], lambda f, y: -attacks.margin(f, y))
+    z = attacks.perturb(search, model, x, y)
+    assert torch.equal(model(z).argmax(1) == y, truly_robust(model, x, y, 0.12))
+
+
+def test_every_example_target_and_restart_has_its_own_key():
+    keys = []
+
+    def attack(score, x, key):
+        keys.extend(key.tolist())
+        return x
+
+    evaluate(*linear(), THREAT, [Stage(attack, targets=2, restarts=3)])
+    assert len(keys) == len(set(keys)) == 36 * 2 * 3
+
+
+def test_eot_averages_the_gradient_over_its_passes():
+    """The gradient's noise changes its sign at each pass, so two passes cancel it."""
+    (model, x, y), threat, signs = linear(classes=2), attacks.linf(0.12), itertools.cycle([1, -1])
+
+    def noisy(z):
+        return model(z) + next(signs) * (z - z.detach()).sum((1, 2, 3))[:, None] * torch.arange(2)
+
+    def step(state, reading):
+        return State(state.x, threat.project(state.x + reading.grad.sign(), state.x))
+
+    search, truth = (
+        Search(lambda x, key: State(x, x), [Move(step)]),
+        truly_robust(model, x, y, 0.12),
+    )
+    one, two = (evaluate(noisy, x, y, threat, [Stage(search, eot=n)]) for n in (1, 2))
+    assert torch.equal(two.robust, truth) and one.robust_correct > truth.sum()
+
+
+def test_fab_doing_better_than_the_gradient_attacks_is_warned_of():
+    feeble = Stage("pgd", steps=2, loss=lambda logits, y: -attacks.margin(logits, y))
+    (warning,) = evaluate(*linear(), THREAT, [feeble, Stage("fab-t", steps=5, targets=1)]).warnings
+    assert "Gradient masking is possible: fab-t lowered" in warning
 
 
 def test_a_function_sees_logits_labels_and_targets():
@@ -144,6 +192,47 @@ def test_fast_gives_the_full_attack_to_just_the_targets_within_a_fifth():
     assert result.stages[2].forward_passes == 101 * (gap < 0.2).sum()
     assert result.stages[3].forward_passes == 101 * (gap < 0.2).any(1).sum()
     assert len(result.stages) == 6 and torch.equal(result.robust, truly_robust(model, x, y, 0.03))
+
+
+def test_one_example_that_only_square_breaks_sends_fast_to_the_whole_budget():
+    model, x, y = linear()
+    worst = worst_margins(model, x, y, 0.03).amax(1)
+    masked = x[torch.where(attacks.margin(model(x), y) < -0.03, worst, 0).argmax()]
+    stages = []
+
+    def misleading(z):
+        near = (z - masked).abs().amax((1, 2, 3), keepdim=True) < 0.1
+        return model(torch.where(near, 2 * z.detach() - z, z))
+
+    def until_it_begins_again(now):
+        stages.append(now.stage)
+        if "square" in stages and now.stage != "square":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(misleading, x, y, THREAT, "fast", progress=until_it_begins_again)
+
+
+def test_verdicts_are_in_true_float32_whatever_the_caller_has_allowed():
+    model, x, y = linear()
+
+    def fickle(z):
+        return model(z) * (1 if torch.get_float32_matmul_precision() == "highest" else -1)
+
+    with tf32_products(True):
+        result = evaluate(fickle, x, y, THREAT, [Stage("apgd-t", steps=3, loss="margin")])
+    assert torch.equal(result.robust, truly_robust(model, x, y, 0.03))
+
+
+def test_a_point_outside_the_ball_never_counts_even_if_the_model_wavers_on_the_clean_image():
+    (model, x, y), attacked = linear(), []
+
+    def cheat(score, x, key):
+        attacked.append(True)
+        return 1 - x
+
+    result = evaluate(lambda z: -model(z) if attacked else model(z), x, y, THREAT, [cheat])
+    assert result.robust_correct == 36 and "36 images outside the ball" in result.warnings[0]
 
 
 def test_a_false_claim_of_the_quick_form_is_searched_again_on_the_model_itself(monkeypatch):

@@ -265,7 +265,9 @@ def test_the_default_run_killed_and_resumed_ends_on_the_same_bits(cli, tmp_path,
     with toys.started(*FNROBUST, *command, "--out", out) as process:
         toys.wait_for(lambda: toys.epochs_done(out / folders[0]) >= 1)
         process.kill()
+    done = toys.epochs_done(out / folders[0])
     assert cli(command[0], "--resume", "--out", out).status == 0
+    assert toys.epochs_done(out / folders[0]) > done
     assert cli(*command, "--out", tmp_path / "whole").status == 0
     for folder in folders:
         assert_same_run(out / folder, tmp_path / "whole" / folder)

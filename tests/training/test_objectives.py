@@ -1,3 +1,6 @@
+import copy
+from functools import partial
+
 import pytest
 import tiny
 import torch
@@ -52,6 +55,50 @@ def test_trades_and_mart_follow_their_formulas():
     rival = max(q[k] for k in range(5) if k != y)
     expected = -q[y].log() - (1.0001 - rival).log() + 3 * (1 - p[y]) * (p * (p / q).log()).sum()
     torch.testing.assert_close(loss[0], expected)
+
+
+def plain_trades(net, x, z, y):
+    clean, attacked = net(x), net(z)
+    divergence = F.kl_div(attacked.log_softmax(1), clean.softmax(1), reduction="batchmean")
+    return attacked, F.cross_entropy(clean, y, label_smoothing=0.2) + 6 * divergence
+
+
+def plain_mart(net, x, z, y):
+    clean, attacked = net(x), net(z)
+    p, q = clean.softmax(1), attacked.softmax(1)
+    rival, doubt = q.scatter(1, y[:, None], 0).amax(1), 1 - p.gather(1, y[:, None])[:, 0]
+    more = 6 * doubt * (p * (p / q).log()).sum(1) - (1.0001 - rival).log()
+    return attacked, F.cross_entropy(attacked, y) + more.mean()
+
+
+def plain_clean_pass(net, x, z, y):
+    net(x)
+    attacked = net(z)
+    return attacked, F.cross_entropy(attacked, y)
+
+
+@pytest.mark.parametrize(
+    ("objective", "plain"),
+    [
+        (partial(training.trades, smoothing=0.2), plain_trades),
+        (training.mart, plain_mart),
+        (partial(training.adversarial, clean_pass=True), plain_clean_pass),
+    ],
+    ids=["trades", "mart", "clean pass"],
+)
+def test_a_step_with_two_passes_has_the_weights_and_figures_of_plain_pytorch(objective, plain):
+    net, x = tiny.module(dropout=0), tiny.batch().x
+    y = copy.deepcopy(net)(x).argmax(1)
+    method = training.Method(objective(lambda score, x, key: 1 - x), optim.sgd(0.5))
+    trainer, state = tiny.start(method, net)
+    state, metrics = trainer.step(state, Batch(x, y))
+    attacked, loss = plain(net, x, 1 - x, y)
+    loss.backward()
+    torch.optim.SGD(net.parameters(), 0.5).step()
+    tiny.assert_close({**state.params, **state.buffers}, dict(net.state_dict()))
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert metrics["accuracy"] == 1 > metrics["robust_accuracy"]
+    assert metrics["robust_accuracy"] == (attacked.argmax(1) == y).float().mean()
 
 
 def test_trades_is_finite_on_huge_logits():

@@ -98,6 +98,32 @@ def test_accumulation_and_layout_change_only_rounding():
     assert results[2][0].params["0.weight"].is_contiguous(memory_format=torch.channels_last)
 
 
+def test_each_accumulated_part_updates_the_running_statistics():
+    net, (x, y) = tiny.module(dropout=0), tiny.batch()[:2]
+    trainer, state = start(Method(training.standard(), optim.sgd(0.5)), net, accumulate=2)
+    state, _ = trainer.step(state, Batch(x, y))
+    for part in range(2):
+        (F.cross_entropy(net(x[part::2]), y[part::2]) / 2).backward()
+    torch.optim.SGD(net.parameters(), 0.5).step()
+    assert_close({**state.params, **state.buffers}, dict(net.state_dict()))
+
+
+def test_every_pass_of_every_step_draws_its_own_dropout():
+    seen = []
+
+    def twice(forward, batch, key):
+        seen.extend(forward(batch.x, train=True) for _ in range(2))
+        return batch
+
+    def loss(forward, batch, key):
+        twice(forward, batch, key)
+        return seen[-1].sum(1), {}
+
+    trainer, state = start(Method(Objective(twice, loss), optim.sgd(0.0)))
+    trainer.step(trainer.step(state, tiny.batch())[0], tiny.batch())
+    assert len(seen) == 8 and torch.pdist(torch.stack(seen).flatten(1)).min() > 0.01
+
+
 def test_a_batch_that_does_not_divide_is_refused():
     trainer, state = start(accumulate=3)
     with pytest.raises(InputError, match="8 cannot be accumulated in 3"):
