@@ -26,7 +26,7 @@ def case(name: str, norm: str, only: str | None, seed: int, options: argparse.Na
     # The radius of the same change to each pixel.
     eps = RADII[norm] * (options.size / 28) ** {"linf": 0, "l2": 1, "l1": 2}[norm]
     threat = attacks.threat_model(norm, eps)
-    stages = evaluation._suites.stages_of("standard", norm)[1]
+    stages = evaluation.SUITES["standard"].stages(threat)
     suite = "standard" if only is None else [s for s in stages if s.attack == only]
     result = evaluation.evaluate(*model, threat, suite, seed=seed, compile=False)
     found = {

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 import shutil
 import sys
 import sysconfig
@@ -56,6 +57,13 @@ def python_headers() -> str | None:
     """The folder of Python.h. Inductor's CPU kernels and Triton's launchers both include it."""
     folders = [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")]
     return next((each for each in folders if each and Path(each, "Python.h").is_file()), None)
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether the processor computes in bfloat16 itself, and does not emulate it."""
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def _triton_lacks(device: torch.device) -> str | None:

@@ -1,4 +1,4 @@
-"""Living with the compiler and with torch.func. Torch's private names are used here alone."""
+"""Living with the compiler and with torch.func. Only this package uses torch's private names."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -1,7 +1,6 @@
 """How the steps are carried out on this machine."""
 
 import logging
-import platform
 from collections.abc import Collection
 from dataclasses import fields
 
@@ -12,7 +11,7 @@ from .. import data, models, training
 from .._factories import is_factory
 from .._quick import Survey
 from .._support.errors import InputError
-from .._torch.compile import cannot_compile
+from .._torch.compile import cannot_compile, cpu_has_bfloat16
 from ..parallel import World
 from ..runs._experiment import is_object
 from ._load import Values, to_values
@@ -55,7 +54,7 @@ def settled_execution(
             raise InputError(f"{lack} Or use --no-compile.")
         log.warning("The step is not compiled, which makes it slower. %s", lack)
         compile = False
-    if section.attack_precision == "bfloat16" and not on_gpu and not _has_bfloat16():
+    if section.attack_precision == "bfloat16" and not on_gpu and not cpu_has_bfloat16():
         log.warning("This processor emulates bfloat16, so execution.attack_precision slows it.")
     if graph is True and not on_gpu:
         raise InputError("execution.cuda_graph needs a CUDA device.")
@@ -82,9 +81,3 @@ def _repays_compiling(
     like = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
     x = like.new_zeros(2, loader.preprocess.channels, *loader.size_at(config.train.epochs))
     return Survey(models.admit(module, x, copy=False), x).repays_compiling(passes * images)
-
-
-def _has_bfloat16() -> bool:
-    if platform.machine().lower() in ("arm64", "aarch64"):
-        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

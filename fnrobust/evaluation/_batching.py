@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._support.errors import InputError, RunError
 from ..parallel import World
+from ..tree._memory import is_out_of_memory
 from ._subject import Logits
 
 log = logging.getLogger("fnrobust")
@@ -26,13 +27,6 @@ _LARGEST = 512
 
 class _OutOfMemory(Exception):
     """Some process ran out of memory, and all know it."""
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = "out of memory", "can't allocate memory", "ALLOC_FAILED"
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )
 
 
 class Batching:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from ._batching import is_out_of_memory
+from ..tree._memory import is_out_of_memory
 from ._subject import Logits
 
 log = logging.getLogger("fnrobust")

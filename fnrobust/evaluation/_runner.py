@@ -22,8 +22,7 @@ from ..attacks import ModelScore, Move, Reading, Search
 from ..attacks._rows import axes
 from ..attacks._score import Loss, raw_reading, without_nan
 from ..attacks._search import State
-from ..tree._memory import overwrite
-from ._batching import is_out_of_memory
+from ..tree._memory import is_out_of_memory, overwrite
 from ._graphs import Graphs
 from ._subject import Logits
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._factories import is_factory
 from .._support.errors import InputError, unknown
-from ..attacks import Attack, ThreatModel, threat_model
+from ..attacks import Attack, ThreatModel
 from ._cascade import Cascade
 from ._fast import run_fast
 from ._stages import Plan, Stage, plan_of, searches
@@ -111,12 +111,6 @@ def check_abilities(suite: Suite, threat: ThreatModel, like: Tensor) -> None:
     for plan in suite.plans:
         if plan.own is None:
             plan._replace(steps=1).attack(threat, like, 2, False)
-
-
-def stages_of(suite: Choice, norm: str) -> tuple[str, list[Stage]]:
-    """The name and the stages of a suite."""
-    name, parts = _parts(suite, threat_model(norm, 0))
-    return name, [stage for _, stages in parts for stage in stages]
 
 
 def suite_of(choice: Choice, threat: ThreatModel) -> Suite:

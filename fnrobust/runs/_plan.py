@@ -12,11 +12,11 @@ import torch
 from .. import random, tree
 from .._support.errors import InputError
 from ..data import batch_augment, match_classes
-from ..evaluation._batching import is_out_of_memory
 from ..models import Model, admit
 from ..parallel import World
 from ..training import Batch, Execution, Method, Sizes, State, Trainer, make_trainer
 from ..training._stages import Batches
+from ..tree._memory import is_out_of_memory
 from ._experiment import Experiment
 from ._validate import Validator
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .. import random, tree
 from .._support.errors import InputError, RunError
-from ..evaluation._batching import is_out_of_memory
 from ..training import Execution, State, Trainer
 from ..training._stages import Batches
+from ..tree._memory import is_out_of_memory
 from ._plan import Plan
 
 T = TypeVar("T")

@@ -17,11 +17,11 @@ from .._support.errors import RunError, unknown
 from .._torch.tracing import is_plain_eager
 from ..attacks._score import predictions
 from ..data import Preprocess, eval_batches
-from ..evaluation._batching import is_out_of_memory
 from ..models import Model
 from ..parallel import World
 from ..training import Batch, Execution
 from ..training._precision import autocast, widen
+from ..tree._memory import is_out_of_memory
 from ..tree._types import Key, Weights
 from ._experiment import Logits, Row, Validation
 from ._memory import room_on, saved_bytes
