@@ -8,6 +8,7 @@ THREAT_MODELS = [
 TRAINING_ATTACKS = [
     "none",
     "fgsm",
+    "n-fgsm",
     "pgd",
     "apgd",
 ]
@@ -33,6 +34,9 @@ OBJECTIVES = [
     "adversarial",
     "trades",
     "mart",
+    "fgsm-pgi",
+    "nuat",
+    "free",
 ]
 OPTIMIZERS = [
     "sgd",

@@ -9,7 +9,7 @@ from ._fab import fab
 from ._losses import cross_entropy, dlr, kl, margin, random_targets
 from ._norms import L1, L2, Linf, l1, l2, linf
 from ._perturb import perturb
-from ._pgd import fgsm, pgd
+from ._pgd import fgsm, n_fgsm, pgd
 from ._score import ModelScore, Reading, Score
 from ._search import Move, Search
 from ._square import square
@@ -43,6 +43,7 @@ __all__ = [
     "l2",
     "linf",
     "margin",
+    "n_fgsm",
     "parse_number",
     "perturb",
     "pgd",

@@ -54,6 +54,23 @@ def fgsm(
     return Built(attack, fgsm, threat, options, None if noise else {"noise": 1.0}, project)
 
 
+def n_fgsm(threat: ThreatModel, *, spread: float = 2.0, step: float = 1.0) -> Attack:
+    """N-FGSM: clip(z + step·eps·ascend(∇score(z))), z = clip(x + spread·δ) (de Jorge et al. 2022).
+
+    δ is as in `fgsm`. The result keeps to the box, but is not projected on the ball, and lies up to
+    `spread` + `step` radii away. So this is for training, and measures nothing.
+    """
+    check_range("spread", spread, above=0)
+    check_range("step", step, at_least=0)
+
+    def attack(score: Score, x: Tensor, key: Key) -> Tensor:
+        z = threat.clamp_to_box(torch.add(x.detach(), threat.noise_like(key, x), alpha=spread))
+        direction = threat.ascend(read(score, z, True, summed=True).grad)
+        return threat.clamp_to_box(z + step * threat.radius_for(x) * direction)
+
+    return Built(attack, n_fgsm, threat, {"spread": spread, "step": step})
+
+
 def pgd(
     threat: ThreatModel,
     *,

@@ -17,7 +17,7 @@ from ._call import Attack
 from ._fab import fab_for_evaluation
 from ._losses import cross_entropy, dlr, margin
 from ._norms import l1, l2, linf
-from ._pgd import fgsm_for_training, pgd_for_evaluation, pgd_for_training
+from ._pgd import fgsm_for_training, n_fgsm, pgd_for_evaluation, pgd_for_training
 from ._score import Loss
 from ._search import Budget, Search
 from ._square import square_for_evaluation
@@ -62,6 +62,7 @@ class AttackKind(NamedTuple):
         targets: How many wrong classes it aims at in evaluation, by default.
         detail: What a report adds to its budget.
         large_radii: Whether it has the schedule of that name.
+        bounded: Whether it keeps to the threat model. If not, it is for training alone.
     """
 
     summary: str
@@ -74,6 +75,7 @@ class AttackKind(NamedTuple):
     targets: int = 0
     detail: str = ""
     large_radii: bool = False
+    bounded: bool = True
 
     @property
     def options(self) -> dict[str, object]:
@@ -99,6 +101,7 @@ _FAB = AttackKind("", search=fab_for_evaluation, family="boundary", loss="margin
 
 ATTACKS = {
     "fgsm": AttackKind("One gradient step", fgsm_for_training),
+    "n-fgsm": AttackKind("One step from strong noise, not projected", n_fgsm, bounded=False),
     "pgd": AttackKind(
         "Projected gradient steps of a fixed size",
         pgd_for_training,

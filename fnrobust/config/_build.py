@@ -20,7 +20,7 @@ from ..runs._experiment import is_object
 from ..training._table import OBJECTIVES
 from ._execution import execution_of, settled_execution
 from ._load import Values, as_written, to_values, updated
-from ._method import method_of, passes_of, settings_of
+from ._method import method_of, passes_of, replays_in, settings_of
 from ._model import given_model, named_model
 from ._parts import attack_of, factories_of, own_part, threat_of
 from ._record import recorded
@@ -149,9 +149,12 @@ def settle(
     config = updated(config, choices)
     threat_of(config, float(config.threat.eps))
     settings = settings_of(config, loader.steps_per_epoch)
+    method = _shared_method(config, list(settings), module, world, shared)
+    if (replays := replays_in(method, settings)) > 1:
+        settings = settings_of(config, loader.steps_per_epoch * replays)
     experiment = runs.Experiment(
         module=module,
-        method=_shared_method(config, list(settings), module, world, shared),
+        method=method,
         loader=loader,
         epochs=config.train.epochs,
         settings=settings,

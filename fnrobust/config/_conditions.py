@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from .._factories import is_factory
 from ..optim._rates import READ_BY
+from ..training._table import OBJECTIVES
 from ._keywords import KEYWORDS, spare_keywords
 
 
@@ -57,6 +58,7 @@ _OBJECTIVE_ACTS = Condition(
     lambda attack, objective: attack != "none" or is_factory(objective),
     "attack.name is set, or objective.name is a factory",
 )
+_GIVEN_ATTACK = _own_or("objective.name", [k for k, row in OBJECTIVES.items() if not row.own_step])
 _NAMED_OPTIMIZER = _where("optimizer.name", lambda name: not is_factory(name), "is no factory")
 _AVERAGED = _where("ema.decay", lambda decay: decay is not None, "is set")
 _VALIDATED = _set("validation.every")
@@ -104,6 +106,12 @@ _TABLE: list[tuple[str, str, Condition]] = [
     ("attack", "loss", _taking("objective.name", "attack_loss")),
     ("attack", "targeted", _taking("objective.name", "targeted")),
     ("attack", "soft_labels", _taking("objective.name", "soft_labels")),
+    ("attack", "smoothed", _ATTACKED),
+    ("attack", "smoothed", _taking("objective.name", "smoothed_attack")),
+    ("attack", "smoothed", _set("objective.smoothing")),
+    ("attack", "smoothed", _one_of("attack.loss", "ce")),
+    ("attack", "smoothed", _one_of("attack.targeted", False)),
+    ("attack", "start noise project", _GIVEN_ATTACK),
     ("attack", "training_mode", _taking("objective.name", "attack_in_training_mode")),
     ("attack", "options", _with_options("attack.name")),
     *[("attack", n, _taking("attack.name", n)) for n in ("start", "steps", "noise", "project")],
@@ -142,6 +150,7 @@ _TABLE: list[tuple[str, str, Condition]] = [
     ("metrics", "options", _with_options("metrics.name")),
     ("execution", "ema_on_cpu", _AVERAGED),
     ("execution", "attack_precision", _ATTACKED),
+    ("execution", "attack_precision", _where("objective.name", "free".__ne__, "is not free")),
     ("output", "project", _where("output.trackers", lambda names: "wandb" in names, "has wandb")),
     ("output", "keep_best", _VALIDATED),
 ]

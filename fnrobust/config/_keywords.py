@@ -8,7 +8,7 @@ from .._support.errors import InputError
 from ..attacks import THREAT_MODELS
 from ..optim._table import OPTIMIZERS
 from ..training._table import OBJECTIVES
-from ._schema import TRAINING_ATTACKS
+from ._schema import TRAINING_ATTACKS, VALIDATION_ATTACKS
 
 _ATTACKS = {name: frozenset(row.options) for name, row in TRAINING_ATTACKS.items()}
 
@@ -18,7 +18,7 @@ KEYWORDS: dict[str, dict[str, frozenset[str]]] = {
         for name, row in THREAT_MODELS.items()
     },
     "attack.name": _ATTACKS,
-    "validation.attack": _ATTACKS,
+    "validation.attack": {name: _ATTACKS[name] for name in VALIDATION_ATTACKS},
     "objective.name": {name: row.keywords for name, row in OBJECTIVES.items()},
     "optimizer.name": {name: row.keywords for name, row in OPTIMIZERS.items()},
 }
@@ -29,7 +29,8 @@ _SPOKEN_FOR = frozenset(
     | {"steps", "step_size", "start", "noise", "project"}
     | {"beta", "criterion", "smoothing", "attack_loss", "soft_labels", "targeted", "clean_pass"}
     | {"attack_in_training_mode", "weight_decay", "mask", "momentum", "nesterov", "betas", "eps"}
-    | {"hidden"}  # A run works these out.
+    | {"smoothed_attack"}
+    | {"hidden", "progress", "world"}  # A run works these out.
 )
 
 _KINDS: dict[type, tuple[tuple[type, ...], str]] = {

@@ -13,6 +13,7 @@ from .._factories import call_factory, is_factory
 from .._support.errors import InputError, check_range
 from ..optim._table import OPTIMIZERS
 from ..parallel import World
+from ..training._remembering import replays_of
 from ..training._table import OBJECTIVES, built_once
 from ..tree._types import Weights
 from ._load import to_values
@@ -55,6 +56,8 @@ def settings_of(config: Config, steps_per_epoch: int) -> Settings:
         settings.update(_attack_settings(config, steps_per_epoch))
     if "objective.beta" in acting:
         settings["beta"] = config.objective.beta
+    if (row := OBJECTIVES.get(config.objective.name)) and "progress" in row.keywords:
+        settings["progress"] = lambda step: step / steps
     if (noise := config.perturbation).name != "none":
         check_range("perturbation.delay, a fraction of the run,", noise.delay, at_least=0, below=1)
         start = {"sam": noise.rho, "awp": noise.gamma}.get(noise.name, noise.sigma)
@@ -73,6 +76,12 @@ def settings_of(config: Config, steps_per_epoch: int) -> Settings:
             warmup_steps=round(ema.warmup * steps),
         )
     return settings
+
+
+def replays_in(method: Callable[..., training.Method], settings: Settings) -> int:
+    """How many steps the method takes on each batch."""
+    first = {name: value(0) if callable(value) else value for name, value in settings.items()}
+    return replays_of(method(**first).objective)
 
 
 def _attack_settings(config: Config, steps_per_epoch: int) -> Settings:
@@ -102,7 +111,7 @@ def _attack_settings(config: Config, steps_per_epoch: int) -> Settings:
 def method_of(config: Config, module: nn.Module, world: World) -> Callable[..., training.Method]:
     """The function from settings to a method, which the step calls as it runs."""
     _check_combination(config)
-    attack, objective = _attack(config), _objective(config)
+    attack, objective = _attack(config), _objective(config, world)
     optimizer, preconditioner = _optimizer(config, module), _preconditioner(config, module, world)
 
     def method(**settings: Any) -> training.Method:
@@ -126,6 +135,11 @@ def _check_combination(config: Config) -> None:
     row, name = OBJECTIVES.get(objective.name), objective.name.upper()
     if row and row.hard_labels and augment.mixes:
         raise InputError(f"{name} needs hard labels, so it cannot follow Mixup or CutMix.")
+    if row and row.own_step and attack.name != "fgsm":
+        raise InputError(
+            f"The objective {objective.name} takes one step of FGSM, so it needs --attack fgsm, "
+            f"and not {attack.name}."
+        )
     if row and row.random_start and (attack.start == "none" or attack.noise == 0):
         raise InputError(
             f"{name} has no gradient at the clean image, so its attack needs a random start."
@@ -150,9 +164,10 @@ def _unattacked(score: attacks.Score, x: Tensor, key: Tensor) -> Tensor:
     return x
 
 
-def _objective(config: Config) -> Callable[[attacks.Attack, Settings], Any]:
-    section, attack, options = config.objective, config.attack, options_of(config, "objective.name")
+def _objective(config: Config, world: World) -> Callable[[attacks.Attack, Settings], Any]:
+    section, attack = config.objective, config.attack
     if is_factory(section.name):
+        options = options_of(config, "objective.name")
         own = built_once(lambda search: call_factory(section.name, search, options=options))
         return lambda search, settings: own(search)
     if section.loss == "jsd":
@@ -172,9 +187,18 @@ def _objective(config: Config) -> Callable[[attacks.Attack, Settings], Any]:
         "soft_labels": attack.soft_labels,
         "targeted": attack.targeted,
         "attack_in_training_mode": attack.training_mode,
+        "smoothed_attack": attack.smoothed,
+        "world": world,
     }
     row = OBJECTIVES[section.name]
+    options = options_of(config, "objective.name", row.factory)
     factory, fixed = row.factory, {k: v for k, v in offered.items() if k in row.keywords} | options
+    if row.own_step:
+        return lambda search, settings: factory(
+            search.threat,
+            **fixed,
+            **_picked(settings, "step_size", "progress"),  # type: ignore[attr-defined]
+        )
     return lambda search, settings: factory(search, **fixed, **_picked(settings, "beta"))
 
 
@@ -209,8 +233,8 @@ def _hidden(config: Config, module: nn.Module) -> list[str]:
     return names
 
 
-def _picked(settings: Settings, name: str) -> Settings:
-    return {name: settings[name]} if name in settings else {}
+def _picked(settings: Settings, *names: str) -> Settings:
+    return {name: settings[name] for name in names if name in settings}
 
 
 def _perturbation(config: Config, size: Any, world: World) -> optim.Perturbation | None:

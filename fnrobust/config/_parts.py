@@ -72,8 +72,8 @@ def attack_of(config: Config, key: str, sample: attacks.ThreatModel) -> Part:
     if is_factory(name := to_values(config)[key]):
         own = own_part(config, key, sample)
         return lambda threat, **settings: own(threat)
-    row, options = TRAINING_ATTACKS[name], options_of(config, key)
-    train, known = row.train, tuple(row.options)
+    row = TRAINING_ATTACKS[name]
+    train, known, options = row.train, tuple(row.options), options_of(config, key, row.train)
     assert train is not None
     return lambda threat, **settings: train(
         threat, **{k: v for k, v in settings.items() if k in known}, **options

@@ -14,6 +14,7 @@ from ..training._table import OBJECTIVES
 Auto = Literal["auto"]
 
 TRAINING_ATTACKS = {name: row for name, row in ATTACKS.items() if row.train is not None}
+VALIDATION_ATTACKS = {name: row for name, row in TRAINING_ATTACKS.items() if row.bounded}
 
 
 class Named(NamedTuple):
@@ -141,7 +142,7 @@ class Attack:
     name: Annotated[str, Named(("none", *TRAINING_ATTACKS))] = "apgd"
     """With none, the model trains on clean images. A factory is called as `FACTORY(threat)`."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Keywords for the factory."""
+    """Keywords for the factory, or the `spread` and `step` of n-fgsm."""
     steps: int | Auto = "auto"
     """By default 10 for PGD and 2 for APGD."""
     step_size: float | None = None
@@ -162,6 +163,8 @@ class Attack:
     """Aim at a random wrong class."""
     soft_labels: bool = True
     """Attack mixed labels as they are, and not their largest class."""
+    smoothed: bool = False
+    """Attack hard labels with `objective.smoothing` too."""
     training_mode: bool = False
     """Attack with batch statistics and dropout. Running statistics are left alone."""
 
@@ -171,9 +174,10 @@ class Objective:
     """The loss."""
 
     name: Annotated[str, Named(tuple(OBJECTIVES))] = "adversarial"
-    """What is done with the attacked images. A factory is called as `FACTORY(attack)`."""
+    """What is done with the attacked images. fgsm-pgi, nuat and free go with the attack fgsm, and
+    choose its start themselves. A factory is called as `FACTORY(attack)`."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Keywords for the factory."""
+    """Keywords for the factory, or those of a named objective that have no option here."""
     beta: float = 6.0
     """The weight of the KL term."""
     loss: Literal["ce", "bce", "jsd"] = "ce"
@@ -311,7 +315,7 @@ class Validation:
     batch_size: int | Auto = "auto"
     """The most examples at a time, over all devices. By default as many as a step of training
     has, or 256 small images if that does not accumulate. Fewer are taken if memory is short."""
-    attack: Annotated[str, Named(("none", *TRAINING_ATTACKS))] = "pgd"
+    attack: Annotated[str, Named(("none", *VALIDATION_ATTACKS))] = "pgd"
     """The named ones start at random. A factory is called as `FACTORY(threat)`."""
     options: dict[str, Any] = field(default_factory=dict)
     """Keywords for the factory."""

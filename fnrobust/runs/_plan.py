@@ -1,10 +1,11 @@
 """An experiment in the form that the loop runs: checked, and with nothing that changes."""
 
 import inspect
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from ..data import batch_augment, match_classes
 from ..models import Model, admit
 from ..parallel import World
 from ..training import Batch, Execution, Method, Sizes, State, Trainer, make_trainer
+from ..training._remembering import memory_bytes, replays_of
 from ..training._stages import Batches
 from ..tree._memory import is_out_of_memory
 from ._experiment import Experiment
+from ._memory import room_on
 from ._validate import Validator
 
 _VALIDATION_STREAM = -1
@@ -31,6 +34,8 @@ class Plan:
         shape: Of an image in the last epoch, C×H×W.
         parts: The method at the first step's settings.
         width: The batches that a step takes.
+        replays: The steps that take the same batches.
+        remembered: The bytes that the objective keeps for the examples.
     """
 
     def __init__(self, experiment: Experiment, world: World) -> None:
@@ -42,12 +47,17 @@ class Plan:
         self.classes = len(loader.source.classes)
         self.sizes = Sizes(loader.examples, self.classes, self.shape, loader.batch_size)
         self.model = self._admitted()
-        self._schedules = _schedules(experiment)
+        self._schedules = _schedules(experiment, lambda step: step // self.steps_per_epoch)
         self._augment = batch_augment(loader.augment, self.classes, mean=loader.mean)
         self.parts = self.own_method(**self.settings(0))
         if not isinstance(self.parts, Method):
             raise InputError(f"The method must be a Method, not {type(self.parts).__name__}.")
         self.width = self.parts.perturbation.batches if self.parts.perturbation else 1
+        self.replays = replays_of(self.parts.objective)
+        self.steps_per_epoch *= self.replays
+        self.remembered = memory_bytes(self.parts.objective, self.sizes)
+        if self.remembered:
+            _check_room(self.remembered, world)
         self.validator = None
         if (validation := experiment.validation) is not None:
             source = match_classes(validation.source, loader.source.classes)
@@ -93,10 +103,13 @@ class Plan:
         return state
 
     def batches(self, start: int, stop: int) -> Generator[Batches, None, None]:
-        loader, width = self.experiment.loader, self.width
-        batches = loader.batches(start * width, stop * width, self.world, positions=True)
+        loader, width, replays = self.experiment.loader, self.width, self.replays
+        (first, done), last = divmod(start, replays), -(-stop // replays)
+        batches = loader.batches(first * width, last * width, self.world, positions=True)
         with closing(batches):
-            yield from batches if width == 1 else zip(batches, batches, strict=True)
+            taken: Iterable[Batches] = batches if width == 1 else zip(batches, batches, strict=True)
+            replayed = (each for each in taken for _ in range(replays))
+            yield from islice(replayed, done, None if stop % replays == 0 else done + stop - start)
 
     def _admitted(self) -> Model:
         module, loader, world = self.experiment.module, self.experiment.loader, self.world
@@ -128,7 +141,20 @@ class Plan:
         return admitted.model
 
 
-def _schedules(experiment: Experiment) -> dict[str, Callable[..., float]]:
+def _check_room(remembered: int, world: World) -> None:
+    """Saving a state makes two more copies of it in the host's memory."""
+    room = min(room_on(torch.device("cpu"), world.size) / 3, room_on(world.device, world.size))
+    if remembered > room:
+        raise InputError(
+            f"The objective would keep {remembered / 1e9:.1f} GB for the examples, but there is "
+            f"room to hold and save {room / 1e9:.1f} GB. Use fewer or smaller images, or an "
+            "objective that keeps nothing for each example."
+        )
+
+
+def _schedules(
+    experiment: Experiment, epoch_of: Callable[[int], int]
+) -> dict[str, Callable[..., float]]:
     """Each setting as a function of the step and the scores."""
 
     def uniform(setting: Any) -> Callable[..., float]:
@@ -140,5 +166,5 @@ def _schedules(experiment: Experiment) -> dict[str, Callable[..., float]]:
 
     settings, loader = dict(experiment.settings), experiment.loader
     if loader.augment.mix_off_epoch is not None:
-        settings[_MIXING] = lambda s: loader.augment.mix_probability_at(s // loader.steps_per_epoch)
+        settings[_MIXING] = lambda s: loader.augment.mix_probability_at(epoch_of(s))
     return {name: uniform(setting) for name, setting in settings.items()}

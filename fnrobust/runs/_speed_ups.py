@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import random, tree
 from .._support.errors import InputError, RunError
-from ..training import Execution, State, Trainer
+from ..training import Batch, Execution, State, Trainer
 from ..training._stages import Batches
 from ..tree._memory import is_out_of_memory
 from ._plan import Plan
@@ -139,10 +139,21 @@ def _outcome(step: Callable[..., tuple[State, dict]], state: State, batch: Batch
     """Two steps, since the first does not use the optimiser's state."""
     new, metrics = step(step(tree.map(Tensor.clone, state), batch)[0], batch)
     outcome = {"loss": (metrics["loss"].flatten().float().cpu(), 0.0)}
+    state, new = _with_rows_of(batch, state), _with_rows_of(batch, new)
     for name in state._fields:
         before, after = (_vector(getattr(each, name)) for each in (state, new))
         outcome[name] = after - before, 1e-6 * float(after.norm())
     return outcome
+
+
+def _with_rows_of(batch: Batches, state: Any) -> State:
+    """An objective's memory may be gigabytes, of which a step changes only its examples' rows."""
+    rows = (batch if isinstance(batch, Batch) else batch[0]).position
+    if state.objective is None or rows is None:
+        return state
+    axis, rows = rows.ndim - 1, rows.flatten()
+    memory = {name: t.index_select(axis, rows) for name, t in state.objective.memory.items()}
+    return state._replace(objective=state.objective._replace(memory=memory))
 
 
 def _vector(values: object) -> Tensor:

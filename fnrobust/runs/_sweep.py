@@ -194,7 +194,7 @@ def _fitting(plan: Plan, world: World) -> int:
     weights = sum(t.nbytes for t in tree.leaves((model.params, model.buffers)))
     images = loader.batch_size * loader.augment.splits / experiment.execution.accumulate
     # An objective may hold two passes, and a state has up to five copies of the weights, twice.
-    each = 3 * saved * images + 12 * weights
+    each = 3 * saved * images + 12 * weights + 4 * plan.remembered
     return max(int(_MEMORY_SHARE * room_on(world.device, world.size) / each), 1)
 
 

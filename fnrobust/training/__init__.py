@@ -4,6 +4,7 @@ from ..tree._types import Batch
 from ._criteria import Criterion, binary_cross_entropy, cross_entropy, jensen_shannon
 from ._execution import Execution
 from ._objectives import adversarial, mart, standard, trades
+from ._one_step import fgsm_pgi, free, nuat
 from ._protocols import Forward, Measure, Metrics, Objective, Sizes, StatefulObjective
 from ._state import Method, State
 from ._trainer import Trainer, make_trainer
@@ -24,9 +25,12 @@ __all__ = [
     "adversarial",
     "binary_cross_entropy",
     "cross_entropy",
+    "fgsm_pgi",
+    "free",
     "jensen_shannon",
     "make_trainer",
     "mart",
+    "nuat",
     "standard",
     "trades",
 ]

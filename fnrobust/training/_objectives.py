@@ -37,18 +37,20 @@ def adversarial(
     targeted: bool = False,
     attack_in_training_mode: bool = False,
     clean_pass: bool = False,
+    smoothed_attack: bool = False,
 ) -> Objective:
     """ℓ(f(z), y), where the attack finds z (Madry et al. 2018).
 
     Args:
         attack_loss: What the attack maximises.
         soft_labels: Attack a mixed label as it is trained on, smoothing included. Otherwise
-            attack its largest class. A hard label is always attacked as it is.
+            attack its largest class. A hard label is attacked as it is.
         targeted: Descend the attack's loss towards a random wrong class. The model still
             trains on the true label.
         attack_in_training_mode: The attack sees batch statistics and dropout.
         clean_pass: Pass x through the model first. It adds nothing to the loss, but gives
             the clean accuracy and updates the running statistics.
+        smoothed_attack: Attack every label with its smoothing, hard ones too.
     """
     loss_of = _smoothed(criterion, smoothing)
 
@@ -62,7 +64,8 @@ def adversarial(
                 return -attack_loss(logits, targets)
             if soft_labels and y.ndim > 1:
                 return attack_loss(logits, soft(y, logits, smoothing))
-            return attack_loss(logits, hard(y))
+            y = hard(y)
+            return attack_loss(logits, soft(y, logits, smoothing) if smoothed_attack else y)
 
         model = _classifier(forward, attack_in_training_mode)
         score = attacks.ModelScore(model, batch.y, loss=maximised)

@@ -89,6 +89,8 @@ class StatefulObjective(NamedTuple):
             before training.
         input_gradient: Add the entry "input_gradient" to the memory: the gradient of each example's
             loss with respect to its `x_adv`, from the backward pass that gives the weights'.
+        replays: The loop gives each batch to this many steps in a row, so an epoch has that many
+            times the steps. Steps from one multiple of it to the next augment alike.
     """
 
     prepare: Callable[[Forward, Batch, Key], Batch]
@@ -98,6 +100,7 @@ class StatefulObjective(NamedTuple):
     update: Callable[[Tree, dict[str, Tensor]], Tree] | None = None
     teacher: nn.Module | Model | Literal["initial"] | None = None
     input_gradient: bool = False
+    replays: int = 1
 
 
 class LateAttack:

@@ -28,6 +28,22 @@ def teacher_of(objective: Any, model: Model) -> Model | None:
     return model
 
 
+def replays_of(objective: Any) -> int:
+    """The steps in a row that take one batch."""
+    replays = objective.replays if isinstance(objective, StatefulObjective) else 1
+    if not isinstance(replays, int) or replays < 1:
+        raise InputError(f"An objective's replays are a whole number from 1 on, not {replays!r}.")
+    return replays
+
+
+def memory_bytes(objective: Any, sizes: Sizes) -> int:
+    """The size of what an objective keeps for all the examples."""
+    if not (isinstance(objective, StatefulObjective) and objective.memory and sizes.examples):
+        return 0
+    row = tree.leaves(objective.memory(sizes))
+    return sizes.examples * sum(torch.as_tensor(value).nbytes for value in row)
+
+
 def initial(
     objective: StatefulObjective,
     sizes: Sizes | None,
@@ -101,7 +117,7 @@ def remembered(
         for batch, memory in zip(batches, memories, strict=True)
     ]
     own = each[0] if len(each) == 1 else tree.map(lambda *parts: torch.cat(parts), *each)
-    index, position, memory = _of_all_processes(own, world)
+    index, position, memory = of_all_processes(own, world)
     order = index.argsort(stable=True)
     position, memory = tree.map(lambda t: t[order], (position, memory))
     shared = kept.shared
@@ -128,7 +144,8 @@ def _alike(old: Tensor, new: Tensor, name: str = "shared state") -> Tensor:
     return new.to(old.dtype)
 
 
-def _of_all_processes(rows: Tree, world: World) -> Tree:
+def of_all_processes(rows: Tree, world: World) -> Tree:
+    """The rows of every process, in the order of the ranks. This compiles."""
     if world.size == 1:
         return rows
 

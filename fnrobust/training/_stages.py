@@ -25,7 +25,7 @@ from ._guards import check_connected, check_gradient, check_images
 from ._parts import in_parts, interleaved, rejoined
 from ._precision import lowered, next_scale, scale_gradient
 from ._protocols import Metrics, StatefulObjective
-from ._remembering import Memory, check_rows, recalled, remembered, with_fields
+from ._remembering import Memory, check_rows, recalled, remembered, replays_of, with_fields
 from ._state import ExtendedState, Method, State
 
 Batches = Batch | tuple[Batch, Batch]
@@ -122,6 +122,8 @@ class Stages:
         if len(listed) != wanted or not all(isinstance(batch, Batch) for batch in listed):
             raise TypeError(f"This step takes {'a Batch' if wanted == 1 else 'a pair of Batches'}.")
         keys = Keys(*random.split(random.fold(key, step), 4).unbind())
+        if (replays := replays_of(method.objective)) > 1:
+            keys = Keys(random.fold(random.fold(key, step // replays), 0), *keys[1:])
         for number, given in enumerate(listed):
             x, y, index = given.x, given.y, given.index
             if index is None:
@@ -281,14 +283,21 @@ class Stages:
             teacher = self._teacher(state.objective.teacher, self.attack_dtype, scale)
         elif isinstance(objective, StatefulObjective):
             raise InputError("This state was not made by the `init` of a StatefulObjective.")
+
+        def examine(x: Tensor) -> None:
+            if findings.checking and not findings.has_gradient:
+                check_gradient(Model(state.params, state.buffers, self.passes.apply), x)
+                findings.has_gradient = True
+
+        if isinstance(objective, StatefulObjective) and objective.input_gradient:
+            examine(batch.x)
         for part, part_keys in in_parts(batch, keys, self.accumulate):
             passes = [part_keys]
 
             def call(x: Tensor, train: bool, layer: Any, passes: list[Key] = passes) -> Outputs:
                 passes[0], x = passes[0] + _NEXT_PASS, self._laid_out(x)
-                if findings.checking and x.requires_grad and not findings.has_gradient:
-                    check_gradient(Model(state.params, state.buffers, self.passes.apply), x)
-                    findings.has_gradient = True
+                if x.requires_grad:
+                    examine(x)
                 if train not in weights:
                     weights[train] = self._for_attack(state, x, passes[0], train), state.buffers
                 quick = form if layer is False else form.unfused()

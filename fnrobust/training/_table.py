@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .._support.errors import InputError
 from ..attacks import Attack
 from ._objectives import adversarial, mart, trades
+from ._one_step import fgsm_pgi, free, nuat
 from ._protocols import LateAttack, Objective, StatefulObjective
 
 
@@ -17,11 +18,14 @@ class Named(NamedTuple):
         factory: `factory(attack, *, ...)`, which returns an objective.
         random_start: Its attack has no gradient at the clean image, so it should start elsewhere.
         hard_labels: It cannot follow Mixup or CutMix.
+        own_step: Its attack is a step of its own. The factory takes the threat model in place of
+            an attack, and `step_size`.
     """
 
     factory: Callable[..., Any]
     random_start: bool = False
     hard_labels: bool = False
+    own_step: bool = False
 
     @property
     def keywords(self) -> frozenset[str]:
@@ -33,6 +37,9 @@ OBJECTIVES = {
     "adversarial": Named(adversarial),
     "trades": Named(trades, random_start=True),
     "mart": Named(mart, hard_labels=True),
+    "fgsm-pgi": Named(fgsm_pgi, own_step=True),
+    "nuat": Named(nuat, own_step=True),
+    "free": Named(free, own_step=True),
 }
 
 

@@ -95,7 +95,7 @@ def test_every_kind_of_data_gives_the_same_run_and_resumes(tmp_path, monkeypatch
         ({"epochs": 1, "set": {"train.epochs": 2}}, "given twice"),
         ({"eps": [1]}, "must be a number"),
         ({"reset_optimizer": True}, "needs --resume"),
-        ({"set": {"objective.options.x": 1}}, "objective.name is a factory"),
+        ({"set": {"objective.options.x": 1}}, "nuat or free or a factory"),
     ],
 )
 def test_mistakes_are_refused(toy, tmp_path, keywords, message):

@@ -229,6 +229,23 @@ def test_tuned_steps_are_the_plain_ones(execution, how, calls):
     torch.testing.assert_close(tuned[:3], plain[:3], rtol=1e-3, atol=2e-5)
 
 
+@pytest.mark.parametrize("factory", [training.fgsm_pgi, training.nuat, training.free])
+def test_tuned_one_step_methods_are_the_plain_ones(factory, calls):
+    def after(tuned):
+        method = training.Method(factory(attacks.l2(0.5)), optim.sgd(0.02))
+        how = models.functional(Net(smooth)), method, training.Execution(tuned=tuned)
+        trainer = training.make_trainer(*how, sizes=training.Sizes(6, 4, X.shape[1:], 6))
+        state, batch = trainer.init(random.key(2)), training.Batch(X, Y).at(torch.arange(6))
+        state = trainer.step(state, batch)[0]
+        calls.clear()
+        state = trainer.step(state, batch)[0]
+        return state.params, state.objective.shared
+
+    torch.testing.assert_close(after(False), after(True), rtol=1e-3, atol=2e-5)
+    passes = {training.fgsm_pgi: 3, training.nuat: 4, training.free: 1}[factory]
+    assert calls["forward"] == 2 * passes  # Both layers, in the attack as in the loss.
+
+
 def test_the_attacks_precision_lowers_its_passes_alone():
     seen = set()
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import oddities
+import one_step
 import pytest
 import tiny
 import torch
@@ -29,6 +30,20 @@ def each_process_remembers_the_examples_of_all(world):
     for batch in batches():
         state, _ = trainer.step(state, share(batch, world))
     assert_close(kept(state), prior_guided_by_torch(), 2e-3 if graph else 1e-5)
+
+
+def the_one_step_methods_take_their_norms_over_all_processes(world):
+    options, graph = {"sizes": SIZES, "world": world, "donate": True}, world.device.type == "cuda"
+    for name in one_step.METHODS:
+        how = one_step.method(name, world), net(), {"eps": one_step.EPS}, world.device, options
+        trainer, state = start(*how, cuda_graph=graph)
+        for batch in batches():
+            state, _ = trainer.step(state, share(batch, world))
+        wanted = one_step.by_torch(name)
+        if graph:
+            assert_close(state.params, wanted[0], 5e-3)
+        else:
+            assert_close(one_step.found(state), wanted)
 
 
 def recomputed_blocks_keep_their_synchronised_statistics(world):
@@ -66,5 +81,6 @@ def test_two_processes(tmp_path, device):
 if __name__ == "__main__":
     with parallel.join(sys.argv[1], timeout=120) as joined:
         each_process_remembers_the_examples_of_all(joined)
+        the_one_step_methods_take_their_norms_over_all_processes(joined)
         if joined.device.type == "cpu":
             recomputed_blocks_keep_their_synchronised_statistics(joined)
