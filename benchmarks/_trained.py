@@ -28,7 +28,7 @@ MODELS = {
     "cnn-l2": {"train.epochs": 3, "train.seed": 2, "threat.norm": "l2", "threat.eps": 1.5},
     "cnn-rounded": {"train.epochs": 3, "train.seed": 3},
     "preactresnet18": {"model.name": "preact_resnet18", **_RESNET},
-    "wrn-16-2": {"model.name": "wrn_16_4", "model.options.width": 2, **_RESNET},
+    "wrn-16-2": {"model.name": "wrn_16_4", "model.options.width": 2, **_RESNET, "train.epochs": 3},
 }
 
 

@@ -10,7 +10,7 @@ constexpr int ROWS = LANES == 16 ? 12 : 6;  // which holds ROWS×COLS sums in re
 constexpr int DEPTH = 64;                   // over DEPTH input channels at a time.
 constexpr int LINE = 16;                    // Floats in a cache line.
 
-// These were tuned on Zen 3.
+// These were tuned on Zen 3, and checked on Ice Lake.
 constexpr Int SMALL_BLOCK = 24;     // Tiles that meet weights which were transformed beforehand,
 constexpr Int KEPT = 1200000;       // as they are if they then take at most this many floats.
 constexpr Int LARGE_BLOCK = 600000; // Otherwise a block has about this many floats of tiles.
@@ -61,6 +61,8 @@ INLINE void block_product(const float* a, const float* b, float* c, Int depth, b
 #pragma GCC unroll 4
   for (Int k = 0; k < depth; k++) {
     const Vec left = at(b + k * COLS), right = at(b + k * COLS + LANES);
+    // The next rows of `a`. With wide vectors they are used faster than they arrive unasked.
+    if (LANES == 16 && INNER == 1) __builtin_prefetch(a + R * ROW + k * LINE);
     UNROLLED for (int r = 0; r < R; r++) {
       sum[r][0] += a[r * ROW + k * INNER] * left;
       sum[r][1] += a[r * ROW + k * INNER] * right;

@@ -130,9 +130,7 @@ def test_bits_depend_neither_on_the_threads_nor_on_the_batch(shape):
     assert torch.equal(conv3x3(x[1:2], weight, shape[-1], bias, residual[1:2]), found[0][0][1:2])
 
 
-@pytest.mark.parametrize(
-    "spoil", [lambda w: w.double(), lambda w: w[:, 1:], lambda w: w[..., :2]], ids=str
-)
+@pytest.mark.parametrize("spoil", [lambda w: w.double(), lambda w: w[:, 1:], lambda w: w[..., :2]])
 def test_what_the_kernel_would_misread_is_refused(spoil):
     x, weight, *_ = drawn(1, 4, 4, 5, 5, 1)
     with pytest.raises(RuntimeError, match=r"float32|shapes"):
