@@ -31,7 +31,33 @@ Norm = Annotated[
     str | None, typer.Option(metavar="|".join(THREAT_MODELS), help=f"The threat model, or {_OWN}.")
 ]
 Eps = Annotated[
-    str | None, typer.Option(metavar="RADIUS", help="For pixels in [0, 1], such as 8/255 or 0.1.")
+    str | None,
+    typer.Option(
+        metavar="RADIUS",
+        help="For pixels in [0, 1], such as 8/255. Under l0 a count, and under patch the side.",
+    ),
+]
+Threats = Annotated[
+    str | None,
+    typer.Option(metavar="NORM:RADIUS,…", help="A union, such as linf:8/255,l2:0.5."),
+]
+Radii = Annotated[str | None, typer.Option(metavar="A,B,…", help="More radii, for a curve.")]
+Minimum = Annotated[
+    bool, typer.Option("--minimum", help="Find each image's smallest adversarial radius.")
+]
+Budget = Annotated[
+    float, typer.Option(metavar="X", help="Scales the work of the strong suite and of --minimum.")
+]
+TransferFrom = Annotated[
+    str | None,
+    typer.Option(metavar="SUBJECT", help="Attack this run, checkpoint or model instead."),
+]
+Corruptions = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Also test on CIFAR-10-C, ImageNet-C or the like."),
+]
+Figure = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write accuracy by radius as .pdf or .svg.")
 ]
 Epochs = Annotated[int | None, typer.Option(metavar="N", help="The length of the run.")]
 BatchSize = Annotated[int | None, typer.Option(metavar="N", help="The total over all devices.")]

@@ -26,18 +26,30 @@ def compare(
     ] = None,
     norm: option.Norm = None,
     eps: option.Eps = None,
+    threats: option.Threats = None,
+    radii: option.Radii = None,
+    minimum: option.Minimum = False,
+    budget: option.Budget = 1.0,
+    transfer_from: option.TransferFrom = None,
+    corruptions: option.Corruptions = None,
     limit: option.Limit = None,
+    names: Annotated[
+        str | None,
+        typer.Option(metavar="A,A,B,…", help="A name for each. Those that share one are averaged."),
+    ] = None,
     device: option.Device = None,
     json_file: option.Json = None,
     table: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the table as .csv, .md or .tex.")
     ] = None,
+    figure: option.Figure = None,
     trust_code: option.TrustCode = False,
     quiet: option.Quiet = False,
 ) -> None:
     """Set models side by side, and test whether they differ on the same examples.
 
-    The runs of a sweep are averaged over their seeds.
+    The table has a row for each setting and a column for each threat model. The runs of a sweep
+    are averaged over their seeds.
     """
     with stopping_quietly("Repeat the command to go on."):
         show(fnrobust.compare(items, **option.keywords(context)))

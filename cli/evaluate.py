@@ -20,9 +20,12 @@ def evaluate(
     suite: option.Suite = "standard",
     norm: option.Norm = None,
     eps: option.Eps = None,
-    radii: Annotated[
-        str | None, typer.Option(metavar="A,B,…", help="More radii, for a curve.")
-    ] = None,
+    threats: option.Threats = None,
+    radii: option.Radii = None,
+    minimum: option.Minimum = False,
+    budget: option.Budget = 1.0,
+    transfer_from: option.TransferFrom = None,
+    corruptions: option.Corruptions = None,
     limit: option.Limit = None,
     files: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A list of the images to take, by line.")
@@ -55,6 +58,7 @@ def evaluate(
     ] = None,
     json_file: option.Json = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page here.")] = None,
+    figure: option.Figure = None,
     adversarial: Annotated[
         Path | None,
         typer.Option(metavar="FILE.npz", help="Write the attacked images here, as float32."),

@@ -23,6 +23,7 @@ def train(
     attack: option.Attack = None,
     norm: option.Norm = None,
     eps: option.Eps = None,
+    threats: option.Threats = None,
     epochs: option.Epochs = None,
     batch_size: option.BatchSize = None,
     seed: option.Seed = None,

@@ -1,22 +1,28 @@
 """From names, factories and the user's objects to a threat model and a suite."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .. import attacks, evaluation
 from .._factories import call_factory, is_factory, pin
-from .._support.errors import InputError, choose
+from .._support.errors import InputError, check_range, choose
 from ..attacks import ThreatModel
+from ..attacks._union import split_threats
 from ..config._load import as_written
 from ..runs._trust import authorise
-from ._subject import Saved
+from ._subject import Location, Saved, Subject
 
 Norm = str | ThreatModel | Callable[[Any], ThreatModel]
 Radius = str | float | Tensor
 Suite = str | evaluation.Stage | Callable[..., Any] | Sequence[Any]
+
+_RIVALS = {
+    "threats": ("norm", "eps", "radii", "minimum"),
+    "transfer-from": ("minimum", "budget", "precision"),
+}
 
 
 class Threat(NamedTuple):
@@ -32,6 +38,82 @@ class Threat(NamedTuple):
     eps: str
     factory: str | None = None
     code: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.model.norm} {self.eps}"
+
+
+class Tests(NamedTuple):
+    """What a model is to be tested against, as `tests_of` checked it. A run fills in any None."""
+
+    suite: Suite
+    norm: Norm | None
+    eps: Radius | None
+    threats: list[Any] | None
+    radii: list[float]
+    minimum: bool
+    budget: float
+    transfer_from: Subject | None
+    corruptions: Location | None
+
+    @property
+    def attacked(self) -> bool:
+        return self.minimum or not is_clean(self.suite)
+
+
+def tests_of(keywords: Mapping[str, Any], **others: bool) -> Tests:
+    """The tests that the keywords of a call ask for. Those that cannot act are refused.
+
+    Args:
+        others: Whether each of the other options that only an attack reads was given.
+    """
+    tests = Tests(*(keywords[name] for name in Tests._fields))
+    threats = None if tests.threats is None else split_threats(tests.threats)
+    tests = tests._replace(threats=threats, radii=radii_of(keywords["radii"]))
+    check_range("--budget", tests.budget, above=0)
+    given = {name: getattr(tests, name) is not None for name in ("norm", "eps", "threats")}
+    given |= {"radii": bool(tests.radii), "minimum": tests.minimum, "budget": tests.budget != 1}
+    given |= {"transfer-from": tests.transfer_from is not None, **others}
+    if not tests.attacked and (idle := [name for name in given if given[name]]):
+        raise InputError(f"--{idle[0]} would have no effect, as the clean suite makes no attack.")
+    for one, rivals in _RIVALS.items():
+        if given[one] and (clash := [name for name in rivals if given.get(name)]):
+            raise InputError(f"--{one} cannot be combined with --{clash[0]}.")
+    has_radius = tests.eps is not None or isinstance(tests.norm, ThreatModel) or tests.radii
+    if tests.minimum and tests.suite == "standard" and not has_radius:
+        return tests._replace(suite="clean")
+    return tests
+
+
+def threats_of(tests: Tests, saved: Saved | None, trust_code: bool) -> list[Threat] | str:
+    """The threat models that were asked for, or else the run's. With no radius, only a name."""
+    if tests.threats is not None:
+        found = [_member(entry, saved, trust_code) for entry in tests.threats]
+    elif isinstance(first := threat_of(tests.norm, tests.eps, saved, trust_code), str):
+        return first
+    else:
+        own = tests.norm is None and tests.eps is None and not (tests.radii or tests.minimum)
+        others = saved.recorded("threat").get("others") if saved and own else None
+        pairs = split_threats(str(others)) if others else []
+        found = [first, *(Threat(attacks.threat_model(norm, eps), eps) for norm, eps in pairs)]
+    names = [threat.name for threat in found]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"The threat model {twice[0]} is given twice.")
+    return found
+
+
+def _member(entry: Any, saved: Saved | None, trust_code: bool) -> Threat:
+    if isinstance(entry, Threat):
+        return entry
+    norm, eps = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, None)
+    if eps is None and not isinstance(norm, ThreatModel):
+        raise InputError(
+            f'Each of threats must be a ThreatModel, or text such as "l2:0.5", not {entry!r}.'
+        )
+    threat = threat_of(norm, eps, saved, trust_code)
+    assert isinstance(threat, Threat)
+    return threat
 
 
 def threat_of(
@@ -86,7 +168,7 @@ def _scalar(eps: Any) -> str | float:
 def _written(eps: Any) -> str:
     if _varies(eps):
         return f"from {float(eps.min()):.6g} to {float(eps.max()):.6g}"
-    return eps if isinstance(eps, str) else str(as_written(float(eps)))
+    return eps if isinstance(eps, str) else str(as_written(float(eps))).removesuffix(".0")
 
 
 def radii_of(radii: str | Sequence[str | float] | None) -> list[float]:
@@ -98,9 +180,3 @@ def is_clean(suite: Suite) -> bool:
     entries = suite.split(",") if isinstance(suite, str) else suite
     names = entries if isinstance(entries, Sequence) else [entries]
     return {n.strip().lower() if isinstance(n, str) else None for n in names} - {""} == {"clean"}
-
-
-def refuse_idle(suite: Suite, **given: bool) -> None:
-    """Refuse, under the clean suite, the options that only an attack reads."""
-    if is_clean(suite) and (idle := [name for name in given if given[name]]):
-        raise InputError(f"--{idle[0]} would have no effect, as the clean suite makes no attack.")

@@ -3,29 +3,27 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import data, evaluation, models
-from .._factories import is_factory, pin
 from .._support.errors import InputError, check_range
-from .._support.files import cache_folder
-from ..data._labels import numerals
+from ..data._corruptions import open_corruptions
 from ..data._preprocess import sample_shapes
 from ..data._source import read_lines
-from ..evaluation._document import IN_MEMORY, document_of
-from ..evaluation._page import SHOWN, as_floats, pictures_of
-from ..evaluation._report import Report
-from ..parallel import World
+from ..evaluation._document import CORRUPTED, IN_MEMORY
+from ..evaluation._page import as_floats
 from ..runs import Run
 from ..runs._experiment import is_object
-from ._attacks import Norm, Radius, Suite, Threat, is_clean, threat_of, usual_threat
+from ._attacks import Tests, Threat, is_clean, threats_of, usual_threat
+from ._corruptions import Corruptions, corruptions_for
 from ._foreign import foreign
 from ._images import Split, choose_images, open_for_test
-from ._progress import progress
 from ._subject import Choice, Location, Opened, Saved, from_checkpoint, saved_checkpoint
+from ._transfer import Source, source_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,21 +47,26 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Case:
-    """A model, with the images and the threat model to test it on."""
+    """A model, with the images and the threat models to test it on.
+
+    Attributes:
+        threats: There are none if the corruptions are the only images.
+        source: The model that is attacked in this one's place.
+    """
 
     model: Opened
     inputs: Inputs
-    threat: Threat
+    threats: list[Threat]
+    source: Source | None = None
+    corruptions: Corruptions | None = None
 
 
 def case_of(
     choice: Choice,
     source: Any,
-    suite: Suite,
+    tests: Tests,
     device: torch.device,
     *,
-    norm: Norm | Threat | None,
-    eps: Radius | None,
     limit: int | None,
     files: Location | None = None,
     resize: bool = True,
@@ -74,15 +77,17 @@ def case_of(
     if not resize and (choice.size or crop_fraction):
         raise InputError("--no-preprocess cannot be combined with --size or --crop-fraction.")
     saved = saved_checkpoint(choice)
-    if isinstance(norm, Threat):
-        threat: Threat | str = norm
-    else:
-        # With no attack, a run's own threat model is not needed, so its code is not asked for.
-        own = None if is_clean(suite) else saved
-        threat = threat_of(norm, eps, own, choice.trust_code)
-    if not isinstance(threat, str):
-        evaluation.check_suite(suite, threat.model)
+    # With no attack, a run's own threat model is not needed, so its code is not asked for.
+    threats = threats_of(tests, saved if tests.attacked else None, choice.trust_code)
+    for each in () if isinstance(threats, str) else threats:
+        evaluation.check_suite(tests.suite, each.model)
+    folder = None if tests.corruptions is None else Path(tests.corruptions).expanduser()
+    sets = [] if folder is None else open_corruptions(folder)
     source = _own_data(choice, saved) if source is None else source
+    if alone := source is None:
+        _refuse_without_data(choice, saved, tests, crop_fraction)
+        source, crop_fraction = Split(replace(sets[0].source, split=CORRUPTED), str(folder)), 1.0
+    threat = threats if isinstance(threats, str) else threats[0]
     if _is_raw(source, threat):
         if choice.size or crop_fraction or files:
             raise InputError(
@@ -116,12 +121,23 @@ def case_of(
             identities=(chosen.identities >> 32).tolist(),  # Any reader of JSON keeps 32 bits.
             warnings=[*chosen.warnings, *warnings],
         )
-    if isinstance(threat, str):
-        if len(shape := inputs.x.shape) != 4 and not is_clean(suite):
+    shape, corruptions, origin = inputs.x.shape, None, None
+    if sets:
+        chosen_sets: Any = {"limit": limit, "files": files}
+        corruptions = corruptions_for(str(folder), sets, shape, inputs.classes, **chosen_sets)
+    if alone:
+        return Case(model, replace(inputs, identities=None, warnings=()), [], None, corruptions)
+    if isinstance(threats, str):
+        if len(shape) != 4 and not is_clean(tests.suite):
             raise InputError("These inputs are not images, so they need a radius: give eps.")
-        threat = usual_threat(threat, shape[1], shape[2:] or (1,))
-        evaluation.check_suite(suite, threat.model)
-    return Case(model, inputs, threat)
+        threats = [usual_threat(threats, shape[1], shape[2:] or (1,))]
+        evaluation.check_suite(tests.suite, threats[0].model)
+    if tests.transfer_from is not None:
+        outputs = inputs.classes or _outputs(model, inputs.x, device)
+        origin = source_of(
+            tests.transfer_from, inputs.x, outputs, device, trust_code=choice.trust_code
+        )
+    return Case(model, inputs, threats, origin, corruptions)
 
 
 def _own_data(choice: Choice, saved: Saved | None) -> Any:
@@ -130,6 +146,19 @@ def _own_data(choice: Choice, saved: Saved | None) -> Any:
     source = saved.recorded("data").get("source") if saved else None
     if isinstance(source, str) and not is_object(source):
         return source
+    return None
+
+
+def _refuse_without_data(
+    choice: Choice, saved: Saved | None, tests: Tests, crop_fraction: float | None
+) -> None:
+    """Corruptions need no clean images, unless an attack is asked for too."""
+    options = tests.norm, tests.eps, tests.threats, tests.transfer_from, crop_fraction
+    asked = any(each is not None for each in options) or tests.radii or tests.minimum
+    if tests.corruptions is not None:
+        if asked or tests.budget != 1 or not (tests.suite == "standard" or is_clean(tests.suite)):
+            raise InputError("These options need clean images. Name them with --data.")
+        return
     if choice.target and not saved:
         raise InputError(
             f"There is no run or checkpoint at {choice.target}. If that is a model's name, "
@@ -212,58 +241,3 @@ def device_for(device: str | torch.device | None, choice: Choice, source: Any) -
     held = [*choice.model.parameters()] if isinstance(choice.model, nn.Module) else []
     held += source[:1] if is_pair(source) else ()
     return next((str(t.device) for t in held if isinstance(t, Tensor)), "cpu")
-
-
-def measure(
-    case: Case,
-    suite: Suite,
-    world: World,
-    *,
-    whole: bool,
-    quiet: bool,
-    state: Location | None = None,
-    **settings: Any,
-) -> Report:
-    """Run the attacks.
-
-    Args:
-        whole: Keep every adversarial image, and not only those of the page.
-    """
-    model, inputs, threat = case.model, case.inputs, case.threat
-    code = [*threat.code]
-    if is_factory(model.name) and not model.info:
-        code.append(pin(model.name)[1])
-    with progress(shown=world.rank == 0 and not quiet) as shown:
-        result = evaluation.evaluate(
-            model.module,
-            inputs.x,
-            inputs.y,
-            threat.model,
-            suite,
-            keep_images=None if whole or state else SHOWN,
-            state=state,
-            cache=None if state else cache_folder() / "evaluations",
-            code=code,
-            world=world,
-            progress=shown,
-            **settings,
-        )
-    classes = inputs.classes or numerals(result.classes)
-    document = document_of(
-        replace(result, warnings=(*inputs.warnings, *result.warnings)),
-        norm=threat.model.norm,
-        eps=threat.eps,
-        classes=classes,
-        model={"name": model.name, "weights": model.weights, "normalization": model.normalization},
-        **inputs.facts,
-    )
-    if threat.factory is not None:
-        document["threat"]["factory"] = threat.factory
-    if inputs.identities is not None:
-        document["examples"]["images"] = inputs.identities
-    return Report(
-        document,
-        images=(inputs.x, result.adversarial) if whole and world.rank == 0 else None,
-        pictures=pictures_of(document, classes, inputs.x, result.adversarial),
-        history=model.history,
-    )

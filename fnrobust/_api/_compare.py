@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,21 @@ from torch import nn
 
 from .. import evaluation, parallel
 from .._support.errors import InputError, choose, reading
-from .._support.files import write_text
+from .._support.files import write_bytes
 from ..evaluation import _differences
 from ..evaluation._comparison import FORMAT_VERSION, FORMS, Comparison
 from ..evaluation._document import Document, read_json
 from ..evaluation._report import Report
+from ..evaluation._rows import rows_of
 from ..runs import Checkpoint, Run, Sweep
 from ..runs._remote import joined
 from ..runs._summary import read_settings
-from ._attacks import Norm, Radius, Suite, Threat, refuse_idle
-from ._case import Case, case_of, device_for, is_pair, measure
+from ._attacks import Norm, Radius, Suite, Tests, tests_of
+from ._case import Case, case_of, device_for, is_pair
 from ._images import open_for_test
-from ._outputs import checked, saving, spare_inputs
-from ._subject import Location, choice_of, name_of
+from ._measure import measure
+from ._outputs import checked, figure_kind, saving, spare_inputs
+from ._subject import Location, Subject, choice_of, name_of
 
 _MOST_PAIRS = 15
 
@@ -36,17 +38,26 @@ def compare(
     suite: Suite | None = None,
     norm: Norm | None = None,
     eps: Radius | None = None,
+    threats: str | Sequence[Any] | None = None,
+    radii: str | Sequence[str | float] | None = None,
+    minimum: bool = False,
+    budget: float = 1.0,
+    transfer_from: Subject | None = None,
+    corruptions: Location | None = None,
     limit: int | None = None,
+    names: str | Sequence[str] | None = None,
     device: str | torch.device | None = None,
     json: Location | None = None,
     table: Location | None = None,
+    figure: Location | None = None,
     trust_code: bool = False,
     quiet: bool = False,
 ) -> Comparison:
     """Set models side by side, and test whether they differ on the same examples.
 
-    Reports are read. The other subjects are evaluated first, all under the threat model of the
-    first of them. The runs of a sweep are averaged over their seeds.
+    Reports are read. The other subjects are evaluated first, all under the threat models of the
+    first of them. The table has a row for each setting and a column for each threat model. The runs
+    of a sweep are averaged over their seeds.
 
     Args:
         subjects: A list of reports, sweeps and whatever `evaluate` takes. A dictionary names the
@@ -56,24 +67,37 @@ def compare(
         suite: As for `evaluate`. By default "pgd".
         norm: As for `evaluate`.
         eps: As for `evaluate`.
+        threats: As for `evaluate`. Each gets a column, and so does their union.
+        radii: As for `evaluate`.
+        minimum: As for `evaluate`.
+        budget: As for `evaluate`.
+        transfer_from: As for `evaluate`.
+        corruptions: As for `evaluate`.
         limit: Take only so many images.
+        names: A name for each subject. Those that share one are averaged in one row.
         device: By default where your own model is, and else CUDA if there is one.
         json: Write all the figures to this file.
         table: Write the table to this .csv, .md or .tex file.
+        figure: Write the curves of accuracy by radius to this .pdf or .svg file.
         trust_code: Run the Python code that someone else's run names.
         quiet: Show no progress.
     """
-    items = _named(subjects)
+    arguments = {
+        **locals(),
+        "suite": suite or ("standard" if minimum and eps is None and not radii else "pgd"),
+    }
+    items = _named(subjects) if names is None else _gathered(_named(subjects), names)
     groups = _groups(items)
     members = [member for group in groups.values() for member in group]
-    forms = [".json", None if table is None else Path(table).suffix]
+    forms = [".json", None if table is None else Path(table).suffix, figure_kind(figure)]
     writers = [form and choose("kind of table", form, FORMS) for form in forms]
     if table is not None and not writers[1]:
         raise InputError(f"{table} must end in one of {', '.join(FORMS)}.")
-    outputs = checked(json, table)
-    spare_inputs(outputs, [*(item for _, item in items), *members, data])
-    options = (data, suite, norm, eps, limit, device)
-    if all(map(_is_report, members)) and any(option is not None for option in options):
+    outputs = checked(json, table, figure)
+    spare_inputs(outputs, [*(item for _, item in items), *members, data, transfer_from])
+    options = (data, suite, norm, eps, threats, radii, transfer_from, corruptions, limit, device)
+    asked = minimum or budget != 1 or any(option is not None for option in options)
+    if all(map(_is_report, members)) and asked:
         raise InputError("These options say how to evaluate a run, but only reports were given.")
     if len(members) == 1 and _is_comparison(members[0]):
         comparison = Comparison.load(members[0])
@@ -81,24 +105,28 @@ def compare(
         raise InputError("Give at least two runs or reports to compare.")
     else:
         documents = {_key(m): _report(m).to_dict() for m in members if _is_report(m)}
-        refuse_idle(suite := suite or "pgd", norm=norm is not None, eps=eps is not None)
+        tests = tests_of(arguments, figure=figure is not None)
         source = data if data is None or is_pair(data) else open_for_test(data, limit)
         cases: dict[object, tuple[Case, parallel.World]] = {}
-        threat: Norm | Threat | None = norm
         for key, member in {_key(m): m for m in members if not _is_report(m)}.items():
             choice = choice_of(member, trust_code=trust_code)
             world = parallel.World(device=parallel.pick_device(device_for(device, choice, data)))
-            case = case_of(choice, source, suite, world.device, norm=threat, eps=eps, limit=limit)
-            cases[key], threat = (case, world), case.threat
+            cases[key] = case_of(choice, source, tests, world.device, limit=limit), world
+            tests = _under(cases[key][0], tests)
         for key, (case, world) in cases.items():
-            documents[key] = measure(case, suite, world, whole=False, quiet=quiet).to_dict()
+            documents[key] = measure(case, tests, world, whole=False, quiet=quiet).to_dict()
         keys = {label: [*map(_key, group)] for label, group in groups.items()}
         comparison = _comparison(keys, documents, cases)
     for path, write in zip(outputs, writers, strict=True):
         if path is not None and write:
             with saving(path, comparison):
-                write_text(path, write(comparison))
+                write_bytes(path, write(comparison))
     return comparison
+
+
+def _under(case: Case, tests: Tests) -> Tests:
+    """The tests, with the threat models of this case for all that follow."""
+    return tests._replace(threats=case.threats) if case.threats else tests
 
 
 def _comparison(
@@ -116,11 +144,11 @@ def _comparison(
         if "same_predictions" in each and a in cases and b in cases:
             (one, world), (other, _) = cases[a], cases[b]
             alike = documents[a]["hashes"]["data"] == documents[b]["hashes"]["data"]
-            if alike and one.inputs.classes == other.inputs.classes:
+            if alike and one.threats and one.inputs.classes == other.inputs.classes:
                 each["soft_cross_entropy"] = evaluation.agreement(
                     one.model.module, other.model.module, one.inputs.x, device=world.device
                 )
-    return Comparison([_differences.row(*item) for item in grouped.items()], differences)
+    return Comparison(rows_of(grouped), differences)
 
 
 def _named(subjects: Any) -> list[tuple[str | None, Any]]:
@@ -132,6 +160,19 @@ def _named(subjects: Any) -> list[tuple[str | None, Any]]:
     if not isinstance(subjects, Iterable):
         raise InputError("Give at least two runs or reports to compare, in a list.")
     return [(None, subject) for subject in subjects]
+
+
+def _gathered(
+    items: list[tuple[str | None, Any]], names: str | Sequence[str]
+) -> list[tuple[str | None, Any]]:
+    """The subjects under these names. Several that share a name become a list."""
+    labels = [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+    if len(labels) != len(items) or not all(labels):
+        raise InputError(f"--names must give a name to each of the {len(items)} subjects.")
+    shared: dict[str, list[Any]] = {}
+    for label, (_, item) in zip(labels, items, strict=True):
+        shared.setdefault(str(label), []).append(item)
+    return [(label, group if group[1:] else group[0]) for label, group in shared.items()]
 
 
 def _groups(items: list[tuple[str | None, Any]]) -> dict[str, list[Any]]:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from .. import parallel
-from .._support.errors import check_range
+from .._support.errors import InputError, check_range
 from ..evaluation._report import WRITERS, Report
 from ..runs._launch import must_spread, spread
-from ._attacks import Norm, Radius, Suite, radii_of, refuse_idle
-from ._case import case_of, device_for, measure
-from ._outputs import checked, saving, spare_inputs
+from ._attacks import Norm, Radius, Suite, tests_of
+from ._case import case_of, device_for
+from ._measure import measure
+from ._outputs import checked, figure_kind, saving, spare_inputs
 from ._subject import Location, Subject, choice_of
 
 
@@ -25,7 +26,12 @@ def evaluate(
     suite: Suite = "standard",
     norm: Norm | None = None,
     eps: Radius | None = None,
+    threats: str | Sequence[Any] | None = None,
     radii: str | Sequence[str | float] | None = None,
+    minimum: bool = False,
+    budget: float = 1.0,
+    transfer_from: Subject | None = None,
+    corruptions: Location | None = None,
     limit: int | None = None,
     files: Location | None = None,
     checkpoint: str | None = None,
@@ -47,6 +53,7 @@ def evaluate(
     state: Location | None = None,
     json: Location | None = None,
     html: Location | None = None,
+    figure: Location | None = None,
     adversarial: Location | None = None,
     keep_images: bool = True,
     trust_code: bool = False,
@@ -68,7 +75,14 @@ def evaluate(
         norm: A threat model's name, a `ThreatModel`, or a function or FILE.py:FACTORY that makes
             one from a radius.
         eps: The radius: a number, a fraction such as "8/255", or a tensor of radii.
+        threats: In place of those two, several threat models, as in "linf:8/255,l2:0.5" or in a
+            list of such texts and `ThreatModel`s. An image is robust if it withstands them all.
         radii: More radii, for a curve.
+        minimum: Find each image's smallest adversarial radius. With no radius given, that search
+            takes the place of the standard suite.
+        budget: Scales the work of the strong suite, and of the search for minimum radii.
+        transfer_from: Another subject, on which the suite's gradient attacks run instead.
+        corruptions: A folder laid out as CIFAR-10-C or ImageNet-C, to measure accuracy on too.
         limit: Take only so many images.
         files: A text file that lists the images to take.
         checkpoint: "best" or "last", within a run.
@@ -90,13 +104,22 @@ def evaluate(
         state: A file for the finished work, in place of the cache.
         json: Write the figures to this file.
         html: Write the page to this file.
+        figure: Write the curve of accuracy by radius to this .pdf or .svg file.
         adversarial: Write the attacked images to this .npz file.
         keep_images: Keep what `Report.x_adv` needs.
         trust_code: Run the Python code that someone else's run names.
         quiet: Show no progress.
     """
     arguments = dict(locals())
-    outputs = checked(json, html, adversarial, state)
+    kinds = [".json", ".html", ".npz", figure_kind(figure)]
+    outputs = checked(json, html, adversarial, figure, state)
+    tests = tests_of(
+        arguments,
+        adversarial=adversarial is not None,
+        figure=figure is not None,
+        individual=individual,
+        precision=precision.lower() != "float32",
+    )
     check_range("--batch-size", batch_size, at_least=1)
     choice = choice_of(
         subject,
@@ -115,41 +138,38 @@ def evaluate(
         place = place.partition(":")[0]  # Each process adds its rank to the device's number.
     if must_spread(devices):
         return spread(evaluate, arguments, devices, place)
-    more = radii_of(radii)
-    refuse_idle(
-        suite,
-        norm=norm is not None,
-        eps=eps is not None,
-        radii=bool(more),
-        adversarial=adversarial is not None,
-        individual=individual,
-        precision=precision.lower() != "float32",
-    )
     with parallel.join(place) as world:
         with world.together():
             case = case_of(
                 choice,
                 data,
-                suite,
+                tests,
                 world.device,
-                norm=norm,
-                eps=eps,
                 limit=limit,
                 files=files,
                 resize=preprocess,
                 crop_fraction=crop_fraction,
             )
-            code = [model, norm, *(suite.split(",") if isinstance(suite, str) else ())]
+            if not case.threats and (adversarial or figure):
+                raise InputError("--adversarial and --figure need an attack, and so need --data.")
+            norms = [threat.factory for threat in case.threats]
+            code = [
+                model,
+                norm,
+                *norms,
+                transfer_from,
+                corruptions,
+                *(suite.split(",") if isinstance(suite, str) else ()),
+            ]
             read = [choice.target, weights, files, classes, case.inputs.facts["data"]["name"]]
             spare_inputs(outputs, [*code, *read])
         report = measure(
             case,
-            suite,
+            tests,
             world,
             whole=keep_images or adversarial is not None,
             quiet=quiet,
-            state=outputs[3],
-            radii=more,
+            state=outputs[-1],
             flip=flip,
             individual=individual,
             seed=seed,
@@ -157,7 +177,7 @@ def evaluate(
             compile=compile,
             batch_size=batch_size and max(batch_size // world.size, 1),
         )
-    for path, kind in zip(outputs, (".json", ".html", ".npz"), strict=False):
+    for path, kind in zip(outputs, kinds, strict=False):
         if path is not None and world.rank == 0:
             with saving(path, report):
                 WRITERS[kind](report, path)

@@ -9,10 +9,12 @@ from pathlib import Path
 from .._factories import file_of, is_factory
 from .._support.errors import InputError, RunError
 from .._support.files import check_writable, writing
+from ..evaluation._charts import FIGURES
 from ._subject import Location
 
 _READ_IN_FOLDERS = re.compile(
     r"config\.toml|(metrics|steps)\.jsonl|log\.txt|(summary|sweep)\.json|.*\.safetensors"
+    r"|.*\.npy"
     r"|(train|val|test)[./].*(?<!\.json)(?<!\.html)"
 )
 
@@ -26,6 +28,13 @@ def checked(*outputs: Location | None) -> list[Path | None]:
     for path in given:
         check_writable(path)
     return paths
+
+
+def figure_kind(path: Location | None) -> str:
+    """The ending of a figure's file, once it is known to be one that can be drawn."""
+    if (suffix := ".pdf" if path is None else Path(path).suffix.lower()) not in FIGURES:
+        raise InputError(f"{path} must end in {' or '.join(FIGURES)}.")
+    return suffix
 
 
 def spare_inputs(outputs: Iterable[Path | None], inputs: Iterable[object]) -> None:

@@ -11,7 +11,7 @@ from .._support.errors import printable
 
 
 @contextmanager
-def progress(*, shown: bool) -> Iterator[Callable[[evaluation.Progress], None]]:
+def progress(*, shown: bool, prefix: str = "") -> Iterator[Callable[[evaluation.Progress], None]]:
     """A bar for each attack on a terminal, and elsewhere a line as each ends."""
     err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn()
@@ -22,11 +22,8 @@ def progress(*, shown: bool) -> Iterator[Callable[[evaluation.Progress], None]]:
 
         def update(now: evaluation.Progress) -> None:
             nonlocal previous
-            text = printable(
-                now.stage
-                if now.stage == "clean"
-                else f"{now.stage}: {now.robust_correct} of {now.n} stand"
-            )
+            count = f": {now.robust_correct} of {now.n} stand" * (now.stage != "clean")
+            text = printable(prefix + now.stage + count)
             if now.done < previous:
                 bar.reset(task, total=1)
             bar.update(task, completed=now.done, description=text)

@@ -29,6 +29,12 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def write_bytes(path: Path, content: bytes) -> None:
+    """Replace a file, atomically."""
+    with nullcontext(path) if _is_device(path) else atomic(path) as partial:
+        partial.write_bytes(content)
+
+
 def cache_folder() -> Path:
     """Where downloads and unfinished work are kept."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fnrobust"

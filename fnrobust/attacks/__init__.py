@@ -10,6 +10,7 @@ from ._losses import cross_entropy, dlr, kl, margin, random_targets
 from ._norms import L1, L2, Linf, l1, l2, linf
 from ._perturb import perturb
 from ._pgd import fgsm, n_fgsm, pgd
+from ._pixels import l0, patch
 from ._score import ModelScore, Reading, Score
 from ._search import Move, Search
 from ._square import square
@@ -39,12 +40,14 @@ __all__ = [
     "fab",
     "fgsm",
     "kl",
+    "l0",
     "l1",
     "l2",
     "linf",
     "margin",
     "n_fgsm",
     "parse_number",
+    "patch",
     "perturb",
     "pgd",
     "random_targets",

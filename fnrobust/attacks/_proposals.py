@@ -47,7 +47,7 @@ def corner_search(threat: ThreatModel, like: Tensor, areas: Sequence[float]) -> 
     def update(side: int) -> partial[_State]:
         return partial(_paint, torch.full((), side, device=like.device))
 
-    return _search(first, update, [max(side, 1) for side in _sides(like, areas)], like)
+    return _search(first, update, _sides(like, areas, lambda side: max(side, 1)))
 
 
 def mass_search(threat: ThreatModel, order: float, like: Tensor, areas: Sequence[float]) -> Search:
@@ -57,28 +57,25 @@ def mass_search(threat: ThreatModel, order: float, like: Tensor, areas: Sequence
         pattern = _pattern(side, order, max(like.shape[2:]) + 1, like)
         return partial(_shift, threat, order, torch.full((), side, device=like.device), pattern)
 
-    sides = [max(side, 3) | 1 for side in _sides(like, areas)]
-    return _search(lambda x, key: ((x,), _tiles(threat, order, x, key)), update, sides, like)
+    sides = _sides(like, areas, lambda side: max(side, 3) | 1)
+    return _search(lambda x, key: ((x,), _tiles(threat, order, x, key)), update, sides)
 
 
-def _sides(like: Tensor, areas: Sequence[float]) -> list[int]:
+def _sides(like: Tensor, areas: Sequence[float], fit: Callable[[int], int]) -> list[int]:
     height, width = like.shape[2:]
-    return [round(math.sqrt(area * height * width)) for area in areas]
+    return [min(fit(round(math.sqrt(area * height * width))), height, width) for area in areas]
 
 
 def _search(
     first: Callable[[Tensor, Key], tuple[Region, Tensor]],
     update: Callable[[int], partial[_State]],
     sides: list[int],
-    like: Tensor,
 ) -> Search:
     def start(x: Tensor, key: Key) -> _State:
         now, later = random.split(key)
         (region, z), lowest = first(x, now), x.new_full(x.shape[:1], -math.inf)
         return _State(region, later, z, z, lowest, torch.zeros_like(lowest, dtype=torch.bool))
 
-    widest = min(like.shape[2], like.shape[3])
-    sides = [min(side, widest) for side in sides]
     moves = {side: (Move(update(side), 0),) for side in set(sides)}
     return Search(start, [*[moves[side] for side in sides], (Move(record, 0),)], keeps_best=True)
 

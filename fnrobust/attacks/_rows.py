@@ -31,6 +31,11 @@ def largest(x: Tensor) -> Tensor:
     return x.amax(axes(x), keepdim=True)
 
 
+def over_channels(x: Tensor) -> Tensor:
+    """The sum at each position of images (N×1×H×W). Other inputs have no channels to sum."""
+    return x.sum(1, keepdim=True) if x.ndim >= 4 else x
+
+
 def pick(chosen: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """The examples of `a` where `chosen` holds, and those of `b` elsewhere."""
     return torch.where(wide(chosen, a), a, b)

@@ -36,6 +36,10 @@ def square(
     return Built(attack, square, threat, {"queries": queries, "area": area, "rescale": rescale})
 
 
+def square_for_training(threat: ThreatModel, *, steps: int = 20) -> Attack:
+    return square(threat, queries=steps)
+
+
 def square_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
     return _search(threat, budget.like, budget.steps, 0.8, False)
 

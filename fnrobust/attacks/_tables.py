@@ -15,12 +15,14 @@ from ..tree._types import Scalar
 from ._apgd import apgd_for_evaluation, apgd_for_training
 from ._call import Attack
 from ._fab import fab_for_evaluation
+from ._greedy import greedy_for_evaluation
 from ._losses import cross_entropy, dlr, margin
 from ._norms import l1, l2, linf
 from ._pgd import fgsm_for_training, n_fgsm, pgd_for_evaluation, pgd_for_training
+from ._pixels import l0, patch
 from ._score import Loss
 from ._search import Budget, Search
-from ._square import square_for_evaluation
+from ._square import square_for_evaluation, square_for_training
 from ._threat import ThreatModel
 
 _SMALL_SIDE = 64
@@ -34,12 +36,14 @@ class ThreatKind(NamedTuple):
         summary: What it allows, for the help.
         radii: The usual radius for small grey images, small colour images and large images.
         useless: The radius from which any image is allowed.
+        whole: Whether the radius counts pixels.
     """
 
     build: Callable[[Scalar], ThreatModel]
     summary: str
     radii: tuple[float, float, float]
     useless: float = math.inf
+    whole: bool = False
 
     def usual_radius(self, channels: int, size: Sequence[int]) -> float:
         """The radius that papers use for images of this kind."""
@@ -90,6 +94,8 @@ THREAT_MODELS = {
     ),
     "l2": ThreatKind(l2, "The change has Euclidean length at most eps", (1.0, 0.5, 2.0)),
     "l1": ThreatKind(l1, "The pixels' absolute changes sum to at most eps", (10.0, 12.0, 75.0)),
+    "l0": ThreatKind(l0, "At most eps pixels change", (10.0, 10.0, 100.0), whole=True),
+    "patch": ThreatKind(patch, "One square of side eps changes", (5.0, 5.0, 32.0), whole=True),
 }
 """The threat models by name."""
 
@@ -115,9 +121,16 @@ ATTACKS = {
     "apgd-t": _APGD._replace(summary="APGD at each likely class", loss="dlr", targets=9),
     "fab": _FAB._replace(summary="A search for the nearest decision boundary", restarts=5),
     "fab-t": _FAB._replace(summary="FAB at each likely class", targets=9),
+    "greedy": AttackKind(
+        "For l0 and patch: the pixels whose gradients promise most, at each likely class",
+        search=greedy_for_evaluation,
+        loss="margin",
+        targets=9,
+    ),
     "square": AttackKind(
         "Random search with no gradients",
-        search=square_for_evaluation,
+        square_for_training,
+        square_for_evaluation,
         family="random",
         loss="margin",
         steps=5000,
@@ -133,6 +146,10 @@ def threat_model(norm: str, eps: str | float) -> ThreatModel:
         raise InputError(
             f"eps is {eps}, but pixels lie in [0, 1], so under {norm.lower()} that allows any "
             f"image. Did you mean {radius:g}/255?"
+        )
+    if kind.whole and radius % 1:
+        raise InputError(
+            f"Under {norm.lower()} eps counts pixels, so {eps} must be a whole number."
         )
     return kind.build(radius)
 

@@ -39,10 +39,10 @@ _FORMER_NAMES = {
 class ThreatModel(ABC):
     """The images that an attacker may put in place of a clean one.
 
-    `linf`, `l2` and `l1` build the usual ones. For another, write a subclass with `project`,
-    `ascend` and `size`, which is enough for FGSM, PGD and APGD. FAB also needs `dual_size` and
-    `shortest`, and Square needs `order` or `random_search`. Every method takes a batch, N×…,
-    treats each example by itself, and must not read a tensor's values on the host.
+    `linf`, `l2`, `l1`, `l0` and `patch` build the usual ones. For another, write a subclass with
+    `project`, `ascend` and `size`, which is enough for FGSM, PGD and APGD. FAB also needs
+    `dual_size` and `shortest`, and Square needs `order` or `random_search`. Every method takes a
+    batch, N×…, treats each example by itself, and must not read a tensor's values on the host.
 
     Attributes:
         eps: The radius. It is a number, or a tensor with one value (0-d), a value for each

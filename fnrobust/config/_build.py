@@ -12,6 +12,7 @@ from .. import attacks, data, models, runs
 from .._factories import is_factory, pin
 from .._factories._load import absolute
 from .._support.errors import InputError, check_range, choose
+from ..attacks._union import worst_of
 from ..data._layout import SAMPLE
 from ..data._preprocess import crop_options
 from ..optim._table import OPTIMIZERS
@@ -22,7 +23,7 @@ from ._execution import execution_of, settled_execution
 from ._load import Values, as_written, to_values, updated
 from ._method import method_of, passes_of, replays_in, settings_of
 from ._model import given_model, named_model
-from ._parts import attack_of, factories_of, own_part, threat_of
+from ._parts import attack_of, factories_of, own_part, union_of
 from ._record import recorded
 from ._resume import inherited, saved_layers
 from ._schema import PARTS, TRAINING_ATTACKS, Config
@@ -147,7 +148,7 @@ def settle(
     counts = models.count_model(module, (preprocess.channels, *loader.size_at(config.train.epochs)))
     choices, automatic = settled_execution(config, loader, module, counts, world, preferred)
     config = updated(config, choices)
-    threat_of(config, float(config.threat.eps))
+    union_of(config, float(config.threat.eps))
     settings = settings_of(config, loader.steps_per_epoch)
     method = _shared_method(config, list(settings), module, world, shared)
     if (replays := replays_in(method, settings)) > 1:
@@ -212,7 +213,8 @@ def _object(keyword: str, name: str, given: Any) -> Any:
 def _shared_method(
     config: Config, settings: list[str], module: nn.Module, world: World, shared: Shared
 ) -> Any:
-    constants = {k: v for k, v in to_values(config).items() if k not in _VALUES}
+    values = _VALUES - {"threat.eps"} if config.threat.others else _VALUES  # It sets proportions.
+    constants = {k: v for k, v in to_values(config).items() if k not in values}
     digests = [pin(name)[1] for name, _ in factories_of(config).values()]
     signature = json.dumps([constants, settings, digests])
     method = shared.get(signature, lambda: method_of(config, module, world))
@@ -225,7 +227,8 @@ def _info(config: Config, splits: data.Splits, shared: Shared) -> dict[str, Any]
     whole = None
     if not is_object(section.source):
         whole = shared.get(["fingerprint", section.source], lambda: data.fingerprint(splits.whole))
-    keywords = {"options": threat.options} if threat.options else {}
+    more = {"options": threat.options, "others": ",".join(threat.others)}
+    keywords = {name: value for name, value in more.items() if value}
     return {
         "threat": {"norm": threat.norm, "eps": as_written(float(threat.eps)), **keywords},
         "data": {
@@ -328,14 +331,19 @@ def _validation(config: Config, source: data.Source) -> runs.Validation | None:
             raise InputError("The plateau schedule follows the validation, which is turned off.")
         return None
     eps = float(config.threat.eps if section.eps is None else section.eps)
-    threat, attack = threat_of(config, eps)(eps), None
+    threats = [(build(eps * scale), scale) for build, scale in union_of(config, eps)]
+    threat, attack = threats[0][0], None
     check_range("validation.steps", section.steps, at_least=1)
     if section.attack != "none":
         steps = section.steps if "validation.steps" in to_values(config) else None
         size = section.step_size
         size = eps * max(1 / 4, 1.5 / steps) if size is None and steps else size
         build = attack_of(config, "validation.attack", threat)
-        attack = build(threat, steps=steps, step_size=size, start="uniform")
+        each = [
+            build(one, steps=steps, step_size=size and size * scale, start="uniform")
+            for one, scale in threats
+        ]
+        attack = worst_of(each) if each[1:] else each[0]
     return runs.Validation(
         source,
         attack,

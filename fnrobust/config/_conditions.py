@@ -142,6 +142,7 @@ _TABLE: list[tuple[str, str, Condition]] = [
     ("ema", "kind every warmup", _AVERAGED),
     ("validation", "batch_size attack steps step_size eps select flip trace initial", _VALIDATED),
     ("validation", "eps trace", _set("validation.attack")),
+    ("validation", "trace", _where("threat.others", lambda others: not others, "is not set")),
     ("validation", "options", _VALIDATED),
     ("validation", "options", _with_options("validation.attack")),
     ("validation", "steps", _taking("validation.attack", "steps")),

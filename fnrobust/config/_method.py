@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from .. import attacks, models, optim, training
 from .._factories import call_factory, is_factory
 from .._support.errors import InputError, check_range
+from ..attacks._union import Alternating
 from ..optim._table import OPTIMIZERS
 from ..parallel import World
 from ..training._remembering import replays_of
 from ..training._table import OBJECTIVES, built_once
 from ..tree._types import Weights
 from ._load import to_values
-from ._parts import attack_of, options_of, own_part, threat_of
+from ._parts import attack_of, options_of, own_part, union_of
 from ._schema import Config
 
 log = logging.getLogger("fnrobust")
@@ -100,6 +101,8 @@ def _attack_settings(config: Config, steps_per_epoch: int) -> Settings:
             zero_epochs=round(threat.delay * epochs),
         )
     }
+    if threat.others:
+        settings["turn"] = lambda step: float(step % (1 + len(threat.others)))
     if "attack.step_size" in acting:
         check_range("attack.steps", attack.steps, at_least=1)
         usual = 1.5 / int(attack.steps) if "attack.steps" in acting else 1.0
@@ -144,6 +147,8 @@ def _check_combination(config: Config) -> None:
         raise InputError(
             f"{name} has no gradient at the clean image, so its attack needs a random start."
         )
+    if attack.name == "square" and config.threat.others:
+        raise InputError("Square cannot alternate between threat models. Use PGD or APGD.")
     if attack.start == "gaussian" and attack.name != "pgd":
         raise InputError(f"The gaussian start is PGD's, and {attack.name} does not have it.")
 
@@ -152,12 +157,17 @@ def _attack(config: Config) -> Callable[[Settings], attacks.Attack]:
     section, eps = config.attack, float(config.threat.eps)
     if section.name == "none":
         return lambda settings: _unattacked
-    threat = threat_of(config, eps)
-    build = attack_of(config, "attack.name", threat(eps))
+    members = tuple(union_of(config, eps))
+    first = members[0][0]
+    build = attack_of(config, "attack.name", first(eps))
     fixed = {name: getattr(section, name) for name in ("steps", "start", "noise", "project")}
-    return lambda settings: build(
-        threat(settings["eps"]), step_size=settings.get("step_size"), **fixed
-    )
+
+    def attack(settings: Settings) -> attacks.Attack:
+        radius, turn = settings["eps"], settings.get("turn")
+        threat = first(radius) if turn is None else Alternating(radius, members, turn)
+        return build(threat, step_size=settings.get("step_size"), **fixed)
+
+    return attack
 
 
 def _unattacked(score: attacks.Score, x: Tensor, key: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Any
 
 from .. import attacks, optim
 from .._factories import call_factory, is_factory, load_factory
-from .._support.errors import InputError, unknown
+from .._support.errors import InputError, check_range, unknown
+from ..attacks._union import split_threats
 from ._keywords import check_kinds, spare_keywords
 from ._load import to_values
 from ._schema import PARTS, TRAINING_ATTACKS, Config
@@ -65,6 +66,20 @@ def threat_of(config: Config, eps: float) -> Callable[[Any], attacks.ThreatModel
     attacks.threat_model(norm, eps)
     build, options = attacks.THREAT_MODELS[norm].build, options_of(config, "threat.norm")
     return lambda radius: build(radius, **options)
+
+
+def union_of(
+    config: Config, eps: float
+) -> list[tuple[Callable[[Any], attacks.ThreatModel], float]]:
+    """`threat_of` for each threat model of the run, with its radius as a multiple of the first."""
+    members, first = [(threat_of(config, eps), 1.0)], float(config.threat.eps)
+    for norm, radius in split_threats(config.threat.others) if config.threat.others else ():
+        if is_factory(norm):
+            raise InputError(f"A threat model of your own, such as {norm}, must come first.")
+        other = attacks.threat_model(norm, radius)
+        check_range("Each radius of a union", min(first, float(other.eps)), above=0)
+        members.append((attacks.THREAT_MODELS[other.norm].build, float(other.eps) / first))
+    return members
 
 
 def attack_of(config: Config, key: str, sample: attacks.ThreatModel) -> Part:

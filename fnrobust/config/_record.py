@@ -58,8 +58,9 @@ def _summary(config: Config, world: World) -> str:
     how = ("compiled" if run.compile else "not compiled") + ", as a CUDA graph" * bool(
         run.cuda_graph
     )
+    others = "".join(f" or {other.replace(':', ' ')}" for other in threat.others)
     return (
-        f"Attack: {config.attack.name}, {threat.norm} {as_written(float(threat.eps))}. "
+        f"Attack: {config.attack.name}, {threat.norm} {as_written(float(threat.eps))}{others}. "
         f"Device: {world.device}{f' × {world.size}' * (world.size > 1)}, {run.precision}, {how}."
     )
 

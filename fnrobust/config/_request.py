@@ -14,6 +14,7 @@ from torch import nn
 
 from .._factories._trust import is_remembered
 from .._support.errors import InputError
+from ..attacks._union import split_threats
 from ..data._objects import batch_size_of
 from ..parallel import World
 from ..runs._experiment import described, is_object
@@ -76,6 +77,7 @@ def request_of(keywords: Mapping[str, Any]) -> Request:
     if not isinstance(source := given["data"], (str, PathLike, type(None))):
         shared.images, given["data"] = source, described(source)
     flags = parsed({KEYS[flag]: value for flag, value in given.items() if value is not None})
+    flags.update(_union(keywords))
     by_flag = dict(flags)
     for key, value in _settings(keywords["set"]):
         flags.update(parsed({key: value}))
@@ -87,6 +89,18 @@ def request_of(keywords: Mapping[str, Any]) -> Request:
         flags.setdefault("train.batch_size", size)
     mode: Any = "if-exists" if if_exists else resume
     return Request(layers, flags, shared, out, mode, keywords["trust_code"])
+
+
+def _union(keywords: Mapping[str, Any]) -> Values:
+    if keywords["threats"] is None:
+        return {}
+    if keywords["norm"] is not None or keywords["eps"] is not None:
+        raise InputError("--threats names the norms and their radii. Leave out --norm and --eps.")
+    entries = split_threats(keywords["threats"])
+    if not all(isinstance(entry, tuple) and len(entry) == 2 for entry in entries):
+        raise InputError('Training takes each threat model as text, such as "l2:0.5".')
+    (norm, eps), others = entries[0], [f"{name}:{radius}" for name, radius in entries[1:]]
+    return parsed({"threat.norm": norm, "threat.eps": eps, "threat.others": others})
 
 
 def _settings(given: Settings) -> Iterable[tuple[str, Any]]:

@@ -126,7 +126,12 @@ class Threat:
     """Keywords for the factory."""
     eps: float | Auto = "auto"
     """The radius, for pixels in [0, 1]. Under linf the default is 0.1 for grey images, 8/255 for
-    colour ones up to 64 pixels and 4/255 for larger; under l2 1, 0.5 and 2; under l1 10, 12, 75."""
+    colour ones up to 64 pixels and 4/255 for larger; under l2 1, 0.5 and 2; under l1 10, 12, 75.
+    Under l0 it counts pixels (10, 10, 100), and under patch it is the side (5, 5, 32)."""
+    others: tuple[str, ...] = ()
+    """More named threat models, each as NORM:RADIUS. The steps of training alternate between all
+    of them, and validation measures their union. A schedule or a step size is for the first, and
+    the others follow in proportion to their radii."""
     schedule: Literal["constant", "linear", "sine"] = "constant"
     """How the training radius rises from 0."""
     ramp: float = 0.1
@@ -144,7 +149,7 @@ class Attack:
     options: dict[str, Any] = field(default_factory=dict)
     """Keywords for the factory, or the `spread` and `step` of n-fgsm."""
     steps: int | Auto = "auto"
-    """By default 10 for PGD and 2 for APGD."""
+    """By default 10 for PGD, 2 for APGD and 20 queries for Square."""
     step_size: float | None = None
     """By default 1.5·eps/steps for PGD and eps for FGSM, from the final radius."""
     step_ratio: float | None = None

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
@@ -74,6 +74,7 @@ def sweep(
     attack: str | None = None,
     norm: str | None = None,
     eps: float | str | None = None,
+    threats: str | Sequence[str] | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     seed: int | None = None,

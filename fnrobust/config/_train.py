@@ -1,6 +1,7 @@
 """`fnrobust.train`."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -32,6 +33,7 @@ def train(
     attack: str | None = None,
     norm: str | None = None,
     eps: float | str | None = None,
+    threats: str | Sequence[str] | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     seed: int | None = None,
@@ -60,6 +62,7 @@ def train(
         attack: The attack of training: a name, "none" or `FILE.py:FACTORY`.
         norm: The threat model: a name or `FILE.py:FACTORY`.
         eps: Its radius for pixels in [0, 1], such as `8 / 255` or "8/255".
+        threats: In place of those two, several to alternate between, as in "linf:8/255,l2:0.5".
         batch_size: The total over all devices.
         out: A folder or URL. By default a new folder in `runs/`.
         resume: Continue the run in `out`, with the settings that it stored.

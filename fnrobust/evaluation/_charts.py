@@ -7,18 +7,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._support.errors import printable
+from .._support.errors import InputError, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
 
+FIGURES = {".pdf": ("Creator", "CreationDate"), ".svg": ("Creator", "Date", "Format", "Type")}
+"""The kinds of figure, each with the metadata that is left out so that the file repeats."""
+
 _MOST_MARKERS = 30
 _LEGEND_WIDTH = 60  # In characters.
 _STYLE: Any = {
     "svg.fonttype": "none",  # Text stays text, in any script that the reader has a font for.
     "svg.hashsalt": "fnrobust",  # The same chart gives the same file.
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
     "text.parse_math": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -38,6 +42,7 @@ class Series(NamedTuple):
     Attributes:
         low: With `high`, the ends of an interval round each point, drawn as a band.
         colour: A position in the palette. By default the series' own.
+        steps: Each value holds until the next.
     """
 
     name: str
@@ -47,41 +52,72 @@ class Series(NamedTuple):
     high: Sequence[float] | None = None
     dashed: bool = False
     colour: int | None = None
+    steps: bool = False
+
+
+class Panel(NamedTuple):
+    """Axes with lines and a legend.
+
+    Attributes:
+        percent: The values are fractions, shown from 0 to 100%.
+    """
+
+    series: Sequence[Series]
+    x_label: str
+    y_label: str
+    percent: bool = False
 
 
 def line_chart(
     series: Sequence[Series], *, x_label: str, y_label: str, percent: bool = False
 ) -> str:
-    """An `<svg>` element with axes and a legend, which stands alone or goes into a page.
+    return as_element(Panel(series, x_label, y_label, percent))
 
-    Args:
-        percent: The values are fractions, shown from 0 to 100%.
-    """
-    from matplotlib import style, ticker
+
+def as_element(panel: Panel) -> str:
+    """An `<svg>` element, which stands alone or goes into a page."""
+    return "<svg" + as_figure([panel], ".svg").decode().partition("<svg")[2]
+
+
+def as_figure(panels: Sequence[Panel], suffix: str) -> bytes:
+    """A .pdf or .svg file with the panels side by side."""
+    if not panels:
+        raise InputError("There is no curve to draw, as no attack was made at a single radius.")
+    from matplotlib import style
     from matplotlib.figure import Figure
 
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure = Figure(figsize=(5.4, 2.6))
-        axes = figure.add_subplot(xlabel=printable(x_label), ylabel=printable(y_label))
-        lines = [_draw(axes, one, i) for i, one in enumerate(series)]
-        if percent:
-            axes.set_ylim(0, 1)
-            axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-        if all(x == int(x) for one in series for x in one.x):
-            axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
-        if names := [printable(one.name) for one in series]:
-            columns = max(_LEGEND_WIDTH // (max(map(len, names)) + 6), 1)
-            legend = axes.legend(
-                lines, ["-"] * len(names), loc="lower left", bbox_to_anchor=(0, 1), ncols=columns
+        figure, file = Figure(figsize=(5.4 * len(panels), 2.6)), io.BytesIO()
+        for place, panel in enumerate(panels, 1):
+            _fill(figure.add_subplot(1, len(panels), place), panel)
+        nothing = dict.fromkeys(FIGURES[suffix])
+        figure.savefig(file, format=suffix[1:], bbox_inches="tight", metadata=nothing)
+    return file.getvalue()
+
+
+def _fill(axes: "Axes", panel: Panel) -> None:
+    from matplotlib import ticker
+
+    axes.set(xlabel=printable(panel.x_label), ylabel=printable(panel.y_label))
+    lines = [_draw(axes, one, i) for i, one in enumerate(panel.series)]
+    if panel.percent:
+        axes.set_ylim(0, 1)
+        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    for axis, values in ((axes.xaxis, "x"), (axes.yaxis, "y"))[: 2 - panel.percent]:
+        if all(v is not None and v % 1 == 0 for one in panel.series for v in getattr(one, values)):
+            axis.set_major_locator(
+                ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
             )
-            # Set afterwards, since a legend leaves out a name that begins with an underscore.
-            for text, name in zip(legend.get_texts(), names, strict=True):
-                text.set_text(name)
-        file = io.StringIO()
-        nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(file, format="svg", bbox_inches="tight", metadata=nothing)
-    return "<svg" + file.getvalue().partition("<svg")[2]
+            axis.set_major_formatter("{x:,.0f}")
+    if names := [printable(one.name) for one in panel.series]:
+        columns = max(_LEGEND_WIDTH // (max(map(len, names)) + 6), 1)
+        legend = axes.legend(
+            lines, ["-"] * len(names), loc="lower left", bbox_to_anchor=(0, 1), ncols=columns
+        )
+        # Set afterwards, since a legend leaves out a name that begins with an underscore.
+        for text, name in zip(legend.get_texts(), names, strict=True):
+            text.set_text(name)
 
 
 def _draw(axes: "Axes", one: Series, number: int) -> Any:
@@ -90,13 +126,14 @@ def _draw(axes: "Axes", one: Series, number: int) -> Any:
     colour = COLOURS[(number if one.colour is None else one.colour) % len(COLOURS)]
     if one.low is not None and one.high is not None:
         low, high = (np.array(end, float)[shown] for end in (one.low, one.high))
-        axes.fill_between(x[shown], low, high, color=colour, alpha=0.16)
+        axes.fill_between(x[shown], low, high, color=colour, alpha=0.16, linewidth=0)
     marker = "o" if len(shown) <= _MOST_MARKERS else ""
     return axes.plot(
         x[shown],
         y[shown],
         marker + ("--" if one.dashed else "-"),
         color=colour,
+        drawstyle="steps-post" if one.steps else "default",
         markersize=4,
         clip_on=False,
     )[0]

@@ -8,12 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from .._support.errors import choose, reading
-from .._support.files import check_writable, write_text, writing
+from .._support.files import check_writable, write_bytes, writing
+from ._charts import COLOURS, Panel, Series, as_figure
+from ._curves import panel_of
 from ._document import read_json
+from ._rows import CLEAN, CORRUPTIONS, MEDIAN, UNION
 from ._tables import Estimate, Table, as_csv, as_html, as_latex, as_markdown
 from ._text import Line, Printed, columns
 
 FORMAT_VERSION = 1
+
+_ROBUST = "Robust"  # The column of the only threat model, which the column of attacks names.
 
 
 class Comparison(Printed):
@@ -37,12 +42,12 @@ class Comparison(Printed):
         return comparison
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write everything to a .json file, or the table to .csv, .md or .tex."""
+        """Write everything to .json, the table to .csv, .md or .tex, or curves to .pdf or .svg."""
         path = Path(path).expanduser()
-        text = choose("kind of table", path.suffix, FORMS)(self)
+        content = choose("kind of table", path.suffix, FORMS)(self)
         check_writable(path)
         with writing(path):
-            write_text(path, text)
+            write_bytes(path, content)
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON comparison as plain values."""
@@ -56,30 +61,77 @@ class Comparison(Printed):
         return as_html(self._table())
 
     def _table(self) -> Table:
-        facts = {"Model": "name", "Runs": "runs", "Images": "n", "Attack": "attack"}
+        figures = [_figures(row) for row in self.rows]
+        last = {UNION: 1, MEDIAN: 2, CORRUPTIONS: 3, CLEAN: -1}
+        names = sorted(
+            dict.fromkeys(n for row in figures for n in row), key=lambda n: last.get(n, 0)
+        )
+        threats = [name for name in names if name not in last]
+        attacks = [
+            row["attack"] if len(threats) < 2 else row.get("title", row["attack"])
+            for row in self.rows
+        ]
+        facts = {"Model": "name", "Runs": "runs", "Images": "n"}
         cells = {title: [row[key] for row in self.rows] for title, key in facts.items()}
-        for kind in ("clean", "robust"):
-            cells[kind.title()] = [_estimate(row, kind) for row in self.rows]
-        notes = ["The intervals are at 95%: over the runs of a row that has several, else images."]
+        cells["Attack"] = attacks
+        for name in names:
+            cells[_ROBUST if [name] == threats else name] = [row.get(name) for row in figures]
+        notes = self._legend(figures)
         for each in self.differences:
             notes += [f"{each['b']} against {each['a']}: {'; '.join(_findings(each))}"]
         return Table(cells, [*notes, *self._warnings()])
+
+    @staticmethod
+    def _legend(figures: list[dict[str, Estimate | None]]) -> list[str]:
+        cells = [cell for row in figures for cell in row.values() if cell]
+        notes = {
+            "A figure with ± is the mean and the standard deviation over the runs of its row.": any(
+                cell.deviation is not None for cell in cells
+            ),
+            "A range is a 95% interval: over the images, or else over the runs of its row.": any(
+                cell.deviation is None and cell.low is not None for cell in cells
+            ),
+        }
+        return [note for note, applies in notes.items() if applies]
+
+    def _panels(self) -> list[Panel]:
+        """A chart for each norm, with a line for each row and a band of one deviation."""
+        found: dict[str, list[Series]] = {}
+        for place, row in enumerate(self.rows):
+            for norm, points in row.get("curves", {}).items():
+                radii, means = ([point[key] for point in points] for key in ("eps", "mean"))
+                low, high = (
+                    [point["mean"] + sign * (point["deviation"] or 0) for point in points]
+                    for sign in (-1, 1)
+                )
+                dashed = place // len(COLOURS) % 2 == 1
+                series = Series(row["name"], radii, means, low, high, dashed, place)
+                found.setdefault(norm, []).append(series)
+        return [panel_of(norm, series) for norm, series in found.items()]
 
     def _warnings(self) -> list[str]:
         return [f"Warning: {row['name']}: {text}" for row in self.rows for text in row["warnings"]]
 
     def _lines(self) -> Iterator[Line]:
         header, *rows = self._table().rows()
-        yield from columns([*header[:-2], *(f"{h} (95% interval)" for h in header[-2:])], rows)
+        yield from columns(header, rows)
+        yield from map(Line, self._legend([_figures(row) for row in self.rows]))
         for each in self.differences:
             yield Line(f"{each['b']} against {each['a']}:", "bold")
             yield from (Line(f"  {finding}") for finding in _findings(each))
         yield from (Line(text, "yellow") for text in self._warnings())
 
 
-def _estimate(row: dict[str, Any], kind: str) -> Estimate | None:
-    value = row[f"{kind}_accuracy"]
-    return None if value is None else Estimate(value, *row[f"{kind}_interval"])
+def _figures(row: dict[str, Any]) -> dict[str, Estimate | None]:
+    """A row's cells by their columns. Rows of version 0.1 have only two figures."""
+    figures: dict[str, Estimate | None] = {}
+    for name, cell in row.get("columns", {}).items():
+        low, high = cell["interval"] or (None, None)
+        figures[name] = Estimate(cell["mean"], low, high, cell["deviation"], name != MEDIAN)
+    for name in () if "columns" in row else (CLEAN, _ROBUST):
+        value, ends = (row[f"{name.lower()}_{part}"] for part in ("accuracy", "interval"))
+        figures[name] = None if value is None else Estimate(value, *ends)
+    return figures
 
 
 def _findings(difference: dict[str, Any]) -> Iterator[str]:
@@ -98,9 +150,15 @@ def _findings(difference: dict[str, Any]) -> Iterator[str]:
         yield note
 
 
-FORMS: dict[str, Callable[[Comparison], str]] = {
-    ".json": lambda table: json.dumps(table.to_dict(), indent=1, ensure_ascii=False) + "\n",
-    ".csv": lambda table: as_csv(table._table()),
-    ".md": lambda table: as_markdown(table._table()),
-    ".tex": lambda table: as_latex(table._table()),
+def _as_json(table: Comparison) -> str:
+    return json.dumps(table.to_dict(), indent=1, ensure_ascii=False) + "\n"
+
+
+FORMS: dict[str, Callable[[Comparison], bytes]] = {
+    ".json": lambda table: _as_json(table).encode(),
+    ".csv": lambda table: as_csv(table._table()).encode(),
+    ".md": lambda table: as_markdown(table._table()).encode(),
+    ".tex": lambda table: as_latex(table._table()).encode(),
+    ".pdf": lambda table: as_figure(table._panels(), ".pdf"),
+    ".svg": lambda table: as_figure(table._panels(), ".svg"),
 }

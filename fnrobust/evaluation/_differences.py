@@ -4,34 +4,10 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ._document import IN_MEMORY, Document
-from ._statistics import holm, mcnemar, mean_interval, paired_interval, welch
+from ._document import IN_MEMORY, Document, threats_of
+from ._statistics import holm, mcnemar, paired_interval, welch
 
 _PREDICTIONS = {"clean": "clean_predictions", "robust": "predictions"}
-
-
-def row(name: str, reports: Sequence[Document]) -> dict[str, Any]:
-    """A group's figures. The interval is over the images, or for several runs over those.
-
-    Without an attack, the robust figures are None.
-    """
-    first = reports[0]
-    figures: dict[str, Any] = {"name": name, "runs": len(reports), "n": first["n"]}
-    figures["attack"] = (
-        f"{first['title']}, {first['threat']['norm']} {first['threat']['eps_as_given']}"
-    )
-    for kind in _PREDICTIONS:
-        mean, half = mean_interval([report[f"{kind}_accuracy"] for report in reports])
-        interval = (
-            first[f"{kind}_interval"]
-            if half is None
-            else [max(mean - half, 0), min(mean + half, 1)]
-        )
-        figures.update({f"{kind}_accuracy": mean, f"{kind}_interval": interval})
-    if _attack(first) is None:
-        figures.update(attack=first["title"], robust_accuracy=None, robust_interval=None)
-    figures["warnings"] = list(dict.fromkeys(w for report in reports for w in report["warnings"]))
-    return figures
 
 
 def differences(
@@ -47,6 +23,7 @@ def differences(
 
 
 def _difference(a: Sequence[Document], b: Sequence[Document]) -> dict[str, Any]:
+    a, b = alike(a), alike(b)
     first, second = a[0], b[0]
     shared = min(first["n"], second["n"])
     labels = first["examples"]["labels"][:shared]
@@ -88,9 +65,18 @@ def _attack(report: Document) -> tuple[Any, ...] | None:
     if report["suite"] == "clean":
         return None
     stages = [(s["name"], s["budget"]) for s in report["stages"] if report["suite"] == "custom"]
-    threat = report["threat"]
+    threats = [identity_of(each["threat"]) for each in threats_of(report)]
+    return report["suite"], stages, threats, report.get("transfer_from"), report.get("budget", 1)
+
+
+def identity_of(threat: Document) -> tuple[Any, ...]:
     radius = threat["eps_as_given"] if threat["eps"] is None else threat["eps"]
-    return report["suite"], stages, threat["norm"], threat.get("factory"), radius
+    return threat["norm"], threat.get("factory"), radius
+
+
+def alike(reports: Sequence[Document]) -> list[Document]:
+    """Those that were attacked as the first was. The others may be of the same runs again."""
+    return [report for report in reports if _attack(report) == _attack(reports[0])]
 
 
 def _paired(labels: Sequence[int], a: Sequence[int], b: Sequence[int]) -> dict[str, Any]:

@@ -20,18 +20,20 @@ MAX_BYTES = 2**28
 IN_MEMORY = "the tensors"
 """The name of inputs that reached the model as they were given."""
 
+CORRUPTED = "corrupted"
+"""The split of a report that had only corruptions to go on, and pools their images."""
+
 Document = dict[str, Any]
 
 
 def document_of(
-    result: Result, *, norm: str, eps: str, classes: Sequence[str], **origin: Any
+    result: Result, *, threat: Document, classes: Sequence[str], **origin: Any
 ) -> Document:
     """The report of a result.
 
     Args:
-        norm: The threat model's name.
-        eps: The radius as the user wrote it.
-        origin: `model`, `data` and `preprocessing`, each a description.
+        threat: The threat model's `norm`, and its radius as the user wrote it, `eps_as_given`.
+        origin: `model`, `data` and `preprocessing`, each a description, and any other fields.
     """
     totals = [
         torch.bincount(result.labels[chosen], minlength=result.classes).tolist()
@@ -48,17 +50,9 @@ def document_of(
         "format_version": FORMAT_VERSION,
         "n": result.n,
         **_figure("clean", result.clean_correct, result.n),
-        **_figure("robust", result.robust_correct, result.n),
+        **_attacked(result, threat),
         "top5_accuracy": int(in_top5.sum()) / result.n,
-        "suite": result.suite,
-        "title": result.title,
-        "autoattack": result.autoattack,
-        "threat": {"norm": norm, "eps": _number(result.threat.eps), "eps_as_given": eps},
         "warnings": [*result.warnings, *others],
-        "stages": [
-            {**stage._asdict(), "robust_accuracy": stage.robust_correct / result.n}
-            for stage in result.stages
-        ],
         "curve": [
             {"eps": float(each.threat.eps), **_figure("robust", each.robust_correct, each.n)}
             for each in result.curve
@@ -68,7 +62,6 @@ def document_of(
             for name, n, clean, robust in zip(classes, *totals, strict=True)
             if n
         ],
-        "audit": result.audit._asdict(),
         "seed": result.seed,
         "precision": result.precision,
         "flip": result.flip,
@@ -89,6 +82,80 @@ def document_of(
     }
 
 
+def _attacked(result: Result, threat: Document) -> Document:
+    """The fields that a union has for each of its threat models too."""
+    return {
+        **_figure("robust", result.robust_correct, result.n),
+        "suite": result.suite,
+        "title": result.title,
+        "autoattack": result.autoattack,
+        "threat": {"norm": threat["norm"], "eps": _number(result.threat.eps), **threat},
+        "stages": [
+            {**stage._asdict(), "robust_accuracy": stage.robust_correct / result.n}
+            for stage in result.stages
+        ],
+        "audit": result.audit._asdict(),
+    }
+
+
+def union_fields(
+    report: Document, results: Sequence[Result], threats: Sequence[Document]
+) -> Document:
+    """What to add to the report of a union, and to replace in it."""
+    given = ",".join(f"{threat['norm']}:{threat['eps_as_given']}" for threat in threats)
+    return {
+        "threat": {"norm": "union", "eps": None, "eps_as_given": given},
+        "audit": {**report["audit"], "largest_norm": None},
+        "threats": [
+            {**_attacked(result, threat), "predictions": result.predictions.tolist()}
+            for result, threat in zip(results, threats, strict=True)
+        ],
+    }
+
+
+def threats_of(report: Document) -> list[Document]:
+    """The figures under each threat model: those of a union's members, or the report's own."""
+    return [] if report["suite"] == "clean" else report.get("threats", [report])
+
+
+def threat_name(figures: Document) -> str:
+    """Such as "linf 8/255", or "the union of linf 8/255, l2 0.5"."""
+    if "threats" in figures:
+        return f"the union of {', '.join(map(threat_name, figures['threats']))}"
+    return f"{figures['threat']['norm']} {figures['threat']['eps_as_given']}"
+
+
+def has_clean_images(report: Document) -> bool:
+    return report["data"]["split"] != CORRUPTED
+
+
+def corruption_table(report: Document) -> tuple[list[str], list[list[str]]]:
+    """The header and the rows of the accuracy under each corruption and severity."""
+    rows = report["corruptions"]["rows"] if "corruptions" in report else []
+    severities = sorted({each["severity"] for row in rows for each in row["severities"]})
+    table = []
+    for row in rows:
+        found = {each["severity"]: f"{each['accuracy']:.1%}" for each in row["severities"]}
+        name = row["name"] + " (extra)" * row["extra"]
+        table.append([name, *(found.get(at, "") for at in severities), f"{row['accuracy']:.1%}"])
+    return ["Corruption", *map(str, severities), "Mean"], table
+
+
+def corruption_note(report: Document) -> str:
+    """What the mean over corruptions covers."""
+    found = report["corruptions"]
+    count, extra = sum(not row["extra"] for row in found["rows"]), found["extra_mean_accuracy"]
+    apart = "" if extra is None else f"; {extra:.1%} on the extra ones"
+    return f"the mean of {count} corruption{'s' * (count != 1)} over their severities{apart}"
+
+
+def median_radius(report: Document) -> str:
+    median = report["median_radius"]
+    if median is None:
+        return "not found"
+    return f"{median:.4g}" + f" = {255 * median:.3g}/255" * (report["threat"]["norm"] == "linf")
+
+
 def read_json(path: Path, newest: int) -> Document:
     """A stored document of a version up to `newest`. Call this inside `reading`."""
     if path.stat().st_size > MAX_BYTES:
@@ -100,25 +167,36 @@ def read_json(path: Path, newest: int) -> Document:
 
 def describe(report: Document) -> dict[str, str]:
     """What was evaluated and how, in words."""
-    model, data, threat, audit = (report[k] for k in ("model", "data", "threat", "audit"))
+    model, data, audit = (report[k] for k in ("model", "data", "audit"))
+    largest = " and ".join(f"{each['audit']['largest_norm']:.6g}" for each in threats_of(report))
+    source, corruptions = report.get("transfer_from"), report.get("corruptions")
+    budget = report.get("budget", 1)
     facts = {
         "Model": f"{model['name']} ({model['weights']}); normalisation: {model['normalization']}",
         "Data": f"{data['name']}, {data['split']} split, {report['n']:,} images",
         "Preprocessing": report["preprocessing"]["description"]
         + "; flip averaging" * report["flip"],
-        "Threat model": f"{threat['norm']}, radius {threat['eps_as_given']}",
-        "Attacks": f"{report['title']}, seed {report['seed']}, searched in {report['precision']}",
-        "Audit": f"largest perturbation {audit['largest_norm']:.6g}, {audit['nan_count']} NaNs, "
+        "Threat model": threat_name(report)
+        if "threats" in report
+        else "{norm}, radius {eps_as_given}".format_map(report["threat"]),
+        "Attacks": f"{report['title']}, seed {report['seed']}, searched in {report['precision']}"
+        + f", budget {budget:g}" * (budget != 1),
+        "Source": source and f"{source['name']} ({source['weights']})",
+        "Corruptions": corruptions and f"{corruptions['name']}; {corruptions['preprocessing']}",
+        "Audit": f"largest perturbation {largest}, {audit['nan_count']} NaNs, "
         f"pixels from {audit['min_pixel']:.6g} to {audit['max_pixel']:.6g}",
         "Hashes": ", ".join(f"{k} {(v or 'none')[:12]}" for k, v in report["hashes"].items()),
     }
     unused = ("Threat model", "Attacks", "Audit") if report["suite"] == "clean" else ()
-    return {name: text for name, text in facts.items() if name not in unused}
+    return {name: text for name, text in facts.items() if text and name not in unused}
+
+
+def interval(figures: Document, name: str) -> str:
+    return "95% interval {:.1%} to {:.1%}".format(*figures[f"{name}_interval"])
 
 
 def with_interval(figures: Document, name: str) -> str:
-    low, high = figures[f"{name}_interval"]
-    return f"{figures[f'{name}_accuracy']:.2%} (95% interval {low:.1%} to {high:.1%})"
+    return f"{figures[f'{name}_accuracy']:.2%} ({interval(figures, name)})"
 
 
 def _number(eps: float | torch.Tensor) -> float | None:

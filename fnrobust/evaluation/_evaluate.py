@@ -14,6 +14,7 @@ from .. import random
 from .._support.errors import InputError, check_range, choose
 from .._torch.compile import cannot_compile
 from ..attacks import THREAT_MODELS, ThreatModel
+from ..attacks._pixels import Pixels
 from ..parallel import World
 from . import _checks as checks
 from ._batching import Batching, fitting_batch_size
@@ -146,7 +147,7 @@ def evaluate(
         }
         with world.together():
             if cache is not None and world.rank == 0:
-                journal: Journal = Cached(Path(cache), identity)
+                journal: Journal = Cached(cache, identity)
             else:
                 journal = Journal(None if state is None or world.rank else Path(state), identity)
         with closing(journal):
@@ -165,7 +166,7 @@ def evaluate(
             clean = _clean_record(examples, judge, top, journal, probed, report)
             correct = (clean["classes"][:, 0] == examples.y).nonzero().flatten()
             masking: list[str] = []
-            if any(plan.kind.family != "random" for plan in fitted.plans):
+            if any(plan.kind.family not in ("random", "transfer") for plan in fitted.plans):
                 rows = correct[: 4 * _INSPECTED]
                 counts = batching.locally(lambda: checks.count_gradients(examples, rows, judge))
                 masking = checks.of_gradients(world.first(counts), no_gradient)
@@ -289,6 +290,8 @@ def _result(cascade: Cascade, suite: Suite, warnings: list[str], **facts: Any) -
     predictions[list(finds)] = torch.tensor([find.prediction for find in finds.values()]).long()
     nan_count = sum(find.prediction < 0 for find in finds.values())
     signs = checks.of_stages(cascade.stages, cascade.families, examples.n, cascade.individual)
+    if isinstance(cascade.threat, Pixels):  # There random search leads even on ordinary models.
+        signs = []
     every = [*warnings, *cascade.warnings, *checks.of_logits(nan_count), *signs]
     return Result(
         suite=suite.name,

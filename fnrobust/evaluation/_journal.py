@@ -12,6 +12,7 @@ import sqlite3
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -169,15 +170,31 @@ class Journal:
             raise RunError(f"Could not {verb} {self.path}: {error}.") from error
 
 
+class Shelf(PathLike[str]):
+    """A cache folder for work in several parts, whose finished journals stay until `clear`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.finished: list[Cached] = []
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def clear(self) -> None:
+        for journal in self.finished:
+            journal._delete()
+
+
 class Cached(Journal):
     """A journal that names itself in a folder, and is deleted once the evaluation is complete.
 
     One that is stale or damaged is replaced. If none can be kept, the evaluation goes on without.
     """
 
-    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+    def __init__(self, folder: str | PathLike[str], identity: dict[str, Any]) -> None:
         name = hashlib.sha256(json.dumps([__version__, identity]).encode()).hexdigest()[:24]
-        super().__init__(folder / f"{name}.sqlite", identity)
+        self.shelf = folder if isinstance(folder, Shelf) else None
+        super().__init__(Path(folder, f"{name}.sqlite"), identity)
 
     def _open(self) -> None:
         try:
@@ -207,7 +224,9 @@ class Cached(Journal):
                 log.warning("Resuming from %s", self.path)
 
     def finish(self) -> None:
-        if self.active:
+        if self.active and self.shelf is not None:
+            self.shelf.finished.append(self)
+        elif self.active:
             self._delete()
 
     def _delete(self) -> None:

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ._charts import Series, line_chart
-from ._document import Document, describe, with_interval
+from . import _document as document
+from ._charts import Series, as_element, line_chart
+from ._curves import panels_of
+from ._document import Document
 
 SHOWN = 8
 """Adversarial examples on the page."""
@@ -46,9 +47,9 @@ def page(
         bars = sorted(bars, key=lambda c: c["robust_correct"] / c["n"])[:_MOST_CLASSES]
     return jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
         report=report,
-        facts=describe(report),
-        with_interval=with_interval,
-        curve=_curve(report),
+        document=document,
+        curves=[as_element(panel) for panel in panels_of(report)],
+        spending=_spending(report),
         training=_training(history),
         bars=bars,
         pictures=pictures,
@@ -70,7 +71,7 @@ def pictures_of(
             "prediction": classes[predictions[i]] if predictions[i] >= 0 else "no class",
             **_triple(as_floats(x[i : i + 1])[0], adversarial[i]),
         }
-        for i in itertools.islice(adversarial, SHOWN)
+        for i in sorted(adversarial)[:SHOWN]
     ]
 
 
@@ -80,18 +81,22 @@ def as_floats(images: Tensor) -> Tensor:
     return copy.div_(255) if images.dtype == torch.uint8 else copy
 
 
-def _curve(report: Document) -> str | None:
-    if report["suite"] == "clean" or report["threat"]["eps"] is None:
-        return None
-    points = {p["eps"]: p for p in report["curve"]} or {report["threat"]["eps"]: report}
-    figures = {0.0: (report["clean_accuracy"], *report["clean_interval"])}
-    figures.update(
-        {eps: (p["robust_accuracy"], *p["robust_interval"]) for eps, p in points.items()}
-    )
-    accuracy, low, high = zip(*figures.values(), strict=True)
-    series = Series(report["title"], list(figures), accuracy, low, high, colour=1)
-    radius = f"Radius ({report['threat']['norm']})"
-    return line_chart([series], x_label=radius, y_label="Accuracy", percent=True)
+def _spending(report: Document) -> str | None:
+    """How the count fell as passes were spent. A flat end shows that it had settled."""
+    series = [
+        Series(
+            document.threat_name(each),
+            [point["passes"] for point in points],
+            [point["robust_correct"] for point in points],
+            colour=place,
+            steps=True,
+        )
+        for place, each in enumerate(document.threats_of(report), 1)
+        # The first point is the clean count, beside which the later changes would not show.
+        if len(points := each.get("spending", [])[1:]) > 1
+    ]
+    x_label = "Passes through the model"
+    return line_chart(series, x_label=x_label, y_label="Images that stand") if series else None
 
 
 def _training(history: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 
 from .._support.errors import InputError, choose, reading
-from .._support.files import atomic, check_writable, write_text, writing
-from ._document import FORMAT_VERSION, Document, describe, read_json, with_interval
+from .._support.files import atomic, check_writable, write_bytes, write_text, writing
+from . import _document as fields
+from ._charts import as_figure
+from ._curves import curves_of, grid_for, panels_of
+from ._document import FORMAT_VERSION, Document, describe, read_json, threat_name, with_interval
 from ._page import as_floats, page
 from ._text import Line, Printed, columns
 
@@ -81,7 +84,10 @@ class Report(Printed):
         return x
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the figures to a .json file, the page to .html, or the attacked images to .npz."""
+        """Write the figures to .json, the page to .html, or the attacked images to .npz.
+
+        The curve of accuracy by radius goes to .pdf or .svg.
+        """
         path = Path(path).expanduser()
         write = choose("kind of report", path.suffix, WRITERS)
         check_writable(path)
@@ -115,8 +121,8 @@ class Report(Printed):
     def _kept(self) -> tuple[Any, Mapping[int, Tensor]]:
         if self._images is None:
             raise InputError(
-                "This report holds no images: it was read from a file, or made with "
-                "keep_images=False."
+                "This report holds no images: it was read from a file, made with "
+                "keep_images=False, or had only corruptions."
             )
         return self._images
 
@@ -131,12 +137,13 @@ class Report(Printed):
 
     def _lines(self) -> Iterator[Line]:
         report, attacked = self._document, self.suite != "clean"
+        has_clean = fields.has_clean_images(report)
         yield from columns([], describe(report).items())
         classes = sorted(self.per_class, key=lambda c: c["robust_correct"] / c["n"])
         kinds = ["clean", "robust"][: 1 + attacked]
         first = "Weakest classes" if len(classes) > _MOST_CLASSES else "Class"
         yield from columns(
-            [first, "Images", *map(str.title, kinds)],
+            [first, "Images", *["Clean" if has_clean else "Correct", "Robust"][: len(kinds)]],
             [
                 [c["name"], c["n"], *[f"{c[f'{kind}_correct'] / c['n']:.1%}" for kind in kinds]]
                 for c in classes[:_MOST_CLASSES]
@@ -151,16 +158,31 @@ class Report(Printed):
         )
         curve = [[f"{point['eps']:.6g}", with_interval(point, "robust")] for point in self.curve]
         yield from columns(["Radius", "Robust accuracy"], curve)
-        yield Line(
-            f"Clean accuracy: {with_interval(report, 'clean')}, {self.clean_correct} of {self.n}; "
-            f"top-5 {self.top5_accuracy:.2%}"
+        if "minimum_radii" in report:
+            (counts,) = curves_of(report, grid_for([report], 10)).values()
+            rows = [[f"{radius:.4g}", f"{count / self.n:.2%}"] for radius, count in counts.items()]
+            yield from columns(["Radius", "Accuracy, by the minimum radii"], rows)
+        yield from columns(
+            ["Threat model, alone", "Robust accuracy"],
+            [[threat_name(t), with_interval(t, "robust")] for t in report.get("threats", ())],
         )
+        yield from columns(*fields.corruption_table(report))
+        if has_clean:
+            yield Line(
+                f"Clean accuracy: {with_interval(report, 'clean')}, {self.clean_correct} of "
+                f"{self.n}; top-5 {self.top5_accuracy:.2%}"
+            )
         if attacked:
             yield Line(
                 f"Robust accuracy: {with_interval(report, 'robust')}, {self.robust_correct} of "
-                f"{self.n}; {self.title}, {self.threat['norm']} {self.threat['eps_as_given']}",
+                f"{self.n}; {self.title}, {threat_name(report)}",
                 "bold",
             )
+        if "minimum_radii" in report:
+            yield Line(f"Median minimum radius: {fields.median_radius(report)}", "bold")
+        if "corruptions" in report:
+            mean, note = self.corruptions["mean_accuracy"], fields.corruption_note(report)
+            yield Line(f"Accuracy under corruptions: {mean:.2%}, {note}", "bold")
         yield from (Line(f"Warning: {warning}", "yellow") for warning in self.warnings)
 
 
@@ -170,6 +192,10 @@ def _write_json(report: Report, path: Path) -> None:
 
 def _write_page(report: Report, path: Path) -> None:
     write_text(path, page(report._document, report._pictures, report._history))
+
+
+def _write_figure(report: Report, path: Path) -> None:
+    write_bytes(path, as_figure(panels_of(report._document), path.suffix.lower()))
 
 
 def _write_images(report: Report, path: Path) -> None:
@@ -192,4 +218,6 @@ WRITERS: dict[str, Callable[[Report, Path], None]] = {
     ".json": _write_json,
     ".html": _write_page,
     ".npz": _write_images,
+    ".pdf": _write_figure,
+    ".svg": _write_figure,
 }

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._factories import is_factory
 from .._support.errors import InputError, unknown
 from ..attacks import Attack, ThreatModel
+from ..attacks._pixels import Pixels
 from ._cascade import Cascade
 from ._fast import run_fast
 from ._stages import Plan, Stage, plan_of, searches
@@ -77,6 +78,29 @@ SUITES = {
 }
 """The suites by name."""
 
+
+def _on_pixels(title: str, restarts: int, queries: int) -> SuiteKind:
+    stages = [Stage("greedy", loss="ce", targets=0, restarts=restarts)]
+    stages.append(Stage("greedy", restarts=restarts))
+    stages += [Stage("square", steps=queries)] if queries else []
+    return SuiteKind(title, "", lambda threat: stages)
+
+
+_ON_PIXELS = {
+    "short": _on_pixels("Greedy attack", 1, 0),
+    "fast": _on_pixels("Greedy attack and a short random search", 1, 1000),
+    "standard": _on_pixels("Greedy attack and random search", 1, 5000),
+    **dict.fromkeys(
+        ("plus", "strong"), _on_pixels("Restarted greedy attack and random search", 5, 10000)
+    ),
+}
+"""What these suites are under L0 and patches, for which AutoAttack has no version."""
+
+
+def _suites_under(threat: ThreatModel) -> dict[str, SuiteKind]:
+    return {**SUITES, **_ON_PIXELS} if isinstance(threat, Pixels) else SUITES
+
+
 _CUSTOM = SuiteKind("Custom suite", "", lambda threat: [])
 
 
@@ -115,6 +139,8 @@ def check_abilities(suite: Suite, threat: ThreatModel, like: Tensor) -> None:
 
 def suite_of(choice: Choice, threat: ThreatModel) -> Suite:
     """The plans of a suite, given by name or as a list of suites and attacks."""
+    if isinstance(choice, Suite):
+        return choice
     name, parts = _parts(choice, threat)
     seen: Counter[str] = Counter()
 
@@ -129,7 +155,7 @@ def suite_of(choice: Choice, threat: ThreatModel) -> Suite:
             "The plus suite is meant for linf and l2. It lacks the large-radius schedule, so "
             "under l1 it can be weaker than standard."
         )
-    whole = SUITES.get(name, _CUSTOM)
+    whole = _suites_under(threat).get(name, _CUSTOM)
     plans = [(kind, [planned(stage) for stage in stages]) for kind, stages in parts]
     return Suite(name, whole.title, whole.published, plans, warnings)
 
@@ -149,7 +175,8 @@ def _parts(choice: Choice, threat: ThreatModel) -> tuple[str, list[tuple[SuiteKi
         word = entry.strip().lower() if isinstance(entry, str) else ""
         # In a list, a name that both an attack and a suite have is the attack's.
         if word in SUITES and (isinstance(choice, str) or word not in searches()):
-            parts.append((SUITES[word], SUITES[word].stages(threat)))
+            kind = _suites_under(threat)[word]
+            parts.append((kind, kind.stages(threat)))
             name = word
         elif isinstance(entry, str):
             if not (word in searches() or is_factory(entry)):

@@ -11,14 +11,25 @@ from .._support.errors import printable
 
 
 class Estimate(NamedTuple):
-    """An accuracy and the ends of its interval, as fractions."""
+    """An accuracy as a fraction, or else a radius, with what is known of its spread.
+
+    Attributes:
+        low: With `high`, the ends of its interval.
+        deviation: Over several runs. It is shown in place of the interval.
+    """
 
     value: float
-    low: float
-    high: float
+    low: float | None
+    high: float | None
+    deviation: float | None = None
+    percent: bool = True
 
     def __str__(self) -> str:
-        return f"{self.value:.2%} ({self.low:.1%} to {self.high:.1%})"
+        form = ".2%" if self.percent else ".4g"
+        if self.deviation is not None:
+            return f"{format(self.value, form).rstrip('%')} ± {self.deviation:{form}}"
+        ends = "" if self.low is None else f" ({self.low:.1%} to {self.high:.1%})"
+        return f"{self.value:{form}}{ends}"
 
 
 Cell = str | int | Estimate | None
@@ -38,11 +49,11 @@ class Table(NamedTuple):
 
 
 def as_csv(table: Table) -> str:
-    """Figures stay numbers, with a column for each end of an interval. Notes are left out."""
+    """Figures stay numbers, with columns for the interval and the deviation. Notes are left out."""
     flat: dict[str, Sequence[object]] = {}
     for name, cells in table.columns.items():
         if all(cell is None or isinstance(cell, Estimate) for cell in cells):
-            for i, suffix in enumerate(("", " low", " high")):
+            for i, suffix in enumerate(("", " low", " high", " deviation")):
                 flat[name + suffix] = [c[i] if isinstance(c, Estimate) else "" for c in cells]
         else:
             flat[name] = cells
@@ -101,6 +112,7 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "ε": r"$\varepsilon$",
+    "±": r"$\pm$",
 }
 
 

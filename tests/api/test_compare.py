@@ -1,12 +1,16 @@
+import copy
 import csv
 import re
 
 import channels
+import numpy as np
 import pytest
 import torch
+from linear import spread_out, withstands
 
 import fnrobust
 from fnrobust import InputError
+from fnrobust.evaluation import Stage
 from fnrobust.evaluation._charts import Series, line_chart
 
 X, Y = channels.tensors()
@@ -82,3 +86,49 @@ def test_a_chart_keeps_names_as_text_and_leaves_out_missing_points():
     svg = line_chart(series, x_label="Epoch", y_label="Accuracy", percent=True)
     assert svg.startswith("<svg") and "nan" not in svg.replace("dominant", "")
     assert ">_a$b$<" in svg and "&lt;script&gt;" in svg and r"日本\x1b" in svg
+
+
+def test_a_row_for_each_setting_and_a_column_for_each_threat(tmp_path):
+    model, x, y = spread_out()
+    seeds = [copy.deepcopy(model) for _ in range(3)]
+    for i, each in enumerate(seeds):
+        each[1].bias.data[0] += 8 * i
+    threats, suite = {"l0 5": ("l0", 5), "patch 3": ("patch", 3)}, [Stage("greedy", steps=1)]
+    options = {
+        "threats": "l0:5,patch:3",
+        "suite": suite,
+        "figure": tmp_path / "t.pdf",
+        "quiet": True,
+    }
+    table = fnrobust.compare([*seeds, model], (x, y), names=["$a_b"] * 3 + ["one"], **options)
+    truths = {name: [withstands(m, x, y, *t) for m in seeds] for name, t in threats.items()}
+    truths["Union"] = [a & b for a, b in zip(*truths.values(), strict=True)]
+    for suffix in ("csv", "md", "tex", "svg"):
+        table.save(tmp_path / f"t.{suffix}")
+    with (tmp_path / "t.csv").open(encoding="utf-8") as file:
+        several, one = csv.DictReader(file)
+    for name, truth in truths.items():
+        values, cell = [int(each.sum()) / 40 for each in truth], table.rows[0]["columns"][name]
+        mean, deviation = np.mean(values), np.std(values, ddof=1)
+        assert cell["values"] == values and deviation > 0 and not one[f"{name} deviation"]
+        assert [float(several[name]), float(several[f"{name} deviation"])] == pytest.approx(
+            [mean, deviation]
+        )
+        assert f"| {100 * mean:.2f} ± {deviation:.2%} |" in (tmp_path / "t.md").read_text("utf-8")
+        assert rf"{100 * mean:.2f} $\pm$ {100 * deviation:.2f}\%" in (tmp_path / "t.tex").read_text(
+            "utf-8"
+        )
+    assert [point["eps"] for point in table.rows[0]["curves"]["patch"]] == [0, 3]
+    assert ">$a_b<" in (tmp_path / "t.svg").read_text("utf-8")
+    assert b"/Type3" not in (pdf := (tmp_path / "t.pdf").read_bytes()) and pdf.startswith(b"%PDF")
+
+
+def test_reports_under_different_threats_fill_one_row_and_are_not_averaged():
+    def report(eps):
+        return fnrobust.evaluate(channels.model(), (X, Y), eps=eps, suite="pgd", quiet=True)
+
+    weak, strong, again = report("1/50"), report(0.08), report(0.02)
+    first, second = fnrobust.compare({"a": [weak, strong], "b": again}).rows
+    assert first["runs"] == 1 and first["robust_accuracy"] == weak.robust_accuracy
+    assert first["columns"]["linf 0.08"]["values"] == [strong.robust_accuracy]
+    assert list(second["columns"]) == ["Clean", "linf 1/50"]

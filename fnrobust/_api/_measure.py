@@ -1,0 +1,108 @@
+"""From a case to its report: the attacks under each threat model, and then the corruptions."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from .. import evaluation
+from .._factories import is_factory, pin
+from .._support.files import cache_folder
+from ..data._labels import numerals
+from ..evaluation._document import Document, document_of, union_fields
+from ..evaluation._journal import Shelf
+from ..evaluation._page import SHOWN, pictures_of
+from ..evaluation._report import Report
+from ..evaluation._transfer import transferred
+from ..evaluation._union import union_of
+from ..parallel import World
+from . import _corruptions as corruptions
+from ._attacks import Tests, Threat
+from ._case import Case
+from ._progress import progress
+
+
+def measure(
+    case: Case,
+    tests: Tests,
+    world: World,
+    *,
+    whole: bool,
+    quiet: bool,
+    state: Path | None = None,
+    **settings: Any,
+) -> Report:
+    """Run the tests.
+
+    Args:
+        whole: Keep every adversarial image, and not only those of the page.
+    """
+    model, inputs, source = case.model, case.inputs, case.source
+    code = [pin(model.name)[1]] if is_factory(model.name) and not model.info else []
+    shelf, shown = Shelf(cache_folder() / "evaluations"), world.rank == 0 and not quiet
+    results: dict[str, evaluation.Result] = {}
+    for place, threat in enumerate(case.threats, 1):
+        suite: Any = tests.suite
+        if source is not None:
+            suite = transferred(suite, threat.model, source.logits, source.name)
+        with progress(shown=shown, prefix=f"{threat.name}, " * (len(case.threats) > 1)) as report:
+            results[threat.name] = evaluation.evaluate(
+                model.module,
+                inputs.x,
+                inputs.y,
+                threat.model,
+                suite,
+                radii=tests.radii,
+                keep_images=None if whole or state else SHOWN,
+                state=state and (state if place == 1 else _beside(state, place)),
+                cache=None if state else shelf,
+                code=[*threat.code, *code, *(source.code if source else ())],
+                world=world,
+                progress=report,
+                **settings,
+            )
+    more: Document = {"transfer_from": source.facts} if source else {}
+    warnings = [*inputs.warnings]
+    if (sets := case.corruptions) is not None:
+        with progress(shown=shown) as report:
+            kept: Any = {"state": state and _beside(state, "corruptions"), "cache": shelf}
+            found = corruptions.classify(
+                model.module, sets, world, code=code, progress=report, **kept, **settings
+            )
+        more["corruptions"] = corruptions.figures_of(sets, found)
+        warnings += corruptions.warnings_of(sets)
+        results = results or {"": corruptions.pooled(model.module, sets, found, **settings)}
+    shelf.clear()
+    result, *others = results.values()
+    result = union_of(results) if others else result
+    threats = [_described(threat) for threat in case.threats] or [
+        {"norm": "linf", "eps_as_given": "0"}
+    ]
+    classes = inputs.classes or numerals(result.classes)
+    document = document_of(
+        replace(result, warnings=tuple(dict.fromkeys((*warnings, *result.warnings)))),
+        threat=threats[0],
+        classes=classes,
+        model={"name": model.name, "weights": model.weights, "normalization": model.normalization},
+        **inputs.facts,
+        **more,
+    )
+    if others:
+        document |= union_fields(document, [*results.values()], threats)
+    if inputs.identities is not None:
+        document["examples"]["images"] = inputs.identities
+    images = result.adversarial
+    return Report(
+        document,
+        images=(inputs.x, images) if whole and world.rank == 0 and case.threats else None,
+        pictures=pictures_of(document, classes, inputs.x, result.adversarial),
+        history=model.history,
+    )
+
+
+def _beside(state: Path, suffix: object) -> Path:
+    return state.with_name(f"{state.name}.{suffix}")
+
+
+def _described(threat: Threat) -> Document:
+    factory = {} if threat.factory is None else {"factory": threat.factory}
+    return {"norm": threat.model.norm, "eps_as_given": threat.eps, **factory}

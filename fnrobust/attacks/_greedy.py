@@ -1,0 +1,75 @@
+"""A gradient attack for L0 and patches, which chooses the positions and their colours apart.
+
+Every position has a colour ready, and a worth: a running mean of how much that colour would raise
+the loss, to first order. The attack shows the model the allowed positions of the greatest worth.
+The first step is therefore the best one for a linear loss. After it the colours take signed steps,
+and noise in the worth tries other positions. Both fade, as in annealing.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import random
+from .._support.errors import InputError
+from .._torch.tracing import replaceable
+from ..tree._types import Key
+from ._pixels import Pixels
+from ._rows import largest, over_channels, wide
+from ._score import Reading
+from ._search import Budget, Move, Search
+from ._threat import ThreatModel, bounds
+
+_STRIDE = 0.5  # Of the colours at first, in widths of the box.
+_RENEWAL = 0.3  # The latest gradient's weight in the worth at first.
+_NOISE = 2.0  # At first, as a share of each position's worth.
+
+
+@replaceable
+class _State(NamedTuple):
+    x: Tensor
+    key: Key
+    point: Tensor
+    colour: Tensor
+    worth: Tensor
+    heat: Tensor  # It falls from 1 to 0.
+
+
+def greedy_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
+    if not isinstance(threat, Pixels):
+        raise InputError(f"greedy is an attack for l0 and patch, and not for {threat.norm}.")
+
+    def start(x: Tensor, key: Key) -> _State:
+        return _State(x, key, x, x, over_channels(x), wide(x.new_ones(len(x)), x))
+
+    later = Move(partial(_update, threat, 1 / budget.steps))
+    return Search(start, [Move(partial(_first, threat)), *[later] * (budget.steps - 1)])
+
+
+def _first(threat: Pixels, state: _State, reading: Reading) -> _State:
+    low, high = bounds(threat, state.x)
+    colour = threat.clamp_to_box(state.x + (high - low) * reading.grad.sign())
+    worth = _gains(reading.grad, colour, state.x)
+    point = torch.where(threat.support(worth), colour, state.x)
+    return state._replace(point=point, colour=colour, worth=worth)
+
+
+def _update(threat: Pixels, cooling: float, state: _State, reading: Reading) -> _State:
+    x, heat = state.x, state.heat - cooling
+    low, high = bounds(threat, x)
+    stride = _STRIDE * heat * (high - low)
+    colour = threat.clamp_to_box(state.colour + stride * reading.grad.sign())
+    worth = torch.lerp(state.worth, _gains(reading.grad, colour, x), _RENEWAL * heat)
+    noise = random.uniform(state.key, worth.shape[1:], -_NOISE, _NOISE).to(x.dtype)
+    point = torch.where(threat.support(worth * (1 + heat * noise)), colour, x)
+    return _State(x, random.fold(state.key, 0), point, colour, worth, heat)
+
+
+def _gains(grad: Tensor, colour: Tensor, x: Tensor) -> Tensor:
+    """Scaled, as a loss's gradient may grow by orders of magnitude on the way."""
+    grad = grad.nan_to_num(0.0, 0.0, 0.0)
+    return over_channels(grad / largest(grad.abs()).clamp_min(1e-30) * (colour - x))
