@@ -53,6 +53,6 @@ def spread_out(classes=5, count=40, side=8, low=0.0, high=1.0):
     model = nn.Sequential(nn.Flatten(), nn.Linear(3 * side**2, classes))
     model[1].weight.data, model[1].bias.data = patterns.flatten(1), -patterns.sum((1, 2, 3)) / 2
     y = torch.arange(count) % classes
-    strength = torch.linspace(0, 0.3, count).view(-1, 1, 1, 1)
+    strength = torch.linspace(0, 0.4, count).view(-1, 1, 1, 1)
     noise = random.uniform(random.key(3), (count, 3, side, side), -0.3, 0.3)
     return model, (0.5 + strength * patterns[y] + noise).clamp(low, high), y

@@ -61,6 +61,8 @@ class Pixels(ThreatModel):
 class L0(Pixels):
     """What `l0` builds."""
 
+    norm = "l0"
+
     def size(self, delta: Tensor) -> Tensor:
         return (over_channels(delta.abs()) != 0).sum(axes(delta)).to(delta.dtype)
 
@@ -80,6 +82,8 @@ class L0(Pixels):
 
 class Patch(Pixels):
     """What `patch` builds."""
+
+    norm = "patch"
 
     def size(self, delta: Tensor) -> Tensor:
         changed = (_images(delta) != 0).any(1)

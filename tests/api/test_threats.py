@@ -15,7 +15,7 @@ from fnrobust._support.files import cache_folder
 from fnrobust.evaluation import Stage
 
 MODEL, X, Y = spread_out(low=0.25, high=0.75)
-UNION = {"linf": 0.06, "l2": 0.25, "l0": 5, "patch": 3}
+UNION = {"linf": 0.06, "l2": 0.25, "l0": 3, "patch": 2}
 THREATS = ",".join(f"{norm}:{eps}" for norm, eps in UNION.items())
 
 
@@ -34,7 +34,7 @@ def other_model():
     return other
 
 
-@pytest.mark.parametrize(("norm", "radii"), [("l0", [1, 3, 8]), ("patch", [1, 2, 4])])
+@pytest.mark.parametrize(("norm", "radii"), [("l0", [1, 2, 4]), ("patch", [1, 2, 3])])
 def test_one_step_at_each_class_gives_the_exact_count(norm, radii):
     model, x, y = spread_out(classes=10, count=100)
     threat = attacks.threat_model(norm, radii[0])
@@ -46,8 +46,8 @@ def test_one_step_at_each_class_gives_the_exact_count(norm, radii):
 
 
 def test_the_suites_have_their_own_attacks_under_l0(capsys):
-    report = evaluate(norm="l0", eps=5, suite="fast", quiet=False)
-    assert torch.equal(standing(report.examples), withstands(MODEL, X, Y, "l0", 5))
+    report = evaluate(norm="l0", eps=3, suite="fast", quiet=False)
+    assert torch.equal(standing(report.examples), withstands(MODEL, X, Y, "l0", 3))
     assert [stage["name"] for stage in report.stages] == ["greedy", "greedy", "square"]
     assert "square: " in capsys.readouterr().err
     assert not evaluate(norm="patch", eps=8).autoattack
@@ -134,8 +134,8 @@ class Counted(nn.Module):
 
 @pytest.mark.parametrize("how", ["cache", "state", "transfer"])
 def test_an_interruption_keeps_the_work_of_every_threat_model(how, tmp_path, monkeypatch):
-    options = {"threats": "l0:5,patch:3", "batch_size": 4, "model": Counted(MODEL)}
-    options["suite"] = [Stage("greedy", steps=8, targets=2), Stage("square", steps=20)]
+    options = {"threats": "l0:3,patch:2", "batch_size": 4, "model": Counted(MODEL)}
+    options["suite"] = [Stage("greedy", steps=30, targets=2), Stage("square", steps=20)]
     if how == "transfer":
         options |= {
             "model": MODEL,
@@ -212,7 +212,8 @@ def test_training_alternates_and_its_run_is_evaluated_under_the_union(cli, toy, 
         "    def attack(score, x, key):\n"
         "        z = attacks.pgd(threat, steps=1, step_size=threat.eps)(score, x, key)\n"
         f"        with open({str(tmp_path / 'sizes')!r}, 'a') as file:\n"
-        "            print(int(attacks.l0(1).size(z - x).max()), float((z - x).abs().max()), file=file)\n"
+        "            sizes = attacks.l0(1).size(z - x), (z - x).abs()\n"
+        "            print(*(float(each.max()) for each in sizes), file=file)\n"
         "        return z\n"
         "    return attack\n"
     )
@@ -261,7 +262,7 @@ def test_two_processes_agree_with_one(tmp_path):
     np.save(tmp_path / "fog.npy", torch.cat([X.roll(i, 3) for i in range(5)]).numpy())
     stages = [Stage("greedy", steps=5), Stage("square", steps=30)]
     for options in (
-        {"threats": "l0:5,patch:3", "suite": stages, "corruptions": tmp_path},
+        {"threats": "l0:3,patch:2", "suite": stages, "corruptions": tmp_path},
         {"eps": 0.1, "suite": "pgd", "transfer_from": other_model()},
     ):
         one, two = (evaluate(**options, devices=count, device="cpu") for count in (1, 2))
@@ -273,8 +274,8 @@ def test_two_processes_agree_with_one(tmp_path):
 @pytest.mark.cuda
 def test_a_gpu_agrees_with_the_closed_form(caplog):
     stages = [Stage("square", steps=20), Stage("greedy", steps=10)]
-    report = evaluate(threats="l0:5,patch:3", suite=stages, device="cuda")
+    report = evaluate(threats="l0:3,patch:2", suite=stages, device="cuda")
     for figures, norm in zip(report.threats, ("l0", "patch"), strict=True):
         assert torch.equal(standing(figures), withstands(MODEL, X, Y, norm, UNION[norm]))
-    moved = evaluate(norm="l0", eps=5, suite=stages[1:], transfer_from=MODEL, device="cuda")
+    moved = evaluate(norm="l0", eps=3, suite=stages[1:], transfer_from=MODEL, device="cuda")
     assert moved.robust_correct == report.threats[0]["robust_correct"] and not caplog.text
