@@ -18,7 +18,7 @@ from ._rows import axes, keys_for, largest, over_channels, wide
 from ._search import Search
 from ._threat import UNIT, Box, ThreatModel, bounds
 
-_REACH = 3.0  # How many widths of the box a step of one radius moves the steepest pixel.
+_REACH = 6.0  # How many widths of the box a step of one radius moves the steepest pixel.
 
 
 class Pixels(ThreatModel):

@@ -157,6 +157,12 @@ def suite_of(choice: Choice, threat: ThreatModel) -> Suite:
         )
     whole = _suites_under(threat).get(name, _CUSTOM)
     plans = [(kind, [planned(stage) for stage in stages]) for kind, stages in parts]
+    families = {plan.kind.family for _, each in plans for plan in each}
+    if isinstance(threat, Pixels) and families == {"gradient"}:
+        warnings.append(
+            f"Under {threat.norm}, gradient attacks alone often overrate a model by far. The "
+            "suites fast and standard add a random search."
+        )
     return Suite(name, whole.title, whole.published, plans, warnings)
 
 

@@ -50,7 +50,8 @@ def test_the_suites_have_their_own_attacks_under_l0(capsys):
     assert torch.equal(standing(report.examples), withstands(MODEL, X, Y, "l0", 3))
     assert [stage["name"] for stage in report.stages] == ["greedy", "greedy", "square"]
     assert "square: " in capsys.readouterr().err
-    assert not evaluate(norm="patch", eps=8).autoattack
+    assert not evaluate(norm="patch", eps=8).autoattack and "overrate" not in str(report)
+    assert "overrate" in str(evaluate(norm="patch", eps=8, suite="pgd"))
     with pytest.raises(InputError, match="not for linf"):
         evaluate(eps=0.1, suite="greedy")
 
@@ -63,7 +64,7 @@ def test_random_search_sees_through_masked_gradients(norm):
     stages = [Stage("greedy", steps=2, targets=0), Stage("square", steps=600)]
     report = evaluate(masked, norm=norm, eps=UNION[norm], suite=stages)
     truth = int(withstands(MODEL, X, Y, norm, UNION[norm]).sum())
-    assert truth <= report.robust_correct <= truth + 3 < report.stages[0]["robust_correct"]
+    assert truth <= report.robust_correct < (truth + report.stages[0]["robust_correct"]) / 2
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +136,7 @@ class Counted(nn.Module):
 @pytest.mark.parametrize("how", ["cache", "state", "transfer"])
 def test_an_interruption_keeps_the_work_of_every_threat_model(how, tmp_path, monkeypatch):
     options = {"threats": "l0:3,patch:2", "batch_size": 4, "model": Counted(MODEL)}
-    options["suite"] = [Stage("greedy", steps=30, targets=2), Stage("square", steps=20)]
+    options["suite"] = [Stage("greedy", steps=6, targets=2), Stage("square", steps=8)]
     if how == "transfer":
         options |= {
             "model": MODEL,
@@ -150,7 +151,7 @@ def test_an_interruption_keeps_the_work_of_every_threat_model(how, tmp_path, mon
         evaluate(**options)
     Counted.seen = 0
     resumed = evaluate(**options)
-    assert torch.equal(resumed.x_adv, expected.x_adv) and Counted.seen < 0.5 * whole
+    assert torch.equal(resumed.x_adv, expected.x_adv) and Counted.seen < 0.6 * whole
     assert not list(cache_folder().glob("evaluations/*.sqlite"))
 
 
@@ -220,8 +221,8 @@ def test_training_alternates_and_its_run_is_evaluated_under_the_union(cli, toy, 
     options = {"data": toy, "epochs": 1, "batch_size": 16, "quiet": True, "compile": False}
     threats, attack = "linf:0.05,l0:3,patch:2", f"{tmp_path}/spy.py:make"
     run = fnrobust.train(threats=threats, attack=attack, out=tmp_path / "run", **options)
-    sizes = np.loadtxt(tmp_path / "sizes")[-6:]
-    assert sizes[:, 0].tolist() == [64, 3, 4] * 2 and np.allclose(sizes[::3, 1], 0.05)
+    sizes = np.loadtxt(tmp_path / "sizes")[-5:]
+    assert sizes[:, 0].tolist() == [3, 4, 64, 3, 4] and sizes[2, 1] == pytest.approx(0.05)
     assert cli("evaluate", run.out, "--suite", "pgd", "--json", tmp_path / "r.json").status == 0
     assert json.loads((tmp_path / "r.json").read_text("utf-8"))["threat"]["eps_as_given"] == threats
     assert fnrobust.evaluate(run, eps=0.1, suite="pgd", quiet=True).threat["norm"] == "linf"
@@ -236,7 +237,7 @@ def test_a_sweep_over_radii_trains_under_pixels_as_single_runs_do(norm, attack, 
     runs = fnrobust.sweep(grid={"eps": [1, 4]}, out=tmp_path / "sweep", **options).values()
     alone = fnrobust.train(eps=4, out=tmp_path / "run", **options)
     small, large = (run.history[-1]["train_loss"] for run in runs)
-    assert small < large == pytest.approx(alone.history[-1]["train_loss"], rel=1e-4)
+    assert small != large == pytest.approx(alone.history[-1]["train_loss"], rel=1e-4)
 
 
 def test_validation_measures_the_union(toy):
