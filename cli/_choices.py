@@ -4,6 +4,8 @@ THREAT_MODELS = [
     "linf",
     "l2",
     "l1",
+    "l0",
+    "patch",
 ]
 TRAINING_ATTACKS = [
     "none",
@@ -11,6 +13,7 @@ TRAINING_ATTACKS = [
     "n-fgsm",
     "pgd",
     "apgd",
+    "square",
 ]
 EVALUATION_ATTACKS = [
     "pgd",
@@ -19,6 +22,7 @@ EVALUATION_ATTACKS = [
     "apgd-t",
     "fab",
     "fab-t",
+    "greedy",
     "square",
 ]
 SUITES = [
