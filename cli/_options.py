@@ -16,7 +16,8 @@ Data = Annotated[str | None, typer.Option(metavar="SOURCE", help="A name, a fold
 Model = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", help="small-cnn, a timm name, torchvision/NAME or FILE.py:FACTORY."
+        metavar="NAME",
+        help="small-cnn, a timm name, torchvision/NAME, hf:OWNER/NAME or FILE.py:FACTORY.",
     ),
 ]
 Pretrained = Annotated[

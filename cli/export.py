@@ -31,7 +31,8 @@ def export(
     """Write a model in forms that load without fnrobust.
 
     model.pt2 is a torch.export program from [0, 1] images to logits, for any batch size.
-    weights.pt is the network's state dictionary. model.json has the rest.
+    weights.pt is the network's state dictionary. model.json has the rest. LoRA's adapters are
+    merged, and an hf: model also gets a folder that transformers loads.
     """
     with stopping_quietly():
         show(fnrobust.export(target, **option.keywords(context)))

@@ -101,7 +101,11 @@ def case_of(
         given = open_for_test(source, limit)
         chosen = choose_images(given, saved, limit, files)
         images = _as_they_come(chosen.source, given)
-        model = from_checkpoint(choice, saved) if saved else foreign(choice, images)
+        model = (
+            from_checkpoint(choice, saved)
+            if saved
+            else foreign(choice, images, chosen.source.classes)
+        )
         preprocess, warnings = _fitted(
             model.preprocess or images, chosen.source, resize, crop_fraction
         )

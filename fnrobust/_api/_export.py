@@ -3,21 +3,27 @@
 import io
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
 
 from .. import data, models
 from .._support.errors import InputError, RunError
 from .._support.files import atomic, check_writable, writing
 from ..evaluation._text import Line, Printed
+from ..models._create import full_name
+from ..models._hub import is_hub
 from ..models._logits import logits_of
 from ..models._normalize import network_of
+from ..models._transformers import Network
 from ..runs._remote import is_remote, local_path
 from ._foreign import foreign
+from ._library_folder import FOLDER, library_files
 from ._subject import (
     Choice,
     Location,
@@ -32,6 +38,7 @@ from ._subject import (
 FORMAT_VERSION = 1
 
 _FILES = ("weights.pt", "model.pt2", "model.json")
+_STRIDE = 32  # That of most networks, which may need sides that it divides.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +51,8 @@ class Export(Printed):
         description: A JSON file with the normalisation, the preprocessing and the classes.
         origin: Which weights these are, in words.
         normalization: What the program puts in front of the network.
+        any_size: Whether the program takes other sizes of image too, as its model does.
+        transformers: For an `hf:` model, a folder that this library's `from_pretrained` loads.
     """
 
     program: Path
@@ -51,14 +60,22 @@ class Export(Printed):
     description: Path
     origin: str
     normalization: str
+    any_size: bool = False
+    transformers: Path | None = None
 
     def _lines(self) -> Iterator[Line]:
         yield Line(f"Exported {self.origin}.")
-        yield Line(f"torch.export.load({str(self.program)!r}).module() takes images in [0, 1].")
+        yield Line(
+            f"torch.export.load({str(self.program)!r}).module() takes images in [0, 1], of "
+            f"{'this size and others' if self.any_size else 'this size only'}. It is in inference "
+            "mode already, and .eval() raises."
+        )
         yield Line(
             f"torch.load({str(self.weights)!r}) lacks the normalisation, which is "
             f"{self.normalization}."
         )
+        if self.transformers is not None:
+            yield Line(f"transformers loads {str(self.transformers)!r} with from_pretrained.")
 
 
 def export(
@@ -106,7 +123,8 @@ def export(
     elif is_remote(str(out)):
         raise InputError(f"An export is written to a folder on this machine, and not to {out}.")
     paths = [Path(out).expanduser() / name for name in _FILES]
-    if taken := [path.name for path in paths if path.exists()]:
+    folder = paths[0].with_name(FOLDER)
+    if taken := [path.name for path in (*paths, folder) if path.exists()]:
         raise InputError(f"{out} already holds {taken[0]}. Delete it, or choose another --out.")
     opened = from_checkpoint(choice, saved) if saved else _foreign(choice, channels)
     if (preprocess := opened.preprocess) is None or preprocess.size is None:
@@ -129,8 +147,11 @@ def export(
         paths[0]: _serialised(torch.save, dict(state)),
         paths[2]: (json.dumps(facts, indent=1, ensure_ascii=False) + "\n").encode(),
     }
+    if from_hub := isinstance(network_of(module), Network):
+        stored = library_files(module, preprocess, opened.classes)
+        files.update({folder / name: content for name, content in stored.items()})
     try:
-        program = _program(module, (preprocess.channels, *preprocess.size))
+        program, any_size = _program(module, (preprocess.channels, *preprocess.size))
         files[paths[1]] = _serialised(torch.export.save, program)
     except Exception as error:
         _write_all(files)
@@ -145,11 +166,13 @@ def export(
         description=paths[2],
         origin=f"the {opened.weights}" if saved else f"{opened.name} ({opened.weights})",
         normalization=opened.normalization,
+        any_size=any_size,
+        transformers=folder if from_hub else None,
     )
 
 
 def _foreign(choice: Choice, channels: int | None) -> Opened:
-    if choice.model is None:
+    if choice.model is None and choice.target is not None and not is_hub(full_name(choice.target)):
         try:
             models.model_defaults(str(choice.target))
         except InputError as error:
@@ -182,13 +205,25 @@ def _for_export(opened: Opened, shape: tuple[int, ...]) -> nn.Module:
     )
 
 
-def _program(module: nn.Module, shape: tuple[int, ...]) -> torch.export.ExportedProgram:
-    x = torch.linspace(0, 1, 3 * torch.Size(shape).numel()).view(3, *shape)
-    program = torch.export.export(
-        module, (x[:2].clone(),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
-    )
-    torch.testing.assert_close(program.module()(x.clone()), module(x), rtol=1e-3, atol=1e-3)
-    return program
+def _program(module: nn.Module, shape: tuple[int, ...]) -> tuple[ExportedProgram, bool]:
+    """The program, and whether it takes other sizes. It is checked against the module."""
+
+    def case(count: int, *shape: int) -> tuple[Tensor, Tensor]:
+        x = torch.linspace(0, 1, count * torch.Size(shape).numel()).view(count, *shape)
+        return x, module(x.clone())
+
+    def captured(axes: dict[int, Any], *cases: tuple[Tensor, Tensor]) -> ExportedProgram:
+        example = cases[0][0][:2].clone()
+        program = torch.export.export(module, (example,), dynamic_shapes=[{0: Dim.DYNAMIC, **axes}])
+        for x, logits in cases:
+            torch.testing.assert_close(program.module()(x.clone()), logits, rtol=1e-3, atol=1e-3)
+        return program
+
+    own = case(3, *shape)
+    with suppress(Exception):  # The model takes one size, or its code depends on the size.
+        other = case(1, shape[0], shape[1] + _STRIDE, shape[2] + 2 * _STRIDE)
+        return captured({2: Dim.AUTO, 3: Dim.AUTO}, own, other), True
+    return captured({}, own), False
 
 
 def _serialised(save: Callable[[Any, Any], None], content: object) -> bytes:
@@ -202,8 +237,12 @@ def _write_all(files: Mapping[Path, bytes]) -> None:
     try:
         for path, content in files.items():
             with writing(path), atomic(path) as partial:
+                path.parent.mkdir(exist_ok=True)
                 partial.write_bytes(content)
     except BaseException:
         for path in files:
             path.unlink(missing_ok=True)
+            if path.parent.name == FOLDER:
+                with suppress(OSError):
+                    path.parent.rmdir()
         raise

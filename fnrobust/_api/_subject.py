@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from .. import data, models
 from .._factories import is_factory
 from .._support.errors import InputError, choose, reading
 from ..config._load import assignment
+from ..models._create import full_name
+from ..models._hub import is_hub
+from ..models._libraries import hub_hint
 from ..models._loading import fit_positions
 from ..models._weight_files import CHECKPOINT_KEY, is_safetensors, read_safetensors
 from ..runs import Checkpoint, Run, load_checkpoint
@@ -147,8 +151,10 @@ class Saved(NamedTuple):
 def saved_checkpoint(choice: Choice) -> Saved | None:
     """The checkpoint of fnrobust that was chosen, or None for another model."""
     target, saved = choice.target, None
-    if target is None and choice.model is None and choice.given is None:
-        raise InputError("Name a run or a checkpoint, or give --model.")
+    if all(each is None for each in (target, choice.model, choice.given, choice.weights)):
+        raise InputError("Name a run or a checkpoint, or give --model or --weights.")
+    named = full_name(choice.model) if isinstance(choice.model, str) else None
+    load = partial(load_checkpoint, source=named if is_hub(named) else None)
     if choice.given is not None or (target is not None and is_stored(target)):
         if choice.weights is not None:
             raise InputError(
@@ -157,21 +163,21 @@ def saved_checkpoint(choice: Choice) -> Saved | None:
         if isinstance(choice.given, Checkpoint):
             saved = Saved(choice.given)
         elif str(target).endswith(".safetensors") or local_path(str(target)).is_file():
-            saved = Saved(load_checkpoint(str(target)))
+            saved = Saved(load(str(target)))
         else:
-            return _in_run(str(target), choice.checkpoint)
+            return Saved(load(_in_run(str(target), choice.checkpoint)), str(target))
     elif target is not None and choice.model is not None:
         raise InputError(f"There is no run or checkpoint at {target}.")
     elif choice.weights is not None:
         with local_copy(choice.weights) as path:
             if is_safetensors(path) and CHECKPOINT_KEY in read_safetensors(path)[1]:
-                saved = Saved(load_checkpoint(choice.weights))
+                saved = Saved(load(choice.weights))
     if choice.checkpoint is not None:
         raise InputError("--checkpoint chooses within a run's folder, and none is given.")
     return saved
 
 
-def _in_run(folder: str, which: str | None) -> Saved:
+def _in_run(folder: str, which: str | None) -> str:
     name = choose("checkpoint", which or "best", {"best": BEST, "last": LAST})
     if not is_remote(folder):
         path = local_path(folder) / name
@@ -179,18 +185,21 @@ def _in_run(folder: str, which: str | None) -> Saved:
             raise InputError(f"{folder} is not a run that has finished an epoch: it has no {name}.")
         if not is_whole(path) and is_whole(last := path.with_name(LAST)):
             raise InputError(f"{path} is truncated or damaged. {last} is whole: name that instead.")
-    return Saved(load_checkpoint(joined(folder, name)), folder)
+    return joined(folder, name)
 
 
 def is_stored(target: str) -> bool:
     """Whether the target is a run or a checkpoint, and not the name of a model."""
+    if is_hub(full_name(target)) and not (local_path(target) / LAST).exists():
+        return False
     if is_remote(target) or (local_path(target).exists() and not target.lower().endswith(".py")):
         return True
     if is_factory(target):
         return False
     looks_like_path = "/" in target and not target.lower().startswith(("timm/", "torchvision/"))
     if looks_like_path or target.endswith((".safetensors", ".pt", ".pth")):
-        raise InputError(f"There is no run or checkpoint at {target}.")
+        hint = "" if local_path(target).parent.exists() else hub_hint(target)
+        raise InputError(f"There is no run or checkpoint at {target}.{hint}")
     return False
 
 
@@ -212,8 +221,8 @@ def from_checkpoint(choice: Choice, saved: Saved) -> Opened:
     module = checkpoint.module(ema=choice.ema, model=into, trust_code=choice.trust_code)
     if choice.size is not None:
         preprocess = replace(preprocess, size=choice.size)
-        if spec and model is None and models.model_defaults(spec.name):
-            resized = models.create_model(replace(spec, size=choice.size))
+        if spec and model is None and not is_hub(spec.name) and models.model_defaults(spec.name):
+            resized = models.create_model(replace(spec, size=choice.size, lora=0))
             weights = fit_positions(module.state_dict(), resized, offset=POSITION_OFFSET)
             module = models.load_weights(resized, weights).eval()
     kind, epoch = "EMA" if checkpoint.uses_ema(choice.ema) else "live", checkpoint.info.get("epoch")

@@ -14,16 +14,19 @@ from .._factories._load import absolute
 from .._support.errors import InputError, check_range, choose
 from ..attacks._union import worst_of
 from ..data._layout import SAMPLE
-from ..data._preprocess import crop_options
+from ..data._preprocess import crop_mode_of, crop_options
+from ..data._unlabelled import open_unlabelled
+from ..models._hub import is_hub
 from ..optim._table import OPTIMIZERS
 from ..parallel import World, pick_device
 from ..runs._experiment import is_object
-from ..training._table import OBJECTIVES
+from ..training._table import OBJECTIVES, is_unlabelled
 from ._execution import execution_of, settled_execution
 from ._load import Values, as_written, to_values, updated
 from ._method import method_of, passes_of, replays_in, settings_of
 from ._model import given_model, named_model
 from ._parts import attack_of, factories_of, own_part, union_of
+from ._pretrained import identified, with_own_labels
 from ._record import recorded
 from ._resume import inherited, saved_layers
 from ._schema import PARTS, TRAINING_ATTACKS, Config
@@ -58,11 +61,13 @@ class Shared:
 
     Attributes:
         model, images: The Python objects for which a configuration holds only a description.
+        names_model: The user chose the model's name, even if that is the default.
     """
 
     things: dict[str, Any] = field(default_factory=dict)
     model: nn.Module | None = None
     images: Any = None
+    names_model: bool = False
 
     def get(self, name: Any, make: Callable[[], Any]) -> Any:
         if (key := json.dumps(name, default=str)) not in self.things:
@@ -72,6 +77,9 @@ class Shared:
     def splits(self, config: Config) -> data.Splits:
         section = config.data
         source = _object("data", section.source, self.images)
+        if is_unlabelled(config.objective.name):
+            key = [absolute_path(section.source), section.limit]
+            return self.get(key, lambda: open_unlabelled(source, section.limit))
         opening = {name: getattr(section, name) for name in _OPENING}
         return self.get(
             [absolute_path(section.source), opening], lambda: data.open_data(source, **opening)
@@ -125,12 +133,14 @@ def settle(
     shared, section = shared or Shared(), config.data
     check_range("train.epochs", config.train.epochs, at_least=1, at_most=10**6)
     check_range("train.seed", config.train.seed, at_least=0, below=2**63)
+    notes: list[str] = []
+    is_open = config.model.normalization == "auto"  # A run's own file leaves nothing open.
+    config = identified(config, notes, infer=not shared.names_model and (fresh or is_open))
     model = _object("model", config.model.name, shared.model)
     own = models.model_defaults(model) if isinstance(model, str) else None
-    splits = shared.splits(config)
+    splits = with_own_labels(config, shared.splits(config), own)
     preprocess = _preprocess(config, splits.train, own)
     assert preprocess.size is not None
-    notes: list[str] = []
     if isinstance(model, str):
         spec, module = named_model(config, splits, preprocess, own, fresh, notes)
         classes = spec.classes
@@ -146,6 +156,9 @@ def settle(
     config = updated(config, _choices(config, spec, preprocess))
     loader = _loader(config, train, preprocess, spec.mean if spec else None, shared)
     counts = models.count_model(module, (preprocess.channels, *loader.size_at(config.train.epochs)))
+    if counts.trainable < counts.parameters:
+        share = counts.trainable / counts.parameters
+        notes.append(f"Trainable: {counts.trainable:,} parameters ({share:.2%}).")
     choices, automatic = settled_execution(config, loader, module, counts, world, preferred)
     config = updated(config, choices)
     union_of(config, float(config.threat.eps))
@@ -153,6 +166,12 @@ def settle(
     method = _shared_method(config, list(settings), module, world, shared)
     if (replays := replays_in(method, settings)) > 1:
         settings = settings_of(config, loader.steps_per_epoch * replays)
+    images = (
+        f"{len(train):,} images, with no labels and so no validation"
+        if is_unlabelled(config.objective.name)
+        else f"{len(train):,} training and {len(splits.val):,} validation images "
+        f"({splits.val.split} split), {classes} classes"
+    )
     experiment = runs.Experiment(
         module=module,
         method=method,
@@ -171,8 +190,7 @@ def settle(
             f"Model: {config.model.name}, {counts.parameters:,} parameters, "
             f"{counts.macs:,} multiply-accumulates an image.",
             *notes,
-            f"Data: {config.data.source}, {len(train):,} training and {len(splits.val):,} "
-            f"validation images ({splits.val.split} split), {classes} classes; {preprocess}.",
+            f"Data: {config.data.source}, {images}; {preprocess}.",
         ],
     )
     return config, recorded(experiment, config, world)
@@ -261,8 +279,9 @@ def _preprocess(
 def _choices(config: Config, spec: models.ModelSpec | None, preprocess: data.Preprocess) -> Values:
     """What the data and the model decide."""
     values, size, parts = to_values(config), preprocess.size or (), config.execution.accumulate
-    trained = config.model.pretrained or config.model.weights
+    trained = config.model.pretrained or config.model.weights or is_hub(config.model.name)
     rate = OPTIMIZERS.get(config.optimizer.name, OPTIMIZERS["adamw"]).lr
+    gentle = is_unlabelled(config.objective.name) and not config.model.lora
     attack, objective = config.attack.name, OBJECTIVES.get(config.objective.name)
     usual = TRAINING_ATTACKS[attack].options if attack in TRAINING_ATTACKS else {}
     clean = attack == "none" or config.validation.attack == "none"
@@ -272,7 +291,7 @@ def _choices(config: Config, spec: models.ModelSpec | None, preprocess: data.Pre
         "attack.start": "uniform"
         if not objective or objective.random_start
         else usual.get("start"),
-        "optimizer.lr": float(f"{rate / 10 if trained else rate:g}"),
+        "optimizer.lr": float(f"{rate / 300 if gentle else rate / 10 if trained else rate:g}"),
         "validation.batch_size": max(config.train.batch_size, least),
         "validation.select": "accuracy" if clean else "robust_accuracy",
     }
@@ -285,12 +304,9 @@ def _choices(config: Config, spec: models.ModelSpec | None, preprocess: data.Pre
         "data.size": size,
         "data.crop_fraction": preprocess.crop_fraction,
         "data.interpolation": preprocess.interpolation,
-        "data.crop_mode": "border"
-        if preprocess.border
-        else "squash"
-        if preprocess.squash
-        else "center",
+        "data.crop_mode": crop_mode_of(preprocess),
         "data.channels": preprocess.channels,
+        "model.options": spec.options if spec else config.model.options,
         "model.normalization": "/".join(",".join(map(repr, s)) for s in statistics) or "none",
     }
 
@@ -326,7 +342,7 @@ def _loader(
 
 def _validation(config: Config, source: data.Source) -> runs.Validation | None:
     section = config.validation
-    if section.every == 0:
+    if section.every == 0 or is_unlabelled(config.objective.name):
         if config.schedule.shape == "plateau":
             raise InputError("The plateau schedule follows the validation, which is turned off.")
         return None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .._factories import is_factory
 from ..optim._rates import READ_BY
-from ..training._table import OBJECTIVES
+from ..training._table import OBJECTIVES, is_unlabelled
 from ._keywords import KEYWORDS, spare_keywords
 
 
@@ -61,10 +61,16 @@ _OBJECTIVE_ACTS = Condition(
 _GIVEN_ATTACK = _own_or("objective.name", [k for k, row in OBJECTIVES.items() if not row.own_step])
 _NAMED_OPTIMIZER = _where("optimizer.name", lambda name: not is_factory(name), "is no factory")
 _AVERAGED = _where("ema.decay", lambda decay: decay is not None, "is set")
-_VALIDATED = _set("validation.every")
+_LABELLED = _where("objective.name", lambda name: not is_unlabelled(name), "reads labels")
+_VALIDATED = Condition(
+    ("validation.every", "objective.name"),
+    lambda every, objective: bool(every) and not is_unlabelled(objective),
+    "validation.every is set, and objective.name reads labels",
+)
 
 # An option comes after those that it depends on.
 _TABLE: list[tuple[str, str, Condition]] = [
+    ("data", "val val_size hold_out stratified second label_noise", _LABELLED),
     ("data", "hold_out stratified", _where("data.val", lambda val: val is None, "is not set")),
     ("data", "crop_mode", _one_of("data.squash", False)),
     ("data", "ratio", _set("data.second")),

@@ -84,6 +84,7 @@ def request_of(keywords: Mapping[str, Any]) -> Request:
         if by_flag.get(name := known_key(key), flags[name]) != flags[name]:
             raise InputError(f"{name} is given twice: by its own flag, and by --set {key}={value}.")
     layers = layers_of(keywords["recipe"])
+    shared.names_model = any("model.name" in each for each in (flags, *(a.values for a in layers)))
     sized = any("train.batch_size" in layer.values for layer in layers) or resume
     if not sized and (size := batch_size_of(shared.images)):
         flags.setdefault("train.batch_size", size)

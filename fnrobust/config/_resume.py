@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from .._support.errors import InputError
+from ..models._hub import is_hub
 from ..runs import Experiment
 from ..runs._folder import CONFIG
 from ..runs._identity import check_options
@@ -45,6 +46,13 @@ def as_begun(layers: list[Layer], saved: list[Layer]) -> list[Layer]:
     """A command's layers, in which defaults and recipes mean what they did when the run began."""
     stored = saved[-1].values if saved else {}
     former = {key: value for key, value in _CORRECTED.items() if stored.get(key) == value}
+    begun = str(stored.get("model.name"))
+    layers = [  # A model on the Hub stays at the revision that the run began with.
+        layer._replace(values={**layer.values, "model.name": begun})
+        if is_hub(begun) and begun.startswith(f"{layer.values.get('model.name')}@")
+        else layer
+        for layer in layers
+    ]
     recipes = sum(layer.is_recipe for layer in layers)
     corrected = [Layer(former, is_recipe=True)] if recipes else []
     return [inherited(saved), *layers[:recipes], *corrected, *layers[recipes:]]

@@ -63,9 +63,10 @@ class Data:
     """Of that resizing: bicubic, bilinear, nearest, lanczos, box or hamming."""
     squash: bool = False
     """Resize both sides, whatever that does to the aspect."""
-    crop_mode: Literal["auto", "center", "squash", "border"] = "auto"
+    crop_mode: Literal["auto", "center", "center-floor", "squash", "border"] = "auto"
     """center resizes the shorter side, squash both, and border the longer side, and pads with the
-    model's mean colour. By default that of the named model, where images are resized."""
+    model's mean colour. center-floor rounds the crop's corner down, as transformers does. By
+    default that of the named model, where images are resized."""
     channels: int | Auto = "auto"
     """1 for grey or 3 for RGB."""
     second: str | None = None
@@ -92,9 +93,9 @@ class Model:
     """The network and its initial weights."""
 
     name: str = "small-cnn"
-    """small-cnn, a timm name, torchvision/NAME or FILE.py:FACTORY."""
+    """small-cnn, a timm name, torchvision/NAME, hf:OWNER/NAME, hf:FOLDER or FILE.py:FACTORY."""
     pretrained: bool = False
-    """Download the named model's weights."""
+    """Download the named model's weights. An hf: model always starts from its own."""
     weights: str | None = None
     """A file or URL of weights to start from, with a fresh optimiser. What fits is loaded."""
     new_head: bool = False
@@ -104,6 +105,8 @@ class Model:
     cifar100, cifar-li, cifar10-trojanzoo, or MEAN/STD."""
     freeze: tuple[str, ...] = ()
     """Parts not to train: stem, features, classifier, or names with `*`. `!name` spares one."""
+    lora: int = 0
+    """The rank of LoRA adapters, which then train with the classifier while the rest is frozen."""
     options: dict[str, Any] = field(default_factory=dict)
     """Keywords for the constructor or the factory, such as `drop_path_rate` or `patch_size`."""
     blurpool: bool = False
@@ -208,7 +211,7 @@ class Optimizer:
     """Keywords for the factory, or those of a named optimiser that have no option here."""
     lr: float | Auto = "auto"
     """The peak rate. By default 0.1 for SGD, 0.0003 for Lion and otherwise 0.003, and a tenth of
-    that when starting from trained weights."""
+    that when starting from trained weights. FARE without LoRA takes a 300th."""
     base_batch_size: int | None = None
     """The batch size that `lr` is meant for. The rate is then scaled to the real one."""
     lr_power: float | None = None

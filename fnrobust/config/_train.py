@@ -11,6 +11,7 @@ from torch import nn
 
 from .. import parallel, runs
 from .._support.errors import InputError
+from ..models._hub import is_hub, short
 from ..runs._folder import CONFIG, holds_run
 from ..runs._launch import must_spread, spread
 from ..runs._signals import Resumable
@@ -124,7 +125,8 @@ def _train(
             config, world, request.shared, fresh=not saved, preferred=preferred
         )
         experiment = resuming(experiment, saved, request.flags, str(out), reset)
-    name = config.model.name.partition(":")[0]
+    name = config.model.name
+    name = short(name) if is_hub(name) else name.partition(":")[0]
     name = name if request.shared.model is None else type(request.shared.model).__name__
     with folder_for(out, Path(keywords["recipe"] or name).stem, world) as folder:
         try:

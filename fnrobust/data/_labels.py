@@ -88,6 +88,31 @@ def composed(text: object) -> str:
     return unicodedata.normalize("NFC", plain)
 
 
+def spelt_as(labels: Sequence[str], classes: Sequence[str]) -> tuple[str, ...]:
+    """A published model's labels, each replaced by the class that names it and no other.
+
+    A label such as "tabby, tabby cat" is named by the whole or by a part, in any letter case and
+    with underscores for spaces. A label that comes twice gets its position the second time.
+    """
+
+    def plain(text: str) -> str:
+        return composed(text).casefold().replace("_", " ").strip()
+
+    places: dict[str, set[int]] = {}
+    wholes: dict[str, set[int]] = {}
+    names, seen = list[str](), set[str]()
+    for i, label in enumerate(labels):
+        names.append(f"{label} ({i})" if label in seen else label)
+        seen.add(label)
+        wholes.setdefault(plain(label), set()).add(i)
+        for part in label.split(","):
+            places.setdefault(plain(part), set()).add(i)
+    for name in classes:
+        if len(found := wholes.get(plain(name)) or places.get(plain(name), ())) == 1:
+            names[min(found)] = name
+    return tuple(names)
+
+
 def _number(text: str) -> float | None:
     try:
         return float(text)

@@ -23,7 +23,7 @@ def open_source(source: Any, split: str = "train") -> Source:
 
     `source` is anything that `open_data` takes.
     """
-    return _announced(_one_split(source, split))
+    return announced(_one_split(source, split))
 
 
 def open_data(
@@ -73,7 +73,7 @@ def open_data(
         train, held = _held_out.hold_out(train, val_size, stratified=stratified)
     test = None if tested is None else match_classes(_opened(found, tested), classes)
     train = train.limit(limit)
-    _announced(noted(train, *held.warnings))
+    announced(noted(train, *held.warnings))
     return Splits(train, held, test, classes, whole)
 
 
@@ -108,7 +108,7 @@ def open_test(
         log.warning("%s has only a training split, so that is evaluated.", _name(source))
     if files is not None:
         data = data.select(_listed_rows(data, Path(files)))
-    data = _announced(data.limit(limit))
+    data = announced(data.limit(limit))
     return data if classes is None else match_classes(data, classes)
 
 
@@ -124,7 +124,7 @@ def _opened(found: Found, split: str) -> Source:
     return noted(source if split == "all" else replace(source, split=split), *darkness(source))
 
 
-def _announced(source: Source) -> Source:
+def announced(source: Source) -> Source:
     for warning in source.warnings:
         log.warning("%s", warning)
     return source

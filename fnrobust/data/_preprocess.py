@@ -42,6 +42,8 @@ class Preprocess:
     """Resize the longer side instead, and pad the shorter one with `fill`, as timm's "border"."""
     fill: tuple[float, ...] = (0.0,)
     """The border's colour in [0, 1]: one value, or one for each channel."""
+    round_down: bool = False
+    """Round the crop's corner down, as transformers does, and not to the nearest even pixel."""
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -93,13 +95,20 @@ def preprocessed(preprocess: Preprocess, pixels: Pixels) -> Pixels:
 
 
 def crop_options(crop_mode: str, mean: tuple[float, ...] | None) -> dict[str, Any]:
-    """The fields of `Preprocess` for one of timm's crop modes, whose border has the mean colour."""
+    """The fields of `Preprocess` for a crop mode. The border has the mean colour, as in timm."""
     modes: dict[str, dict[str, Any]] = {
         "center": {},
+        "center-floor": {"round_down": True},
         "squash": {"squash": True},
         "border": {"border": True, "fill": tuple(mean or (0.0,))},
     }
     return modes.get(crop_mode, {})  # timm too crops the centre under any other name.
+
+
+def crop_mode_of(preprocess: Preprocess) -> str:
+    modes = {"border": preprocess.border, "squash": preprocess.squash}
+    centre = "center-floor" if preprocess.round_down else "center"
+    return next((mode for mode, chosen in modes.items() if chosen), centre)
 
 
 def default_preprocess(source: Source) -> Preprocess:
@@ -178,11 +187,12 @@ def _fitted(preprocess: Preprocess, image: Image.Image, fill: Any) -> Image.Imag
             wide = tall * image.width // image.height
         else:
             tall = wide * image.height // image.width
-    return _centre(image.resize((wide, tall), resampling), height, width)
+    return _centre(image.resize((wide, tall), resampling), height, width, preprocess.round_down)
 
 
-def _centre(image: Image.Image, height: int, width: int) -> Image.Image:
+def _centre(image: Image.Image, height: int, width: int, round_down: bool = False) -> Image.Image:
     if image.size == (width, height):
         return image
-    top, left = round((image.height - height) / 2), round((image.width - width) / 2)
+    margins = image.height - height, image.width - width
+    top, left = (margin // 2 if round_down else round(margin / 2) for margin in margins)
     return image.crop((left, top, left + width, top + height))

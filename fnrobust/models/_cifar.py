@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from timm.layers import get_act_layer
@@ -17,9 +18,20 @@ def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Con
     return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
 
 
-def _plan(inputs: int, width: int, count: int, stride: int) -> list[tuple[int, int]]:
+def plan(inputs: int, width: int, count: int, stride: int) -> list[tuple[int, int]]:
     """The input channels and stride of each block in a stage whose output has `width`."""
     return [(inputs, stride)] + [(width, 1)] * (count - 1)
+
+
+def wide_groups(depth: int, width: int) -> list[list[tuple[int, int, int]]]:
+    """The input channels, output channels and stride of each block in a Wide ResNet's groups."""
+    if depth < 10 or (depth - 4) % 6:
+        raise InputError(f"A Wide ResNet's depth must be 10, 16, 22, …, but is {depth}.")
+    widths = [16, *(16 * width * 2**i for i in range(3))]
+    return [
+        [(c, outputs, s) for c, s in plan(inputs, outputs, (depth - 4) // 6, 2 if i else 1)]
+        for i, (inputs, outputs) in enumerate(pairwise(widths))
+    ]
 
 
 class ResidualBlock(nn.Module):
@@ -93,8 +105,8 @@ class CifarResNet(nn.Module):
         stages, inputs = [], 64
         for i, count in enumerate(layers):
             outputs = 64 * 2**i * (4 if bottleneck else 1)
-            plan = _plan(inputs, outputs, count, 2 if i else 1)
-            stages.append([ResidualBlock(c, 64 * 2**i, s, act, bottleneck) for c, s in plan])
+            shapes = plan(inputs, outputs, count, 2 if i else 1)
+            stages.append([ResidualBlock(c, 64 * 2**i, s, act, bottleneck) for c, s in shapes])
             inputs = outputs
         self.layer1, self.layer2, self.layer3, self.layer4 = (nn.Sequential(*s) for s in stages)
         self.drop = nn.Dropout(drop_rate)
@@ -133,7 +145,7 @@ class PreActResNet(nn.Module):
         for i, count in enumerate(layers):
             width = 64 * 2**i
             stages.append(
-                [block(c, width, s) for c, s in _plan(inputs, width, count, min(i + 1, 2))]
+                [block(c, width, s) for c, s in plan(inputs, width, count, min(i + 1, 2))]
             )
             inputs = width
         self.layer1, self.layer2, self.layer3, self.layer4 = (nn.Sequential(*s) for s in stages)
@@ -166,21 +178,15 @@ class WideResNet(nn.Module):
         li_init: bool = False,
     ) -> None:
         super().__init__()
-        if depth < 10 or (depth - 4) % 6:
-            raise InputError(f"A Wide ResNet's depth must be 10, 16, 22, …, but is {depth}.")
         act = get_act_layer(act_layer)
         block = partial(PreActBlock, act=act, wide=True, of_a=True, drop=drop_rate)
         self.conv1 = _conv(in_chans, 16)
-        groups, inputs = [], 16
-        for i in range(3):
-            outputs = 16 * width * 2**i
-            plan = _plan(inputs, outputs, (depth - 4) // 6, 2 if i else 1)
-            blocks = nn.Sequential(*(block(c, outputs, s) for c, s in plan))
-            groups.append(nn.Sequential(OrderedDict(layer=blocks)))
-            inputs = outputs
-        self.block1, self.block2, self.block3 = groups
-        self.bn1, self.act = nn.BatchNorm2d(inputs), act()
-        self.fc = nn.Linear(inputs, num_classes)
+        self.block1, self.block2, self.block3 = (
+            nn.Sequential(OrderedDict(layer=nn.Sequential(*(block(*shape) for shape in group))))
+            for group in wide_groups(depth, width)
+        )
+        self.bn1, self.act = nn.BatchNorm2d(64 * width), act()
+        self.fc = nn.Linear(64 * width, num_classes)
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d):
                 nn.init.kaiming_normal_(layer.weight, mode="fan_in" if li_init else "fan_out")
@@ -243,6 +249,10 @@ def _small_vit(*, drop_rate: float = 0.1, **options: Any) -> nn.Module:
     return network
 
 
+def register_wide(depth: int, width: int) -> None:
+    register(f"wrn_{depth}_{width}", WideResNet, CIFAR, depth=depth, width=width)
+
+
 for _depth, _layers in (
     (18, (2, 2, 2, 2)),
     (34, (3, 4, 6, 3)),
@@ -257,7 +267,7 @@ for _depth, _width in (
     *((16, 4), (16, 8), (22, 8), (28, 4), (28, 10)),
     *((34, 10), (34, 20), (70, 16), (106, 16)),
 ):
-    register(f"wrn_{_depth}_{_width}", WideResNet, CIFAR, depth=_depth, width=_width)
+    register_wide(_depth, _width)
 for _depth, _convs in ((16, (2, 2, 3, 3, 3)), (19, (2, 2, 4, 4, 4))):
     register(f"vgg{_depth}_cifar", CifarVGG, CIFAR, convs=_convs, batch_norm=False)
     register(f"vgg{_depth}_bn_cifar", CifarVGG, CIFAR, convs=_convs, batch_norm=True)

@@ -1,5 +1,9 @@
 """From a `ModelSpec` to a module."""
 
+import os
+from dataclasses import replace
+from pathlib import Path
+
 import torch
 from torch import nn
 
@@ -7,9 +11,12 @@ from .. import random
 from .._factories import is_factory
 from .._support.errors import InputError, RunError
 from . import _libraries as libraries
+from . import _transformers as transformers
 from ._door import count_logits
 from ._factory import run_factory
+from ._hub import CONFIG, HUB, is_hub
 from ._libraries import TORCHVISION, ModelDefaults
+from ._lora import add_lora
 from ._normalize import Normalized
 from ._small_cnn import SmallCNN
 from ._spec import SMALL_CNN, ModelSpec
@@ -35,6 +42,8 @@ def create_model(spec: ModelSpec, *, pretrained: bool = False, seed: int = 0) ->
         add_blurpool(network)
     if spec.bn_splits > 1:
         split_batch_norm(network, spec.bn_splits)
+    if spec.lora:
+        add_lora(network, spec.lora, seed)
     if spec.mean is None or spec.std is None:
         return network
     return Normalized(network, spec.mean, spec.std)
@@ -47,6 +56,8 @@ def model_defaults(name: str) -> ModelDefaults | None:
     """
     if is_factory(name) or _is_small_cnn(name):
         return None
+    if is_hub(name := full_name(name)):
+        return transformers.defaults(name)
     if name.lower().startswith(TORCHVISION):
         return libraries.torchvision_defaults(name)
     return libraries.timm_defaults(name)
@@ -61,6 +72,14 @@ def count_outputs(module: nn.Module, shape: tuple[int, ...]) -> int:
     return count_logits(module, like.new_zeros((2, *shape)))
 
 
+def full_name(name: str) -> str:
+    """The name, with `hf:` in front if it is no other model's but that of such a model's folder."""
+    is_folder = os.path.isfile(Path(os.path.expanduser(name), CONFIG))  # noqa: PTH111, PTH113
+    return (
+        HUB + name if is_folder and not (_is_small_cnn(name) or libraries.is_timm(name)) else name
+    )
+
+
 def _is_small_cnn(name: str) -> bool:
     return name.lower().replace("_", "-") == SMALL_CNN
 
@@ -73,6 +92,8 @@ def _network(spec: ModelSpec, pretrained: bool) -> nn.Module:
     try:
         if _is_small_cnn(spec.name):
             return SmallCNN(spec.classes, spec.channels, spec.size, **spec.options)
+        if is_hub(name := full_name(spec.name)):
+            return transformers.build(replace(spec, name=name), pretrained=pretrained)
         if spec.name.lower().startswith(TORCHVISION):
             return libraries.torchvision_model(spec, pretrained=pretrained)
         return libraries.timm_model(spec, pretrained=pretrained)

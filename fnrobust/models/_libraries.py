@@ -1,5 +1,6 @@
 """Models by name from timm and torchvision. Each library is imported only when it is asked for."""
 
+import re
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -9,6 +10,8 @@ from ._loading import finetune_from
 from ._spec import SMALL_CNN, ModelSpec
 
 TORCHVISION = "torchvision/"
+
+_WIDE = re.compile(r"(dm_)?wrn_([1-9]\d{1,2})_([1-9]\d?)")
 
 
 class ModelDefaults(NamedTuple):
@@ -28,15 +31,20 @@ class ModelDefaults(NamedTuple):
 
     @property
     def crop_mode(self) -> str:
-        """How an image is fitted: "center", or else timm's "squash" or "border".
+        """How an image is fitted: "center", "center-floor", or timm's "squash" or "border".
 
         "squash" resizes both sides whatever the aspect, and "border" resizes the longer side and
-        pads the other with the mean colour.
+        pads the other with the mean colour. "center-floor" rounds the crop's corner down, as
+        transformers does.
         """
         return "center"
 
 
-class _Squashed(ModelDefaults):
+class FlooredDefaults(ModelDefaults):
+    crop_mode = "center-floor"
+
+
+class SquashedDefaults(ModelDefaults):
     crop_mode = "squash"
 
 
@@ -58,8 +66,17 @@ def timm_defaults(name: str) -> ModelDefaults:
     plain = set(config.mean) == {0} and set(config.std) == {1}
     mean, std = (None, None) if plain else (tuple(config.mean), tuple(config.std))
     ratio, interpolation = config.crop_pct, config.interpolation
-    kind = {"squash": _Squashed, "border": _Bordered}.get(config.crop_mode, ModelDefaults)
+    kind = {"squash": SquashedDefaults, "border": _Bordered}.get(config.crop_mode, ModelDefaults)
     return kind(config.num_classes, channels, (height, width), ratio, interpolation, mean, std)
+
+
+def timm_repository(name: str) -> str | None:
+    """Where on the Hugging Face Hub a model's pretrained weights are."""
+    return _timm_config(name)[1].hf_hub_id
+
+
+def is_timm(name: str) -> bool:
+    return _timm().is_model(_architecture(name))
 
 
 def timm_model(spec: ModelSpec, *, pretrained: bool) -> nn.Module:
@@ -127,12 +144,29 @@ def _timm() -> Any:
     return timm
 
 
+def _architecture(given: str) -> str:
+    """A name as timm has it, less its tag. A Wide ResNet of any shape is registered on the way."""
+    timm, name = _timm(), given.removeprefix("timm/").partition(".")[0]
+    name = name if timm.is_model(name) else name.lower().replace("-", "_")
+    if not timm.is_model(name) and (wide := _WIDE.fullmatch(name)):
+        from . import _cifar, _deepmind
+
+        (_deepmind if wide[1] else _cifar).register_wide(int(wide[2]), int(wide[3]))
+    return name
+
+
+def hub_hint(name: str) -> str:
+    """What to add to the error for an unknown name, if it has the form of one on the Hub."""
+    is_like = re.fullmatch(r"(?!timm/|runs/)\w[\w.-]*/[\w.-]+(@\S+)?", name)
+    return f" For a model on the Hugging Face Hub, write hf:{name}." if is_like else ""
+
+
 def _timm_config(given: str) -> tuple[str, Any]:
-    timm = _timm()
-    architecture, dot, tag = given.removeprefix("timm/").partition(".")
+    timm, architecture = _timm(), _architecture(given)
+    _, dot, tag = given.partition(".")
     if not timm.is_model(architecture):
-        architecture = architecture.lower().replace("-", "_")
-    if not timm.is_model(architecture):
+        if hint := hub_hint(given):
+            raise InputError(f"Unknown model {given!r}.{hint}")
         if TORCHVISION + architecture in model_names():
             raise InputError(f"Unknown model {given!r}. Did you mean '{TORCHVISION}{given}'?")
         raise unknown("model", given, model_names())

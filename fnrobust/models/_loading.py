@@ -18,9 +18,11 @@ from ._weight_files import read_weights
 
 _STATISTICS = (("mean", "std"), ("new_mean", "new_std"), ("mu", "sigma"))
 # What wrappers keep beside a network and never compute its logits with: a loss, a metric, the
-# count of torch's AveragedModel, and the `robustness` package's second copy of the network.
+# count of torch's AveragedModel, the `robustness` package's second copy of the network, and the
+# spare group of blocks in the Wide ResNet of TRADES.
 _BYSTANDER = re.compile(
-    r"n_averaged$|attacker\.|([a-z]+_)?(criterion|loss|metrics?|acc|accuracy)(_[a-z0-9]+)?\."
+    r"n_averaged$|attacker\.|sub_block1\.|"
+    r"([a-z]+_)?(criterion|loss|metrics?|acc|accuracy)(_[a-z0-9]+)?\."
 )
 _POSITIONS = ("pos_embed", "pos_embedding")
 _MOST_EXTRA_TOKENS = 8
@@ -142,6 +144,15 @@ def fit_positions(weights: Weights, module: nn.Module, *, offset: float = 0.0) -
 def unwrap(weights: Mapping[str, Tensor], network: nn.Module) -> tuple[Weights, Statistics | None]:
     """The weights under the network's own names, and the normalisation saved with them."""
     wanted = network.state_dict().keys()
+    # A network may itself have a part called `model` or `normalize`, so stop where it fits best.
+    layers = _unwrapped(weights, wanted)
+    return min(layers, key=lambda layer: (-len(wanted & layer[0].keys()), len(layer[0])))
+
+
+def _unwrapped(
+    weights: Mapping[str, Tensor], wanted: Collection[str]
+) -> list[tuple[Weights, Statistics | None]]:
+    """The weights as they are, and after taking off each wrapper in turn."""
     current, statistics = dict(weights), None
     layers: list[tuple[Weights, Statistics | None]] = [(current, None)]
     while current:
@@ -158,8 +169,12 @@ def unwrap(weights: Mapping[str, Tensor], network: nn.Module) -> tuple[Weights, 
         else:
             break
         layers.append((current, statistics))
-    # A network may itself have a part called `model` or `normalize`, so stop where it fits best.
-    return min(layers, key=lambda layer: (-len(wanted & layer[0].keys()), len(layer[0])))
+    return layers
+
+
+def statistics_in(weights: Mapping[str, Tensor]) -> Statistics | None:
+    """The normalisation that is saved with some weights, whatever their network."""
+    return _unwrapped(weights, ())[-1][1]
 
 
 def _normalisation_in(weights: Weights) -> tuple[str, str] | None:

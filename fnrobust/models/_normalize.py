@@ -23,6 +23,13 @@ _NAMED: dict[str, Statistics | None] = {
 }
 
 
+DEEPMIND: dict[int, Statistics] = {
+    10: ((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)),
+    100: ((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)),
+}
+"""What DeepMind's networks were trained with, by the number of CIFAR's classes."""
+
+
 def normalization(name: str) -> Statistics | None:
     """The mean and standard deviation with this name, or written as `0.5,0.5,0.5/0.2,0.2,0.2`.
 

@@ -14,7 +14,7 @@ class ModelSpec:
     """All that `create_model` needs. `ModelSpec(**asdict(spec))` survives a trip through JSON."""
 
     name: str = SMALL_CNN
-    """`small-cnn`, a timm name, `torchvision/NAME` or `FILE.py:FACTORY`."""
+    """`small-cnn`, a timm name, `torchvision/NAME`, `hf:OWNER/NAME` or `FILE.py:FACTORY`."""
     classes: int = 10
     channels: int = 3
     size: tuple[int, int] = (32, 32)
@@ -35,6 +35,13 @@ class ModelSpec:
     bn_eps: float | None = None
     sha256: str | None = None
     """The digest of a factory's file. It is filled in, and a file that differs is not run."""
+    lora: int = field(default=0, kw_only=True)
+    """The rank of LoRA adapters. With them, only they and the classifier are trainable."""
+    source: str | None = field(default=None, kw_only=True)
+    """The published model that training began from, as `hf:OWNER/NAME@COMMIT` or `hf:FOLDER`. A
+    run's files refer to it for frozen tensors, and do not repeat them."""
+    config: dict[str, Any] | None = field(default=None, kw_only=True, repr=False)
+    """The configuration of an `hf:` model. By default that in its config.json."""
 
     def __post_init__(self) -> None:
         def put(name: str, value: object) -> None:
@@ -46,6 +53,7 @@ class ModelSpec:
         check_range("The number of classes", self.classes, at_least=2)
         check_range("channels", self.channels, at_least=1)
         check_range("The image size", min(self.size), at_least=1)
+        check_range("The rank of LoRA", self.lora, at_least=0, at_most=1024)
         check_range("bn_splits", self.bn_splits, at_least=1)
         check_range("bn_momentum", self.bn_momentum, at_least=0, at_most=1)
         check_range("bn_eps", self.bn_eps, above=0)

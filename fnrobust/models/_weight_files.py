@@ -69,7 +69,8 @@ def read_weights(path: str | PathLike[str], *, ema: bool | None = None) -> Weigh
     A pickle may be a flat dictionary, or hold one under `model_state_dict`, `model`,
     `state_dict`, `net`, `state_dict_ema` or `model_ema`, or under any other key if there is only
     one. It is read with `weights_only=True`. Plain data beside the weights, such as NumPy values,
-    paths and a `Namespace`, is passed over without being built.
+    paths and a `Namespace`, is passed over without being built. A checkpoint of fnrobust comes
+    with the frozen tensors that it refers to, and with its adapters merged.
 
     Args:
         ema: Take the averaged weights, or the live ones. By default the live ones, unless the
@@ -80,9 +81,10 @@ def read_weights(path: str | PathLike[str], *, ema: bool | None = None) -> Weigh
     averaged: Weights | None
     if is_safetensors(path):
         tensors, metadata = read_safetensors(path)
-        live, averaged = split_ema(tensors)
-        if ema is None and CHECKPOINT_KEY in metadata:
-            ema = bool(read_description(path, metadata).get("prefer_ema") and averaged)
+        saved = read_description(path, metadata) if CHECKPOINT_KEY in metadata else {}
+        live, averaged = split_ema(_usable(tensors, saved, path))
+        if ema is None and saved:
+            ema = bool(saved.get("prefer_ema") and averaged)
     else:
         held = dict(_dictionaries(_unpickle(path), "", 3))
         averages = {key: each for key, each in held.items() if _AVERAGED.search(key)}
@@ -94,6 +96,20 @@ def read_weights(path: str | PathLike[str], *, ema: bool | None = None) -> Weigh
         kind = "" if ema is None else "averaged (EMA) " if ema else "live "
         raise InputError(f"{path} holds no dictionary of {kind}weights.")
     return found
+
+
+def read_foreign(path: Path) -> Weights:
+    """`read_weights`, for a file that may not refer to others."""
+    return read_safetensors(path)[0] if is_safetensors(path) else read_weights(path)
+
+
+def _usable(tensors: Weights, saved: dict[str, Any], path: Path) -> Weights:
+    from ._lora import merged
+    from ._references import references_in  # It reads files of weights itself.
+
+    tensors = references_in(saved, path).completed(tensors, path)
+    spec = saved.get("spec")
+    return merged(tensors) if isinstance(spec, dict) and spec.get("lora") else tensors
 
 
 def is_safetensors(path: Path) -> bool:

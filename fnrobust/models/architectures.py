@@ -4,6 +4,6 @@ After `import fnrobust.models.architectures`, `timm.create_model` knows them by 
 `fnrobust.models.create_model` imports it when it is needed.
 """
 
-from . import _cifar, _convstem, _variants  # noqa: F401
+from . import _cifar, _convstem, _deepmind, _variants  # noqa: F401
 
 __all__: list[str] = []

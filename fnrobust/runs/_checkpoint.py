@@ -22,7 +22,11 @@ from .._support.files import atomic
 from ..data import Preprocess
 from ..data._labels import MAX_CLASSES
 from ..models import ModelSpec, create_model
+from ..models._hub import is_hub
 from ..models._loading import assign
+from ..models._lora import merged
+from ..models._references import Frozen, references_in
+from ..models._transformers import version_advice
 from ..models._weight_files import (
     CHECKPOINT_KEY,
     EMA_PREFIX,
@@ -35,7 +39,8 @@ from ..tree._types import Weights
 from ._remote import local_copy
 from ._trust import trusted_spec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""It adds references, adapters and `hf:` models. A file with none of them is of the first."""
 
 _MAX_CHANNELS = 4096
 
@@ -77,7 +82,7 @@ class Checkpoint:
         model: str | nn.Module | None = None,
         trust_code: bool = False,
     ) -> nn.Module:
-        """The model with its weights, in inference mode.
+        """The model with its weights, in inference mode. LoRA's adapters are merged into them.
 
         A factory that the checkpoint names is run only if you trained with it yourself, and its
         file is unchanged.
@@ -91,6 +96,9 @@ class Checkpoint:
         """
         weights = self.ema_weights if self.uses_ema(ema) else self.weights
         weights = weights or {}
+        keeps = isinstance(model, nn.Module) and model.state_dict().keys() <= weights.keys()
+        if self.spec is not None and self.spec.lora and not keeps:
+            weights = merged(weights)
         if isinstance(model, nn.Module):
             module = model
         elif model is not None:
@@ -106,12 +114,16 @@ class Checkpoint:
             raise InputError(
                 "This checkpoint does not say how its model is built. Pass --model FILE.py:FACTORY."
             )
-        assign(module, weights, strict_buffers=True)
+        try:
+            assign(module, weights, strict_buffers=True)
+        except InputError as error:
+            raise InputError(f"{error}{version_advice(self.spec and self.spec.config)}") from None
         return module.eval()
 
 
 def _built(spec: ModelSpec, weights: Weights) -> nn.Module:
     """The model of a spec, which is refused as soon as it is far larger than its weights."""
+    spec = replace(spec, lora=0)
     if is_factory(spec.name):
         return create_model(spec)
     damaged = InputError(
@@ -153,8 +165,18 @@ def is_whole(path: Path) -> bool:
 
 def save_checkpoint(path: str | PathLike[str], checkpoint: Checkpoint) -> None:
     """Write a checkpoint. A crash or a full disk leaves the file that was there whole."""
+    write_checkpoint(path, checkpoint, Frozen())
+
+
+def write_checkpoint(path: str | PathLike[str], checkpoint: Checkpoint, frozen: Frozen) -> None:
+    """`save_checkpoint`, less the frozen tensors that can be found elsewhere."""
+    averaged = {EMA_PREFIX + name: t for name, t in (checkpoint.ema_weights or {}).items()}
+    kept, references = frozen.abridged({**checkpoint.weights, **averaged})
+    spec = checkpoint.spec
+    is_plain = not (references or (spec and (spec.lora or is_hub(spec.name))))
     description = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 1 if is_plain else FORMAT_VERSION,
+        **({"references": asdict(references)} if references else {}),
         "fnrobust": __version__,
         "spec": None if checkpoint.spec is None else asdict(checkpoint.spec),
         "preprocess": asdict(checkpoint.preprocess),
@@ -164,11 +186,10 @@ def save_checkpoint(path: str | PathLike[str], checkpoint: Checkpoint) -> None:
     }
     if checkpoint.spec is not None and is_factory(checkpoint.spec.name):
         description["folder_inode"] = Path(path).parent.stat().st_ino  # A copy has another.
-    averaged = {EMA_PREFIX + name: t for name, t in (checkpoint.ema_weights or {}).items()}
     # The format refuses tensors that share memory or are channels-last.
     tensors = {
         name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, t in {**checkpoint.weights, **averaged}.items()
+        for name, t in kept.items()
     }
     content = save(tensors, {CHECKPOINT_KEY: json.dumps(description)})
     with atomic(Path(path)) as partial:
@@ -177,8 +198,14 @@ def save_checkpoint(path: str | PathLike[str], checkpoint: Checkpoint) -> None:
         remember(checkpoint.spec.name, checkpoint.spec.options)
 
 
-def load_checkpoint(location: str | PathLike[str]) -> Checkpoint:
-    """Read a checkpoint from a path or an fsspec URL. This builds nothing and runs no code."""
+def load_checkpoint(location: str | PathLike[str], *, source: str | None = None) -> Checkpoint:
+    """Read a checkpoint from a path or an fsspec URL. This builds nothing and runs no code.
+
+    Frozen tensors that it refers to are read from their published model, which may be a download.
+
+    Args:
+        source: Where that model is now, as `hf:OWNER/NAME` or `hf:FOLDER`, if it has moved.
+    """
     foreign = InputError(
         f"{location} is not a checkpoint of fnrobust, or is damaged. "
         "For other weights, pass --model NAME --weights FILE."
@@ -191,6 +218,7 @@ def load_checkpoint(location: str | PathLike[str]) -> Checkpoint:
         raise foreign
     saved = read_description(path, metadata)
     check_format(location, saved.get("format_version"), FORMAT_VERSION)
+    tensors = references_in(saved, location).completed(tensors, location, source)
     try:
         return replace(_parse(saved, tensors), location=str(location))
     except (KeyError, TypeError, ValueError) as error:

@@ -23,8 +23,9 @@ from filelock import FileLock, Timeout
 from .._factories import remember
 from .._support.errors import InputError, RunError, printable, require
 from .._support.files import atomic, write_text
+from ..models._references import Frozen
 from ..training import State
-from ._checkpoint import Checkpoint, is_whole, save_checkpoint
+from ._checkpoint import Checkpoint, is_whole, write_checkpoint
 from ._experiment import Experiment, Row
 from ._history import History
 from ._remote import RANKED, Mirror, is_remote, joined, local_path, reached, staging
@@ -66,7 +67,7 @@ class Folder:
     """
 
     def __init__(self, out: str, resume: bool | str, experiment: Experiment) -> None:
-        self.out, self.experiment = out, experiment
+        self.out, self.experiment, self._frozen = out, experiment, _frozen(experiment)
         for name in experiment.output.trackers:
             require(name.lower(), name.lower())
         self._mirror = Mirror(out) if is_remote(out) else None
@@ -175,7 +176,7 @@ class Folder:
     def save(self, state: State, history: History, mark: dict[str, Any]) -> None:
         """Copy the state, and write it while training goes on."""
         self.wait()
-        snapshot = _Snapshot(on_host(state), copy.deepcopy(history), mark)
+        snapshot = _Snapshot(on_host(state, self._frozen), copy.deepcopy(history), mark)
         if self._trackers is None:
             self._held = snapshot
         else:
@@ -248,7 +249,7 @@ class Folder:
     def _write(self, snapshot: _Snapshot, push: bool = True) -> None:
         assert self._trackers is not None
         state, history, mark = snapshot
-        write_state(self.path / STATE, state, history, {**self._identity, **mark})
+        write_state(self.path / STATE, state, history, {**self._identity, **mark}, self._frozen)
         for name, text in self.experiment.files.items():
             write_text(self.path / name, text)
         row, at_boundary = _last_row(history)
@@ -256,7 +257,7 @@ class Folder:
         checkpoint = replace(checkpoint, info={**checkpoint.info, "step": history.step})
         for name in self._names(history, row) if at_boundary else [LAST]:
             (self.path / name).parent.mkdir(exist_ok=True)
-            save_checkpoint(self.path / name, checkpoint)
+            write_checkpoint(self.path / name, checkpoint, self._frozen)
         wanted = {_ranked_name(row) for row in self._kept(history)}
         for name in filter(RANKED.fullmatch, self._kept_files() - wanted):
             (self.path / name).unlink()
@@ -295,6 +296,11 @@ class Folder:
             prefer_ema=row.get("best_weights") == "ema",
             info=info,
         )
+
+
+def _frozen(experiment: Experiment) -> Frozen:
+    names = {name for name, p in experiment.module.named_parameters() if not p.requires_grad}
+    return Frozen.of(names, experiment.spec.source if experiment.spec else None)
 
 
 def _last_row(history: History) -> tuple[Row, bool]:

@@ -50,6 +50,7 @@ class Member:
                 saved = self._folder.saved()
         if saved := world.first(saved):
             self._take_up(saved, reset_optimizer)
+        self.state = self.plan.sharing_frozen(self.state)
         self.save()
         for line in experiment.introduction:
             self.say(line)

@@ -16,6 +16,7 @@ from ..data import batch_augment, match_classes
 from ..models import Model, admit
 from ..parallel import World
 from ..training import Batch, Execution, Method, Sizes, State, Trainer, make_trainer
+from ..training._frozen import frozen_names
 from ..training._remembering import memory_bytes, replays_of
 from ..training._stages import Batches
 from ..tree._memory import is_out_of_memory
@@ -101,6 +102,15 @@ class Plan:
         for slot, value in zip(tree.leaves(state), first, strict=True):
             slot.copy_(value)
         return state
+
+    def sharing_frozen(self, state: State) -> State:
+        """The state with the module's own frozen tensors, if it was built from a spec."""
+        own = {}
+        for name in frozen_names(self.model) if self.experiment.spec else ():
+            a, b = state.buffers[name], self.model.buffers[name]
+            if (a.device, a.stride()) == (b.device, b.stride()) and torch.equal(a, b):
+                own[id(a)] = b
+        return tree.map(lambda t: own.get(id(t), t), state) if own else state
 
     def batches(self, start: int, stop: int) -> Generator[Batches, None, None]:
         loader, width, replays = self.experiment.loader, self.width, self.replays

@@ -13,14 +13,16 @@ from .. import tree
 from .._support.errors import InputError, check_format
 from .._support.files import atomic
 from ..models._loading import _some
+from ..models._references import Frozen, References, references_in
 from ..models._weight_files import read_safetensors
 from ..training import State
 from ..tree._types import Weights
 from ._history import History
 
 STATE = "state.safetensors"
-FORMAT_VERSION = 2
-"""The first format knew the data by a sample, and the method and the model not at all."""
+FORMAT_VERSION = 3
+"""The first format knew the data by a sample, and the method and the model not at all. The third
+adds references to frozen tensors, and a file with none is of the second."""
 
 _KEY = "fnrobust.state"
 
@@ -50,6 +52,7 @@ class Saved(NamedTuple):
     history: History
     identity: dict[str, Any]
     version: int
+    references: References
 
     def restored(self, like: State, reset_optimizer: bool) -> State:
         """The saved tensors, in the structure, layout and device of `like`."""
@@ -58,7 +61,8 @@ class Saved(NamedTuple):
             fresh = ("optimizer",) if reset_optimizer else ()
             return {name: t for name, t in tensors.items() if name.split("/")[0] not in fresh}
 
-        slots, tensors = kept(tree.named(like._replace(settings={}))), kept(self.tensors)
+        slots = kept(tree.named(like._replace(settings={})))
+        tensors = kept(self.references.completed(self.tensors, f"The run's {STATE}"))
         shapes = [{(name, t.shape) for name, t in d.items()} for d in (slots, tensors)]
         if unmatched := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
             raise InputError(
@@ -70,17 +74,28 @@ class Saved(NamedTuple):
         return like
 
 
-def on_host(state: State) -> State:
-    """A copy that later steps will not overwrite, in the layout that the format needs."""
-    return tree.map(
-        lambda t: t.to("cpu", copy=True, memory_format=torch.contiguous_format),
-        state._replace(settings={}),
-    )
+def on_host(state: State, frozen: Frozen) -> State:
+    """A copy that later steps will not overwrite. They leave frozen tensors as they are."""
+    state, constants = state._replace(settings={}), dict[int, torch.Tensor]()
+
+    def copied(name: str, t: torch.Tensor) -> torch.Tensor:
+        if name not in frozen:
+            return t.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if id(t) not in constants:
+            constants[id(t)] = t.cpu().contiguous()
+        return constants[id(t)]
+
+    return tree.flatten(state)[1]([copied(*each) for each in tree.named(state).items()])
 
 
-def write_state(path: Path, state: State, history: History, identity: dict[str, Any]) -> None:
-    description = {"format_version": FORMAT_VERSION, "identity": identity, **asdict(history)}
-    content = save(tree.named(state), {_KEY: json.dumps(description)})
+def write_state(
+    path: Path, state: State, history: History, identity: dict[str, Any], frozen: Frozen
+) -> None:
+    tensors, references = frozen.abridged(tree.named(state))
+    description = {"format_version": 2, "identity": identity, **asdict(history)}
+    if references:
+        description.update(format_version=FORMAT_VERSION, references=asdict(references))
+    content = save(tensors, {_KEY: json.dumps(description)})
     with atomic(path) as partial:
         partial.write_bytes(content)
 
@@ -90,12 +105,12 @@ def read_state(path: Path) -> Saved:
     try:
         description = json.loads(metadata[_KEY])
         check_format(path, version := description.pop("format_version"), FORMAT_VERSION)
-        identity = dict(description.pop("identity"))
+        identity, references = dict(description.pop("identity")), references_in(description, path)
         history = TypeAdapter(History).validate_python(description)
         if version > 1:
             _Identity.model_validate(identity)
         TypeAdapter(list[_Row]).validate_python(history.rows)
-        return Saved(tensors, history, identity, version)
+        return Saved(tensors, history, identity, version, references)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:

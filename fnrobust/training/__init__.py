@@ -3,6 +3,7 @@
 from ..tree._types import Batch
 from ._criteria import Criterion, binary_cross_entropy, cross_entropy, jensen_shannon
 from ._execution import Execution
+from ._fare import fare
 from ._objectives import adversarial, mart, standard, trades
 from ._one_step import fgsm_pgi, free, nuat
 from ._protocols import Forward, Measure, Metrics, Objective, Sizes, StatefulObjective
@@ -25,6 +26,7 @@ __all__ = [
     "adversarial",
     "binary_cross_entropy",
     "cross_entropy",
+    "fare",
     "fgsm_pgi",
     "free",
     "jensen_shannon",

@@ -7,13 +7,14 @@ import torch
 
 from .. import tree
 from ..tree._types import Tree
+from ._frozen import sharing, without
 from ._protocols import Metrics
 from ._stages import Batches
 from ._state import Method, State
 
 
 def averaging_on_host(
-    step: Callable[..., Any], method: Callable[..., Method], stacked: bool
+    step: Callable[..., Any], method: Callable[..., Method], stacked: bool, frozen: frozenset[str]
 ) -> Callable[..., Any]:
     """`step`, which is given the state without its average. The average is updated here."""
 
@@ -30,10 +31,10 @@ def averaging_on_host(
         before = None if state.loss_scale is None else state.loss_scale.value.clone()
         new, metrics = step(state._replace(ema=None), batches)
         scales = None if before is None else (before, new.loss_scale.value)
-        wanted = (new.params, new.buffers), new.settings, scales
+        wanted = without((new.params, new.buffers), frozen), new.settings, scales
         copied = tree.map(lambda t: t.to("cpu", non_blocking=True), wanted)
         torch.cuda.current_stream(new.key.device).synchronize()
-        average = (tree.vmap(update) if stacked else update)(state.ema, *copied)
-        return new._replace(ema=average), metrics
+        average = (tree.vmap(update) if stacked else update)(without(state.ema, frozen), *copied)
+        return new._replace(ema=sharing(average, state.ema[1])), metrics
 
     return stepped

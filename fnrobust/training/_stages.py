@@ -21,6 +21,7 @@ from ..parallel import World
 from ..tree._memory import overwrite
 from ..tree._types import Batch, Key, LocatedBatch, Scalar, Tree, Weights
 from ._forward import Call, Caller, Outputs, Passes
+from ._frozen import sharing, without
 from ._guards import check_connected, check_gradient, check_images
 from ._parts import in_parts, interleaved, rejoined
 from ._precision import lowered, next_scale, scale_gradient
@@ -94,6 +95,7 @@ class Stages:
     findings: Findings
     in_place: bool = False
     form: Form = PLAIN
+    frozen: frozenset[str] = frozenset()
 
     def step(self, state: State, batches: Batches) -> tuple[State, Metrics]:
         keys, loaded = self.load(state.key, state.step, state.settings, batches)
@@ -243,7 +245,8 @@ class Stages:
         del grads, updates
         ema = None
         if method.ema is not None and state.ema is not None:  # Else the host keeps it.
-            ema = method.ema.update(state.ema, (params, buffers))
+            moving = without(state.ema, self.frozen), without((params, buffers), self.frozen)
+            ema = sharing(method.ema.update(*moving), buffers)
         new = type(state)(params, buffers, optimizer, perturbation, curvature, ema, *state[6:])
         if finite is not None and state.loss_scale is not None:
             # Every process sees the same averaged gradient, so all skip together.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._support.errors import InputError
 from ..attacks import Attack
+from ._fare import fare
 from ._objectives import adversarial, mart, trades
 from ._one_step import fgsm_pgi, free, nuat
 from ._protocols import LateAttack, Objective, StatefulObjective
@@ -20,12 +21,14 @@ class Named(NamedTuple):
         hard_labels: It cannot follow Mixup or CutMix.
         own_step: Its attack is a step of its own. The factory takes the threat model in place of
             an attack, and `step_size`.
+        unlabelled: It trains the encoder alone, and reads no labels.
     """
 
     factory: Callable[..., Any]
     random_start: bool = False
     hard_labels: bool = False
     own_step: bool = False
+    unlabelled: bool = False
 
     @property
     def keywords(self) -> frozenset[str]:
@@ -40,7 +43,12 @@ OBJECTIVES = {
     "fgsm-pgi": Named(fgsm_pgi, own_step=True),
     "nuat": Named(nuat, own_step=True),
     "free": Named(free, own_step=True),
+    "fare": Named(fare, random_start=True, unlabelled=True),
 }
+
+
+def is_unlabelled(name: str) -> bool:
+    return name in OBJECTIVES and OBJECTIVES[name].unlabelled
 
 
 def built_once(factory: Callable[[Attack], Any]) -> Callable[[Attack], Any]:

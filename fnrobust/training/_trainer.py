@@ -26,6 +26,7 @@ from . import _remembering
 from ._cuda_graph import Graphed
 from ._execution import Execution
 from ._forward import Passes
+from ._frozen import frozen_names, sharing, without
 from ._host_average import averaging_on_host
 from ._precision import PRECISIONS, initial_scale
 from ._protocols import Metrics, Sizes, StatefulObjective
@@ -118,11 +119,12 @@ def make_trainer(
         world,
         donate,
         Findings(),
+        frozen=frozen_names(model),
     )
     steps = _Steps(model, stages, execution, stacked, sizes)
     step: Step = steps.step
     if execution.ema_on_cpu:
-        step = averaging_on_host(step, stages.method, stacked)
+        step = averaging_on_host(step, stages.method, stacked, stages.frozen)
     return Trainer(steps.init, step, steps.refresh, steps.tuning, steps.check)
 
 
@@ -143,20 +145,21 @@ class _Steps:
         random.check_key(key)
         stages, device = self.stages, key.device
 
-        def placed(model: Model, device: torch.device) -> tuple[Weights, Weights]:
+        def placed(pair: tuple[Weights, Weights], device: torch.device) -> tuple[Weights, Weights]:
             def place(t: Tensor) -> Tensor:
                 last = stages.channels_last and t.ndim == 4
                 layout = torch.channels_last if last else torch.preserve_format
                 return torch.empty_like(t, device=device, memory_format=layout).copy_(t)
 
-            return tree.map(place, (model.params, model.buffers))
+            return tree.map(place, pair)
 
-        params, buffers = weights = placed(self.model, device)
+        params, buffers = weights = placed(own := self.model[:2], device)
         if not params:
             raise InputError("The model has no trainable parameters.")
         method = stages.method(**settings)  # With numbers, which the factories can check.
-        if method.ema is not None and self.execution.ema_on_cpu:
-            weights = placed(self.model, torch.device("cpu"))
+        if method.ema is not None and self.execution.ema_on_cpu and not key.is_cpu:
+            weights = placed(own, torch.device("cpu"))
+        ema = method.ema and sharing(method.ema.init(without(weights, stages.frozen)), weights[1])
         kind = torch.promote_types(tree.leaves(params)[0].dtype, torch.float32)
         state = State(
             params,
@@ -164,7 +167,7 @@ class _Steps:
             method.optimizer.init(params),
             None if method.perturbation is None else method.perturbation.init(params),
             None if method.preconditioner is None else method.preconditioner.init(params),
-            None if method.ema is None else method.ema.init(weights),
+            ema,
             initial_scale(device) if stages.dtype == torch.float16 else None,
             torch.zeros_like(key),
             key.clone(),
@@ -173,7 +176,10 @@ class _Steps:
         if not isinstance(method.objective, StatefulObjective):
             return state
         teacher = self._teacher(method)
-        frozen = None if teacher is None else placed(teacher, device)
+        if teacher is self.model:
+            frozen = sharing(placed(without(own, stages.frozen), device), buffers)
+        else:
+            frozen = None if teacher is None else placed(teacher[:2], device)
         kept = _remembering.initial(method.objective, self.sizes, frozen, device)
         return ExtendedState(*state, kept)
 

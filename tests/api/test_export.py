@@ -28,6 +28,9 @@ def test_a_module_or_a_function_exports_its_logits_and_stays_as_it_was(tmp_path)
     for name, subject in (("a", module), ("b", lambda x: x.sum((2, 3)) / 4)):
         files = fnrobust.export(subject, tmp_path / name, size=8)
         torch.testing.assert_close(torch.export.load(files.program).module()(X), X.sum((2, 3)) / 4)
+    assert files.any_size
+    assert torch.export.load(files.program).module()(torch.ones(1, 3, 2, 6)).tolist() == [[3, 3, 3]]
+    assert not fnrobust.export(module, tmp_path / "c", size=8).any_size
     Wrapped().load_state_dict(torch.load(tmp_path / "a" / "weights.pt", weights_only=True))
     assert module.training and all(p.requires_grad for p in module.parameters())
 
