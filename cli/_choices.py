@@ -41,6 +41,7 @@ OBJECTIVES = [
     "fgsm-pgi",
     "nuat",
     "free",
+    "fare",
 ]
 OPTIMIZERS = [
     "sgd",
