@@ -78,6 +78,8 @@ __attribute__((noinline)) void product(const float* a, const float* b, float* c,
   Int r = 0;
   for (; r + ROWS <= rows && r + ROWS + 2 != rows; r += ROWS)
     block_product<ROWS, ROW, INNER>(a + r * ROW, b, c + r * COLS, depth, add);
+  if constexpr (ROWS > 8)
+    for (; r + 8 <= rows; r += 8) block_product<8, ROW, INNER>(a + r * ROW, b, c + r * COLS, depth, add);
   for (; r + 4 <= rows; r += 4) block_product<4, ROW, INNER>(a + r * ROW, b, c + r * COLS, depth, add);
   if (r < rows) block_product<2, ROW, INNER>(a + r * ROW, b, c + r * COLS, depth, add);
 }

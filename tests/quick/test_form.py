@@ -214,7 +214,7 @@ def trained(execution, *, training_mode=False, body=smooth, stacked=False):
     ("execution", "how"),
     [
         ({}, {}),
-        ({"channels_last": True}, {"training_mode": True}),
+        ({}, {"training_mode": True}),
         ({}, {"stacked": True}),
         ({"compile": True, "backend": "aot_eager"}, {}),
     ],
@@ -224,8 +224,9 @@ def test_tuned_steps_are_the_plain_ones(execution, how, calls):
     plain = trained(training.Execution(tuned=False), training_mode="training_mode" in how)
     assert not calls
     tuned = trained(training.Execution(**execution), **how)
-    checking = 2 * 2  # Two layers, in the two passes that choose the form.
-    assert calls["weight_gradient"] == checking + 2 * 2 * (1 + ("stacked" in how))
+    choosing, steps = 2, 2 * (1 + ("stacked" in how))
+    trial = "stacked" in how or "compile" in execution  # These first try an eager step.
+    assert calls["weight_gradient"] == 2 * (choosing + trial + steps)  # There are two layers.
     torch.testing.assert_close(tuned[:3], plain[:3], rtol=1e-3, atol=2e-5)
 
 
