@@ -152,6 +152,8 @@ def evaluate(
             )
             if not case.threats and (adversarial or figure):
                 raise InputError("--adversarial and --figure need an attack, and so need --data.")
+            if figure and all(torch.as_tensor(t.model.eps).numel() > 1 for t in case.threats):
+                raise InputError("--figure needs a radius that is one number.")
             norms = [threat.factory for threat in case.threats]
             code = [
                 model,

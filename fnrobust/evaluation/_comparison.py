@@ -18,6 +18,7 @@ from ._text import Line, Printed, columns
 
 FORMAT_VERSION = 1
 
+_PLACES = {CLEAN: -1, UNION: 1, MEDIAN: 2, CORRUPTIONS: 3}  # The threat models come at 0.
 _ROBUST = "Robust"  # The column of the only threat model, which the column of attacks names.
 
 
@@ -38,7 +39,7 @@ class Comparison(Printed):
         with reading(path, "a comparison of fnrobust"):
             document = read_json(Path(path).expanduser(), FORMAT_VERSION)
             comparison = cls(document["rows"], document["differences"])
-            str(comparison)  # This reads every field.
+            str(comparison), comparison._panels()  # These read every field.
         return comparison
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -62,11 +63,9 @@ class Comparison(Printed):
 
     def _table(self) -> Table:
         figures = [_figures(row) for row in self.rows]
-        last = {UNION: 1, MEDIAN: 2, CORRUPTIONS: 3, CLEAN: -1}
-        names = sorted(
-            dict.fromkeys(n for row in figures for n in row), key=lambda n: last.get(n, 0)
-        )
-        threats = [name for name in names if name not in last]
+        names = [*dict.fromkeys(name for row in figures for name in row)]
+        if not (threats := [name for name in names if name not in _PLACES]):
+            names.append(_ROBUST)
         attacks = [
             row["attack"] if len(threats) < 2 else row.get("title", row["attack"])
             for row in self.rows
@@ -74,7 +73,7 @@ class Comparison(Printed):
         facts = {"Model": "name", "Runs": "runs", "Images": "n"}
         cells = {title: [row[key] for row in self.rows] for title, key in facts.items()}
         cells["Attack"] = attacks
-        for name in names:
+        for name in sorted(names, key=lambda name: _PLACES.get(name, 0)):
             cells[_ROBUST if [name] == threats else name] = [row.get(name) for row in figures]
         notes = self._legend(figures)
         for each in self.differences:

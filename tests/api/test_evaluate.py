@@ -267,7 +267,7 @@ def test_a_report_saves_prints_and_travels(tmp_path):
     with pytest.raises(InputError, match="holds no images"):
         again.save(tmp_path / "r.npz")
     with pytest.raises(InputError, match=r"\.html"):
-        report.save(tmp_path / "r.pdf")
+        report.save(tmp_path / "r.docx")
 
 
 def test_the_figures_survive_a_full_disk():
