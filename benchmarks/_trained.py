@@ -22,11 +22,15 @@ _RESNET = {
     "attack.name": "fgsm",
     "optimizer.lr": 1e-3,
 }
+_VIT = {"patch_size": 5, "embed_dim": 32, "depth": 2, "num_heads": 2, "mlp_ratio": 2}
 MODELS = {
     "cnn-apgd": {"train.epochs": 3},
     "cnn-trades": {"train.epochs": 2, "train.seed": 1, "objective.name": "trades"},
     "cnn-l2": {"train.epochs": 3, "train.seed": 2, "threat.norm": "l2", "threat.eps": 1.5},
     "cnn-rounded": {"train.epochs": 3, "train.seed": 3},
+    "cnn-silu": {"train.epochs": 3, "train.seed": 4, "model.options.act_layer": "silu"},
+    "cnn-pgd": {"train.epochs": 4, "train.seed": 5, "attack.name": "pgd", "threat.eps": 0.2},
+    "vit": {"train.epochs": 4, "model.name": "vit_tiny_patch16_224", "model.options": _VIT},
     "preactresnet18": {"model.name": "preact_resnet18", **_RESNET},
     "wrn-16-2": {"model.name": "wrn_16_4", "model.options.width": 2, **_RESNET, "train.epochs": 3},
 }
@@ -65,6 +69,14 @@ def subject(name: str, count: int, device: torch.device, size: int = 28) -> Subj
     (batch,) = data.eval_batches(source, experiment.loader.preprocess, count, world)
     module = Rounded(module) if name.endswith("rounded") else module
     return Subject(module.eval().to(device), batch.x / 255, batch.y)
+
+
+def scaled_threat(name: str, norm: str, size: int) -> attacks.ThreatModel:
+    """The radius of the same change to each pixel, or under Linf the one a model was trained for."""
+    eps = RADII[norm] * (size / 28) ** {"linf": 0, "l2": 1, "l1": 2}[norm]
+    if norm == "linf" and "threat.norm" not in MODELS[name]:
+        eps = MODELS[name].get("threat.eps", eps)
+    return attacks.threat_model(norm, eps)
 
 
 def reference(

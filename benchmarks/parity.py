@@ -11,9 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from _harness import Row, arguments
-from _trained import RADII, reference, subject
+from _trained import RADII, reference, scaled_threat, subject
 
-from fnrobust import attacks, evaluation
+from fnrobust import evaluation
 
 MODELS = ["cnn-apgd", "cnn-trades", "cnn-rounded"]
 ATTACKS = ["apgd-ce", "apgd-t", "fab-t", "square"]
@@ -23,9 +23,7 @@ def case(name: str, norm: str, only: str | None, seed: int, options: argparse.Na
     """The whole standard suite, or one of its attacks alone."""
     torch.set_num_threads(1)
     model = subject(name, options.limit, options.device, options.size)
-    # The radius of the same change to each pixel.
-    eps = RADII[norm] * (options.size / 28) ** {"linf": 0, "l2": 1, "l1": 2}[norm]
-    threat = attacks.threat_model(norm, eps)
+    threat = scaled_threat(name, norm, options.size)
     stages = evaluation.SUITES["standard"].stages(threat)
     suite = "standard" if only is None else [s for s in stages if s.attack == only]
     result = evaluation.evaluate(*model, threat, suite, seed=seed, compile=False)
@@ -34,7 +32,7 @@ def case(name: str, norm: str, only: str | None, seed: int, options: argparse.Na
         "norm": norm,
         "attack": only or "standard",
         "seed": seed,
-        "eps": eps,
+        "eps": threat.eps,
         "n": options.limit,
         "clean": result.clean_correct,
         "ours": result.robust_correct,
