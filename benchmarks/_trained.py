@@ -72,7 +72,7 @@ def subject(name: str, count: int, device: torch.device, size: int = 28) -> Subj
 
 
 def scaled_threat(name: str, norm: str, size: int) -> attacks.ThreatModel:
-    """The radius of the same change to each pixel, or under Linf the one a model was trained for."""
+    """The radius of the same change to each pixel, or the Linf radius of the model's training."""
     eps = RADII[norm] * (size / 28) ** {"linf": 0, "l2": 1, "l1": 2}[norm]
     if norm == "linf" and "threat.norm" not in MODELS[name]:
         eps = MODELS[name].get("threat.eps", eps)

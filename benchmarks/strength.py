@@ -19,7 +19,7 @@ from fnrobust import attacks, evaluation
 from fnrobust._support.files import cache_folder
 from fnrobust.evaluation._subject import weights_hash
 
-MODELS = ["cnn-apgd", "cnn-trades", "cnn-silu", "cnn-l2", "cnn-pgd", "vit", "cnn-rounded"]
+MODELS = ["cnn-apgd", "cnn-trades", "cnn-silu", "cnn-pgd", "vit", "cnn-rounded"]
 NORMS = ["linf", "l2", "l1"]
 SIZE = 15
 
@@ -54,7 +54,10 @@ def raced(workload: str, run, options: argparse.Namespace, **more: object) -> Ro
 
 
 def trained(name: str, norm: str, options: argparse.Namespace) -> Row:
-    case, threat = subject(name, options.limit, options.device, SIZE), scaled_threat(name, norm, SIZE)
+    case, threat = (
+        subject(name, options.limit, options.device, SIZE),
+        scaled_threat(name, norm, SIZE),
+    )
     evaluation.evaluate(*case, threat, evaluation.Stage("pgd", steps=1))  # Loads what both use.
 
     def run(suite: str, seed: int) -> evaluation.Result:

@@ -101,10 +101,13 @@ def quicken(respond: Callable[[Form], Response], *, kernels: bool) -> Form:
     return PLAIN
 
 
-def for_attacks(model: Logits, x: Tensor) -> Logits:
+def for_attacks(model: Logits, x: Tensor, *, fused: bool = True) -> Logits:
     """A quick form of a module or function in inference mode, checked on some of the images `x`.
 
     Its weights must not change while the result is in use, and get no gradient from it.
+
+    Args:
+        fused: Without this, the caller's own `TorchFunctionMode` sees every activation.
     """
     x = x[:_IMAGES]
 
@@ -117,6 +120,7 @@ def for_attacks(model: Logits, x: Tensor) -> Logits:
         return [logits], [grad]
 
     form = quicken(respond, kernels=x.is_cpu and Survey(model, x[:1]).wants_kernels)
+    form = form if fused else form.unfused()
     quick = partial(form.fixed(), model) if form.replaces else model
     return never_compiled(quick) if form.beats_compiler else quick
 

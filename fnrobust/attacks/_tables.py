@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from .._support.errors import InputError, choose
 from ..tree._types import Scalar
+from ._anneal import anneal_for_evaluation
 from ._apgd import apgd_for_evaluation, apgd_for_training
 from ._call import Attack
 from ._fab import fab_for_evaluation
@@ -119,6 +120,12 @@ ATTACKS = {
     "apgd-ce": _APGD._replace(summary="APGD on the cross-entropy", restarts=5),
     "apgd-dlr": _APGD._replace(summary="APGD on the DLR loss", loss="dlr", restarts=5),
     "apgd-t": _APGD._replace(summary="APGD at each likely class", loss="dlr", targets=9),
+    "anneal": AttackKind(
+        "Gradient steps at each likely class, with noise and a softening that fade",
+        search=anneal_for_evaluation,
+        loss="margin",
+        targets=9,
+    ),
     "fab": _FAB._replace(summary="A search for the nearest decision boundary", restarts=5),
     "fab-t": _FAB._replace(summary="FAB at each likely class", targets=9),
     "greedy": AttackKind(

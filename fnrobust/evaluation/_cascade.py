@@ -29,6 +29,7 @@ class Cascade:
 
     Attributes:
         families: That of each stage's attack.
+        nearest: The smallest find of each example at any radius, shared by a curve's cascades.
         lineage: A digest of the user's own attacks and losses so far. It is part of the name under
             which a stage is recorded, so a change in one repeats its stage and all after it.
     """
@@ -44,7 +45,9 @@ class Cascade:
         self.engine, self.threat, self.radius = engine, threat, largest_radius(threat)
         self.individual, self.progress = individual, progress
         self.correct = engine.ranked[:, 0] == engine.examples.y
+        self.nearest: dict[int, Find] = {} if earlier is None else earlier.nearest
         self.finds: dict[int, Find] = {} if earlier is None else dict(earlier.finds)
+        self.finds = self._within(self.nearest) | self.finds
         self.lineage: str = "" if earlier is None else earlier.lineage
         self.broken_by = torch.full((engine.examples.n,), -1)
         self.broken_by[list(self.finds)] = 0
@@ -58,6 +61,9 @@ class Cascade:
 
     def survivors(self) -> Tensor:
         return (self.correct & (self.broken_by < 0)).nonzero().flatten()
+
+    def _within(self, finds: dict[int, Find]) -> dict[int, Find]:
+        return {i: find for i, find in finds.items() if find.norm <= self.radius}
 
     def attack(self, plan: Plan, *, measure: bool = False) -> Work:
         """Every run of a plan on the survivors."""
@@ -81,7 +87,7 @@ class Cascade:
             measure: Record the margin that each run reaches.
         """
         engine, world = self.engine, self.engine.batching.world
-        if self.radius == 0:
+        if self.radius == 0 and not plan.minimal:
             example, attempt = example[:0], attempt[:0]
         threat = on_device(self.threat, world.device)
         work = Work(
@@ -97,16 +103,24 @@ class Cascade:
         standing = int(self.correct.sum()) if self.individual else len(self.survivors())
 
         def report(done: float, fallen: int) -> None:
+            if plan.minimal:  # Its finds may lie past the radius, or be of fallen examples.
+                fallen = len(self._within(work.finds).keys() - self.finds.keys())
             now = Progress(self.radius, plan.name, done, standing - fallen, len(self.correct))
             self.progress(now)
 
         engine.finish(work, report)
-        new = {i: find for i, find in work.finds.items() if i not in self.finds}
+        self.nearest |= {
+            i: f
+            for i, f in work.finds.items()
+            if f.norm < self.nearest.get(i, f).norm or i not in self.nearest
+        }
+        fallen = self._within(work.finds) if plan.minimal else work.finds
+        new = {i: find for i, find in fallen.items() if i not in self.finds}
         self.finds.update(new)
         self.broken_by[list(new)] = len(self.stages)
         tally = work.tally.tolist()
         costs = tally[Tally.SECONDS], int(tally[Tally.FORWARD]), int(tally[Tally.BACKWARD])
-        left = standing - len(work.finds)
+        left = standing - len(new if plan.minimal else work.finds)
         self.stages.append(StageResult(plan.name, budget or plan.budget, left, *costs))
         self.families.append(plan.kind.family)
         if tally[Tally.REFUSED] and plan.own:

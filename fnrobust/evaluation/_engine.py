@@ -36,6 +36,7 @@ class Engine:
         clean: The largest logits of each clean image, in falling order.
         ranked: Their classes.
         suspect: The model is known to mask its gradients, or to be random.
+        budget: Scales the passes of the suites that choose how to spend them.
     """
 
     examples: Examples
@@ -51,6 +52,7 @@ class Engine:
     clean: Tensor = field(repr=False)
     ranked: Tensor = field(repr=False)
     suspect: bool
+    budget: float
 
     def finish(self, work: Work, report: Report) -> None:
         """Restore what the journal has of a stage, and run the rest."""
@@ -95,9 +97,10 @@ class Engine:
         work.tally[: len(record["tally"])] += record["tally"]
         if work.margin is not None:
             work.margin[start : work.cursor] = record["margin"]
-        work.fallen[[find.example for find in finds]] = True
+        work.fallen[[find.example for find in finds]] = not work.plan.minimal
         for find in sorted(finds, key=lambda find: find.example):
-            work.finds.add(find)
+            if work.prefers(work.finds, find):
+                work.finds.add(find)
 
     def _save(self, work: Work, record: Record, finds: list[Find]) -> None:
         with self.batching.world.together():

@@ -1,5 +1,6 @@
 """One call that runs a suite on a model."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -25,7 +26,7 @@ from ._journal import Cached, Journal, Record
 from ._result import Audit, Progress, Result
 from ._setup import PRECISIONS, runners
 from ._subject import Examples, Logits, device_of, entered, true_float32, weights_hash
-from ._suites import Choice, Suite, check_abilities, fit, qualified, suite_of
+from ._suites import Choice, Suite, check_abilities, fit, qualified, suite_of, with_minimum
 from ._threats import check_threat, for_examples, is_usual, largest_radius, on_device, threats_for
 from ._verdicts import Judge, Store
 
@@ -41,6 +42,8 @@ def evaluate(
     suite: Choice = "standard",
     *,
     radii: Sequence[float] = (),
+    budget: float = 1.0,
+    minimum: bool = False,
     flip: bool = False,
     individual: bool = False,
     seed: int = 0,
@@ -67,6 +70,9 @@ def evaluate(
         y: Their class numbers.
         suite: A name from `SUITES`, or a list of suites, attacks and stages.
         radii: More radii, for `Result.curve`. What falls at one is not attacked at a larger.
+        budget: Scales the passes of the strong suite, and of the search for minimum radii.
+        minimum: First seek each example's minimum radius, whatever the threat model's own. With
+            the suite "clean", that search runs alone.
         flip: Average the logits over each image and its mirror, and attack that model.
         individual: Run each attack on all the correct examples, to compare the attacks.
         batch_size: For each process. It changes only rounding. By default it follows from the
@@ -87,8 +93,12 @@ def evaluate(
         raise InputError("Give a state file or a cache folder, but not both.")
     check_range("batch_size", batch_size, at_least=1)
     check_range("keep_images", keep_images, at_least=0)
+    check_range("budget", budget, at_least=0.01, at_most=1000)
     dtype, precision = choose("precision", precision, PRECISIONS), precision.lower()
     asked, report = suite_of(suite, threat), progress or (lambda _: None)
+    asked = with_minimum(asked) if minimum else asked
+    if budget != 1 and not asked.budgeted:
+        raise InputError("A budget acts only on the strong suite and on minimum radii.")
     with torch.inference_mode(False):
         examples = Examples(x, y, threat)
     threat, threats = threats_for(threat, radii, examples.shape)
@@ -145,6 +155,8 @@ def evaluate(
             "precision": precision,
             "images kept": keep_images,
         }
+        if fitted.budgeted:
+            identity |= {"budget": float(budget), "minimum": bool(minimum)}
         with world.together():
             if cache is not None and world.rank == 0:
                 journal: Journal = Cached(cache, identity)
@@ -184,6 +196,7 @@ def evaluate(
                 clean=clean["logits"],
                 ranked=clean["classes"],
                 suspect=bool(masking) or traits.randomised or traits.dynamic,
+                budget=budget,
             )
             cascades: list[Cascade] = []
             for each in threats:
@@ -199,6 +212,7 @@ def evaluate(
         *fitted.warnings,
     ]
     facts = {"classes": classes, "seed": seed, "precision": precision, "flip": flip}
+    facts |= {"budget": float(budget)} | (_nearest(cascades[-1]) if minimum else {})
     results = [_result(each, fitted, warnings, weights_hash=weights, **facts) for each in cascades]
     main = next(result for result in results if result.threat is threat)
     return replace(main, curve=tuple(results)) if len(results) > 1 else main
@@ -214,7 +228,10 @@ def _suited(
 ) -> Suite:
     """Refuse what cannot be combined, and label what departs from the published attacks."""
     if individual and (suite.adaptive or radii > 1):
-        raise InputError("Individual attacks cannot be combined with the fast suite or more radii.")
+        raise InputError(
+            "Individual attacks cannot be combined with the fast suite, the strong suite, minimum "
+            "radii or more radii."
+        )
     remedy = "Give it as Stage(build=...), with a function from the threat model to the attack."
     for name in (plan.name for plan in suite.plans if not plan.follows):
         if for_examples(threat, torch.arange(1), examples.shape) is not threat:
@@ -282,6 +299,12 @@ def _clean_record(
                 journal.add("clean", clean)
             clean = saved or clean
     return world.first(clean)
+
+
+def _nearest(cascade: Cascade) -> dict[str, Any]:
+    radii, finds = torch.where(cascade.correct, math.inf, 0.0).double(), cascade.nearest
+    radii[list(finds)] = torch.tensor([find.norm for find in finds.values()], dtype=torch.float64)
+    return {"minimum_radii": radii, "nearest": cascade.engine.store.images(finds)}
 
 
 def _result(cascade: Cascade, suite: Suite, warnings: list[str], **facts: Any) -> Result:

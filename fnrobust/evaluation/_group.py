@@ -21,6 +21,7 @@ from .. import random, tree
 from .._support.errors import InputError
 from .._torch.tracing import is_plain_eager
 from ..attacks import Attack, ModelScore, Search, ThreatModel, margin
+from ..attacks._rows import wide
 from ._runner import Batch, Runner, Task, padded_size
 from ._stages import Plan
 from ._threats import for_examples
@@ -28,6 +29,10 @@ from ._verdicts import Find, Finds
 
 if TYPE_CHECKING:
     from ._engine import Engine
+
+_STRETCHES = 1.001, 1.0, 1.01, 1.05
+"""A point on the boundary is moved out by the first of these that fools the unmodified model. The
+first keeps the verdict from resting on rounding."""
 
 
 class Tally(IntEnum):
@@ -54,7 +59,8 @@ class Work:
         example: Each run's example.
         attempt: Each run's target rank (from 0) times the plan's restarts, plus its restart.
         fallen: Whether each example has fallen to this stage.
-        margin: If wanted, the margin at each run's best point; NaN where it did not finish.
+        margin: If wanted, the margin at each run's best point; NaN where it did not finish. In a
+            search for minimum radii, it is the radius that the run found.
         cursor: The runs before this are finished.
         attacks: Those that have been built, by whether they are for restarts.
     """
@@ -70,6 +76,16 @@ class Work:
     cursor: int = 0
     tally: Tensor = field(default_factory=_zeros)
     attacks: dict[bool, Any] = field(default_factory=dict)
+
+    def prefers(self, finds: dict[int, Find], find: Find) -> bool:
+        """Whether a find counts: the earliest does, or for minimum radii the nearest."""
+        if (held := finds.get(find.example)) is None:
+            return True
+        return (
+            (find.norm, find.run) < (held.norm, held.run)
+            if self.plan.minimal
+            else find.run < held.run
+        )
 
 
 class _Inputs(NamedTuple):
@@ -140,12 +156,18 @@ class Group:
             return finds
 
         def conclude(tally: Tensor) -> list[Find]:
+            nonlocal doubtful
+            finds: list[Find] = []
             for own, batch, _ in self._pack(packed, rows, runner):
                 (x, y, target, _), best = self._inputs(own), batch.state.best[: len(own)]
-                tally[Tally.MOVED] += int((best != x).flatten(1).any(1).sum())
-                if self.work.margin is not None:
+                moved = (best != x).flatten(1).any(1)
+                tally[Tally.MOVED] += int(moved.sum())
+                if self.work.plan.minimal:
+                    unconfirmed = self._confirm_near(own[moved.cpu()], best[moved], finds, tally)
+                    doubtful = torch.cat([doubtful, unconfirmed])
+                elif self.work.margin is not None:
                     self.margin[own] = margin(self.engine.judge.logits(best), y, target).cpu()
-            return []
+            return finds
 
         for start, stop in _chunks(length):
             before = self.tally[Tally.FORWARD].item()
@@ -196,19 +218,43 @@ class Group:
         for finds, counts in self.batching.share(lambda: (work(tally), tally)):
             self.tally += counts
             for find in finds:
-                if find.example not in self.finds or find.run < self.finds[find.example].run:
+                if self.work.prefers(self.finds, find):
                     self.finds[find.example] = find
 
-    def _confirm(self, rows: Tensor, points: Tensor, tally: Tensor) -> list[Find]:
+    def _confirm_near(
+        self, rows: Tensor, points: Tensor, finds: list[Find], tally: Tensor
+    ) -> Tensor:
+        """Add finds for points on the boundary, and note their radii. Returns the other rows."""
+        for stretch in _STRETCHES:
+            if not len(rows):
+                break
+            x, own = self._inputs(rows).x, self._threat(rows)
+            z = own.clamp_to_box(torch.lerp(x, points, stretch))
+            ball = own.with_radius(wide(2 * own.size(z - x), x))
+            found = self._confirm(rows, z, tally, ball)
+            finds += found
+            radii = {find.run: find.norm for find in found}
+            self.margin[rows] = torch.tensor(
+                [radii.get(run, math.nan) for run in self.runs[rows].tolist()]
+            )
+            left = self.margin[rows].isnan()
+            rows, points = rows[left], points[left.to(points.device)]
+        return rows
+
+    def _confirm(
+        self, rows: Tensor, points: Tensor, tally: Tensor, threat: ThreatModel | None = None
+    ) -> list[Find]:
         x, y, _, _ = self._inputs(rows)
         finds, refused = self.engine.judge.confirm(
-            self._threat(rows), x, y, points, self.runs[rows], self.example[rows]
+            threat or self._threat(rows), x, y, points, self.runs[rows], self.example[rows]
         )
         tally[Tally.REFUSED] += refused
         return finds if self.engine.keep != 0 else [find._replace(image=None) for find in finds]
 
     def _pending(self, rows: Tensor) -> Tensor:
         """The rows whose example has fallen neither to them nor to an earlier run."""
+        if self.work.plan.minimal:
+            return rows
         pairs = zip(self.runs[rows].tolist(), self.example[rows].tolist(), strict=True)
         standing = [i not in self.finds or run < self.finds[i].run for run, i in pairs]
         return rows[torch.tensor(standing, dtype=torch.bool)]

@@ -81,6 +81,10 @@ class Result:
         weights_hash: SHA-256 of a module's state; None for a plain function.
         data_hash: SHA-256 of the images and labels.
         curve: With `radii`, the result at every radius in rising order, this one included.
+        budget: The factor that scaled the strong suite and the search for minimum radii.
+        minimum_radii: With `minimum`, the size of the smallest perturbation that was confirmed to
+            fool the model, in float64. It is 0 for a misclassified image, and ∞ if none was found.
+        nearest: With `minimum`, the images that have those sizes, held like `adversarial`.
     """
 
     suite: str
@@ -103,6 +107,9 @@ class Result:
     weights_hash: str | None
     data_hash: str
     curve: tuple["Result", ...] = field(default=(), repr=False)
+    budget: float = 1.0
+    minimum_radii: Tensor | None = field(default=None, repr=False)
+    nearest: Mapping[int, Tensor] = field(default_factory=dict, repr=False)
 
     @property
     def n(self) -> int:
@@ -142,6 +149,24 @@ class Result:
     @property
     def robust_accuracy(self) -> float:
         return self.robust_correct / self.n
+
+    @property
+    def median_radius(self) -> float | None:
+        """Of `minimum_radii`, over all examples. The accuracy falls to a half at this radius."""
+        if self.minimum_radii is None:
+            return None
+        ordered = self.minimum_radii.sort().values
+        return float(ordered[(self.n - 1) // 2] + ordered[self.n // 2]) / 2
+
+    @property
+    def spending(self) -> tuple[tuple[int, int], ...]:
+        """The forward passes so far and the examples that stand, at first and after each stage."""
+        passes, points = 0, [(0, self.clean_correct)]
+        for place, stage in enumerate(self.stages):
+            passes += stage.forward_passes
+            fallen = int(((self.broken_by >= 0) & (self.broken_by <= place)).sum())
+            points.append((passes, self.clean_correct - fallen))
+        return tuple(points)
 
     @property
     def seconds(self) -> float:

@@ -22,6 +22,7 @@ from ..attacks import ModelScore, Move, Reading, Search
 from ..attacks._rows import axes
 from ..attacks._score import Loss, raw_reading, without_nan
 from ..attacks._search import State
+from ..attacks._soften import Softened
 from ..tree._memory import is_out_of_memory, overwrite
 from ._graphs import Graphs
 from ._subject import Logits
@@ -71,6 +72,7 @@ class Runner:
         repeatable: The model gives the same result twice, so results can be compared.
         capture: Replay CUDA graphs. Batches should then come in few sizes.
         context: Holds while the model runs, or while its kernels are recorded.
+        softenable: The form for moves that soften the gradient. With none, they take it as it is.
     """
 
     def __init__(
@@ -83,9 +85,11 @@ class Runner:
         repeatable: bool = True,
         capture: bool = False,
         context: Callable[[], AbstractContextManager[None]] = nullcontext,
+        softenable: Logits | None = None,
     ) -> None:
         self.model, self.compile, self.kind, self.required = model, compile, kind, required
         self.repeatable, self.capture, self.context = repeatable, capture, context
+        self.softenable = softenable
         self.release()
 
     def release(self) -> None:
@@ -128,7 +132,7 @@ class Runner:
         size = len(batch.y)
         slot = self._store(size, batch)
         for move in moves:
-            kind = size, move.gradient, move.look
+            kind = size, move.gradient, self._own_look(move)
             self._replay(kind, partial(self._look, task, move, slot), slot.gradients)
             update = partial(self._update, task, move, slot, self.slots[kind][0])
             if id(move) in task.hot:
@@ -172,16 +176,21 @@ class Runner:
         gradients = batch.gradients + grad.sum(axes(grad))
         return reading._replace(grad=without_nan(grad).contiguous()), gradients
 
+    def _own_look(self, move: Move) -> Any:
+        return None if isinstance(move.look, Softened) and self.softenable is None else move.look
+
     def _look_once(self, task: Task, move: Move, batch: Batch) -> Reading:
-        z = batch.state.point
+        z, look = batch.state.point, self._own_look(move)
 
         def read(model: Logits) -> Reading:
             score = ModelScore(model, batch.y, loss=task.loss, target=batch.target)
-            found = move.look(score, z) if move.look else raw_reading(score, z, bool(move.gradient))
+            found = look(score, z) if look else raw_reading(score, z, bool(move.gradient))
             return Reading(*found[:4])
 
+        if isinstance(look, Softened) and self.softenable is not None:
+            return read(self.softenable)
         # A compiled backward pass cannot be repeated, and a batch of one would be taken apart.
-        if not self.compile or move.look or len(z) == 1:
+        if not self.compile or look or len(z) == 1:
             return read(self.model)
 
         def quick(at: Tensor) -> Tensor:

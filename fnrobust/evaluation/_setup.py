@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._quick import Survey, for_attacks
 from .._torch.compile import cannot_compile, tf32_products
+from ..attacks._soften import can_soften
 from ._checks import Traits
 from ._graphs import can_capture
 from ._runner import Runner
@@ -41,21 +42,31 @@ def runners(
     """
     device, required = x.device, bool(compile)
     wrap = with_flip if flip else lambda given: given
-    exact = Runner(wrap(model), context=partial(true_float32, device))
     plain = not (traits.randomised or traits.dynamic)
+    with true_float32(device):
+        softens = plain and any(plan.softens for plan in suite.plans) and can_soften(model, x)
+    exact = Runner(
+        wrap(model),
+        context=partial(true_float32, device),
+        softenable=wrap(model) if softens else None,
+    )
     if not any(plan.steps for plan in suite.plans) or not (plain or dtype or compile):
         return exact, exact
     with true_float32(device):
         form = for_attacks(model, x) if plain else model
+        unfused = for_attacks(model, x, fused=False) if softens else None
     if compile is None:
         passes = sum(kind.share * plan.passes for kind, plans in suite.parts for plan in plans)
         compile = plain and _repays(model, x[:1], count * passes) and cannot_compile(device) is None
 
-    def lowered(z: Tensor) -> Tensor:
+    def lowered(form: Logits, z: Tensor) -> Tensor:
         with torch.autocast(device.type, dtype, cache_enabled=False):
             return form(z).float()
 
-    searched = wrap(lowered if dtype else form)
+    def prepared(form: Logits) -> Logits:
+        return wrap(partial(lowered, form) if dtype else form)
+
+    searched = prepared(form)
     return exact, Runner(
         searched,
         compile=compile,
@@ -64,6 +75,7 @@ def runners(
         repeatable=plain,
         capture=device.type == "cuda" and plain and can_capture(searched, x[:2]),
         context=partial(tf32_products, True),
+        softenable=None if unfused is None else prepared(unfused),
     )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._factories import call_factory, is_factory
 from .._support.errors import InputError, check_range, choose
 from ..attacks import ATTACKS, LOSSES, Attack, Search, ThreatModel
+from ..attacks._anneal import anneal_for_evaluation, nearest_for_evaluation
 from ..attacks._call import Built, rebuilt
 from ..attacks._score import Loss
 from ..attacks._search import Budget, completed
@@ -23,8 +24,8 @@ class Stage:
     """One attack of a custom suite. What is left unset is as in AutoAttack's custom version.
 
     Attributes:
-        attack: A name, such as "pgd", "apgd-ce", "apgd-dlr", "apgd-t", "fab", "fab-t" or
-            "square"; `FILE.py:FACTORY`; an `attacks.Search`; or a function
+        attack: A name, such as "pgd", "apgd-ce", "apgd-dlr", "apgd-t", "anneal", "fab", "fab-t"
+            or "square"; `FILE.py:FACTORY`; an `attacks.Search`; or a function
             `attack(score, x, key)`, which gets an `attacks.ModelScore` and a key for each example.
         steps: Iterations, or Square's queries.
         restarts: Runs from different random starts, for each target.
@@ -104,6 +105,15 @@ class Plan(NamedTuple):
     @property
     def loss_function(self) -> Loss:
         return LOSSES[self.loss] if isinstance(self.loss, str) else self.loss
+
+    @property
+    def minimal(self) -> bool:
+        """Whether it seeks the nearest point that fools, at any radius, and so runs to its end."""
+        return self.kind.search is nearest_for_evaluation
+
+    @property
+    def softens(self) -> bool:
+        return self.minimal or self.kind.search is anneal_for_evaluation
 
     @property
     def budget(self) -> str:

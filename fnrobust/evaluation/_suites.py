@@ -11,9 +11,11 @@ from .._factories import is_factory
 from .._support.errors import InputError, unknown
 from ..attacks import Attack, ThreatModel
 from ..attacks._pixels import Pixels
+from . import _minimum as minimum
 from ._cascade import Cascade
 from ._fast import run_fast
 from ._stages import Plan, Stage, plan_of, searches
+from ._strong import run_strong
 
 Choice = str | Stage | Attack | Sequence[str | Stage | Attack]
 
@@ -53,6 +55,16 @@ def _standard(threat: ThreatModel) -> list[Stage]:
     return [*_apgd_pair(threat), Stage("fab-t"), Stage("square")]
 
 
+def _strong(threat: ThreatModel) -> list[Stage]:
+    large = threat.sparse
+    return [
+        Stage("apgd-ce", restarts=1, large_radii=large),
+        Stage("apgd-t", loss="margin", large_radii=large),
+        Stage("anneal"),
+        Stage("square"),
+    ]
+
+
 def _plus(threat: ThreatModel) -> list[Stage]:
     return [Stage(name) for name in ("apgd-ce", "apgd-dlr", "fab", "square", "apgd-t", "fab-t")]
 
@@ -73,6 +85,13 @@ SUITES = {
     ),
     "short": SuiteKind("APGD-CE and APGD-T", "The first two attacks of standard", _apgd_pair),
     "standard": SuiteKind("AutoAttack (standard)", "AutoAttack", _standard, published=True),
+    "strong": SuiteKind(
+        "Strong suite",
+        "Annealed searches, spent where a verdict can still change",
+        _strong,
+        run=run_strong,
+        share=0.15,
+    ),
     "plus": SuiteKind("AutoAttack (plus)", "AutoAttack with more restarts", _plus, published=True),
     "rand": SuiteKind("AutoAttack (rand)", "For randomised models", _rand, published=True),
 }
@@ -102,6 +121,7 @@ def _suites_under(threat: ThreatModel) -> dict[str, SuiteKind]:
 
 
 _CUSTOM = SuiteKind("Custom suite", "", lambda threat: [])
+_MINIMUM = SuiteKind("Minimum radius", "", lambda threat: [], run=minimum.run_minimum)
 
 
 class Suite(NamedTuple):
@@ -116,6 +136,11 @@ class Suite(NamedTuple):
     @property
     def plans(self) -> list[Plan]:
         return [plan for _, plans in self.parts for plan in plans]
+
+    @property
+    def budgeted(self) -> bool:
+        """Whether a budget scales any of its parts."""
+        return any(kind.run in (run_strong, minimum.run_minimum) for kind, _ in self.parts)
 
     @property
     def adaptive(self) -> list[int]:
@@ -193,6 +218,14 @@ def _parts(choice: Choice, threat: ThreatModel) -> tuple[str, list[tuple[SuiteKi
     return name if len(parts) == 1 else "custom", parts
 
 
+def with_minimum(suite: Suite) -> Suite:
+    """The suite, after a search for minimum radii."""
+    parts = [(_MINIMUM, [minimum.PLAN]), *suite.parts]
+    if suite.plans:
+        return qualified(suite._replace(parts=parts), "after a search for minimum radii")
+    return suite._replace(name="minimum", title=_MINIMUM.title, parts=parts)
+
+
 def fit(suite: Suite, classes: int) -> Suite:
     """Fit a suite to the number of classes, and say what that changed."""
     warnings, changed = [], []
@@ -206,7 +239,7 @@ def fit(suite: Suite, classes: int) -> Suite:
                 f"With {classes} classes the DLR loss is undefined, so {plan.name} used the "
                 "margin. The result is non-standard."
             )
-        if targets < plan.targets:
+        if targets < plan.targets and not plan.softens:  # Those promise no number of targets.
             warnings.append(
                 f"With {classes} classes, {plan.name} could aim at only {targets} of its "
                 f"{plan.targets} targets."

@@ -145,10 +145,11 @@ class Finds(dict[int, Find]):
         self._kept: list[int] = []  # A heap of negated examples.
 
     def add(self, find: Find) -> None:
+        again = find.example in self and -find.example in self._kept
         self[find.example] = find
         if not isinstance(find.image, Tensor):
             return
-        if self.keep is not None:
+        if self.keep is not None and not again:
             heapq.heappush(self._kept, -find.example)
             if len(self._kept) > self.keep:
                 highest = -heapq.heappop(self._kept)

@@ -34,6 +34,13 @@ with parallel.join("cpu") as world:
             torch.testing.assert_close(found.adversarial, expected.adversarial)
     fast = evaluate(model, x, y, attacks.linf(0.03), "fast", world=world)
     assert torch.equal(fast.robust, truly_robust(model, x, y, 0.03)) and len(fast.stages) == 6
+    for options in ({"suite": "strong"}, {"suite": "clean", "minimum": True}):
+        alone, shared = (
+            evaluate(model, x, y, attacks.linf(0.03), budget=0.1, world=each, **options)
+            for each in (None, world)
+        )
+        assert torch.equal(shared.robust, fast.robust) and shared.spending[:3] == alone.spending[:3]
+        torch.testing.assert_close(shared.minimum_radii, alone.minimum_radii, rtol=2e-3, atol=0)
 """
 
 
