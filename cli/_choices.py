@@ -20,6 +20,7 @@ EVALUATION_ATTACKS = [
     "apgd-ce",
     "apgd-dlr",
     "apgd-t",
+    "anneal",
     "fab",
     "fab-t",
     "greedy",
@@ -31,6 +32,7 @@ SUITES = [
     "fast",
     "short",
     "standard",
+    "strong",
     "plus",
     "rand",
 ]

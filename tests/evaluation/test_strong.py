@@ -133,7 +133,9 @@ def test_rounding_is_seen_through_and_any_other_mask_is_left_to_square():
     model, x, y = linear()
     threat, x = attacks.linf(8 / 255), (255 * x).round() / 255
     truth = true_radii(model, x, y, "linf") > threat.eps
-    rounded = evaluate(lambda z: model((255 * z).round() / 255), x, y, threat, Stage("anneal", steps=40))
+    rounded = evaluate(
+        lambda z: model((255 * z).round() / 255), x, y, threat, Stage("anneal", steps=40)
+    )
     assert torch.equal(rounded.robust, truth)
     hidden = evaluate(lambda z: model(z.detach()), x, y, threat, "strong", **SMALL)
     assert any("gave it every image" in warning for warning in hidden.warnings)
