@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import attacks, evaluation
 from .._factories import call_factory, is_factory, pin
-from .._support.errors import InputError, check_range, choose
+from .._support.errors import InputError, choose
 from ..attacks import ThreatModel
 from ..attacks._union import split_threats
 from ..config._load import as_written
@@ -71,7 +71,6 @@ def tests_of(keywords: Mapping[str, Any], **others: bool) -> Tests:
     tests = Tests(*(keywords[name] for name in Tests._fields))
     threats = None if tests.threats is None else split_threats(tests.threats)
     tests = tests._replace(threats=threats, radii=radii_of(keywords["radii"]))
-    check_range("--budget", tests.budget, above=0)
     given = {name: getattr(tests, name) is not None for name in ("norm", "eps", "threats")}
     given |= {"radii": bool(tests.radii), "minimum": tests.minimum, "budget": tests.budget != 1}
     given |= {"transfer-from": tests.transfer_from is not None, **others}

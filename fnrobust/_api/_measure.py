@@ -7,6 +7,7 @@ from typing import Any
 from .. import evaluation
 from .._factories import is_factory, pin
 from .._support.files import cache_folder
+from ..attacks._pixels import Pixels
 from ..data._labels import numerals
 from ..evaluation._document import Document, document_of, union_fields
 from ..evaluation._journal import Shelf
@@ -52,6 +53,8 @@ def measure(
                 threat.model,
                 suite,
                 radii=tests.radii,
+                minimum=tests.minimum,
+                budget=_budget(tests, threat, case.threats),
                 keep_images=None if whole or state else SHOWN,
                 state=state and (state if place == 1 else _beside(state, place)),
                 cache=None if state else shelf,
@@ -90,13 +93,19 @@ def measure(
         document |= union_fields(document, [*results.values()], threats)
     if inputs.identities is not None:
         document["examples"]["images"] = inputs.identities
-    images = result.adversarial
+    images = result.nearest if result.suite == "minimum" else result.adversarial
     return Report(
         document,
         images=(inputs.x, images) if whole and world.rank == 0 and case.threats else None,
         pictures=pictures_of(document, classes, inputs.x, result.adversarial),
         history=model.history,
     )
+
+
+def _budget(tests: Tests, threat: Threat, union: list[Threat]) -> float:
+    """In a union, a budget passes over L0 and patches, whose suites have none."""
+    fixed = [isinstance(each.model, Pixels) for each in (threat, *union)]
+    return 1.0 if fixed[0] and not all(fixed) else tests.budget
 
 
 def _beside(state: Path, suffix: object) -> Path:

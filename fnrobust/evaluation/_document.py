@@ -1,6 +1,7 @@
 """A result as plain values: the JSON report, from which every other form is made."""
 
 import json
+import math
 import platform
 from collections.abc import Sequence
 from importlib import metadata
@@ -62,6 +63,8 @@ def document_of(
             for name, n, clean, robust in zip(classes, *totals, strict=True)
             if n
         ],
+        **_minimum(result),
+        "budget": result.budget,
         "seed": result.seed,
         "precision": result.precision,
         "flip": result.flip,
@@ -94,8 +97,17 @@ def _attacked(result: Result, threat: Document) -> Document:
             {**stage._asdict(), "robust_accuracy": stage.robust_correct / result.n}
             for stage in result.stages
         ],
+        "spending": [{"passes": at, "robust_correct": count} for at, count in result.spending],
         "audit": result.audit._asdict(),
     }
+
+
+def _minimum(result: Result) -> Document:
+    if result.minimum_radii is None:
+        return {}
+    found: list[Any] = [result.median_radius, *result.minimum_radii.tolist()]
+    median, *radii = (radius if math.isfinite(radius) else None for radius in found)
+    return {"median_radius": median, "minimum_radii": radii}
 
 
 def union_fields(

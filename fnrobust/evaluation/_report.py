@@ -76,6 +76,7 @@ class Report(Printed):
     def x_adv(self) -> Tensor:
         """A float32 row for every image: the adversarial image, or else the clean one.
 
+        After a search for minimum radii alone, it is the image of each minimum radius.
         The tensor is put together on the CPU when it is first asked for.
         """
         x = torch.empty(tuple(self._kept()[0].shape), dtype=torch.float32)
@@ -202,6 +203,9 @@ def _write_images(report: Report, path: Path) -> None:
     """What `numpy.savez` would write, but a few images at a time."""
     header = {"descr": "<f4", "fortran_order": False, "shape": tuple(report._kept()[0].shape)}
     others = {name: report.examples[name] for name in ("labels", "predictions")}
+    if report.suite == "minimum":  # The images are then not those that the predictions are of.
+        radii = [np.inf if radius is None else radius for radius in report.minimum_radii]
+        others = {"labels": others["labels"], "minimum_radii": radii}
     with atomic(path) as partial:
         with partial.open("wb") as file:
             np.savez(file, format_version=_IMAGES_FORMAT, **others)

@@ -37,6 +37,7 @@ def union_of(results: Mapping[str, Result]) -> Result:
         first,
         title="; ".join(dict.fromkeys(result.title for result in every)),
         autoattack=all(result.autoattack for result in every),
+        budget=next((result.budget for result in every if result.budget != 1), 1.0),
         predictions=predictions,
         broken_by=broken_by,
         stages=tuple(stages),

@@ -117,6 +117,34 @@ def test_a_unions_page_has_each_headline_once_and_opens_again(union, tmp_path):
     assert "Radius (patch)" in (tmp_path / "r.svg").read_text("utf-8")
 
 
+def test_minimum_radii_reach_every_form_of_a_report_and_a_comparison(tmp_path):
+    report = evaluate(
+        minimum=True, budget=0.2, adversarial=tmp_path / "a.npz", json=tmp_path / "r.json"
+    )
+    radii = torch.tensor(report.minimum_radii)
+    assert report.suite == "minimum" and report.median_radius == pytest.approx(np.median(radii))
+    torch.testing.assert_close((report.x_adv - X).abs().amax((1, 2, 3)), radii)
+    assert (MODEL(report.x_adv).argmax(1) != Y).all()
+    assert np.load(tmp_path / "a.npz")["minimum_radii"].tolist() == report.minimum_radii
+    page = report._repr_html_()
+    assert page.count(f"{report.median_radius:.4g}") == 1 and "Minimum radii" in page
+    table = fnrobust.compare({"a": [report, tmp_path / "r.json"], "b": report})
+    assert table.rows[0]["columns"]["Median radius"]["values"] == [report.median_radius] * 2
+    for point in table.rows[0]["curves"]["linf"][:-1:40]:
+        truth = withstands(MODEL, X, Y, "linf", point["eps"]).double().mean()
+        assert point["mean"] == pytest.approx(truth, abs=1.1 / 40)
+
+
+def test_a_budget_acts_on_the_strong_suite_of_a_union_and_the_page_shows_its_course():
+    report = evaluate(threats="patch:8,linf:0.06", suite="strong", budget=0.02)
+    points = report.threats[1]["spending"]
+    assert report.budget == 0.02 and "Passes through the model" in report._repr_html_()
+    assert points[-1]["robust_correct"] == withstands(MODEL, X, Y, "linf", 0.06).sum()
+    assert points[-1]["passes"] == sum(s["forward_passes"] for s in report.threats[1]["stages"])
+    with pytest.raises(InputError, match="budget acts only"):
+        evaluate(suite="pgd", budget=2)
+
+
 class Counted(nn.Module):
     """Counts the images that pass, and is interrupted once there have been `most`."""
 
