@@ -132,7 +132,7 @@ def test_minimum_radii_reach_every_form_of_a_report_and_a_comparison(tmp_path):
     assert table.rows[0]["columns"]["Median radius"]["values"] == [report.median_radius] * 2
     for point in table.rows[0]["curves"]["linf"][:-1:40]:
         truth = withstands(MODEL, X, Y, "linf", point["eps"]).double().mean()
-        assert point["mean"] == pytest.approx(truth, abs=1.1 / 40)
+        assert point["mean"] == pytest.approx(float(truth), abs=1.1 / 40)
 
 
 def test_a_budget_acts_on_the_strong_suite_of_a_union_and_the_page_shows_its_course():
