@@ -90,39 +90,74 @@ def undocumented():
     ]
 
 
+def parameter(name, annotation=None, default=None):
+    """Its spaces are NULs for now, so that no line breaks inside it."""
+    text = f"{name}: {type_of(annotation)}" if annotation else name
+    if default is not None:
+        shown = ast.unparse(default)
+        text += " = " + ("..." if re.match(r"_|field\(|lambda\b", shown) else shown)
+    return text.replace(" ", "\0")
+
+
+def type_of(annotation):
+    return ast.unparse(annotation).strip("'")  # A name that is not yet defined is in quotes.
+
+
 def signature(name, function):
-    arguments = re.sub(r"^(self|cls)\b(, )?", "", ast.unparse(function.args))
-    returns = ast.unparse(function.returns) if function.returns else "None"
-    return f"{name}({arguments})" + ("" if returns == "None" else f" -> {returns}")
+    given = function.args
+    plain = [*given.posonlyargs, *given.args]
+    defaults = [None] * (len(plain) - len(given.defaults)) + given.defaults
+    parts = [parameter(a.arg, a.annotation, d) for a, d in zip(plain, defaults, strict=True)]
+    if given.posonlyargs:
+        parts.insert(len(given.posonlyargs), "/")
+    if given.vararg:
+        parts.append(parameter(f"*{given.vararg.arg}", given.vararg.annotation))
+    elif given.kwonlyargs:
+        parts.append("*")
+    keywords = zip(given.kwonlyargs, given.kw_defaults, strict=True)
+    parts += [parameter(a.arg, a.annotation, d) for a, d in keywords]
+    if given.kwarg:
+        parts.append(parameter(f"**{given.kwarg.arg}", given.kwarg.annotation))
+    returns = type_of(function.returns) if function.returns else "None"
+    ending = "" if returns == "None" else " " + f"-> {returns}".replace(" ", "\0")
+    return f"{name}({', '.join(p for p in parts if p not in ('self', 'cls'))}){ending}"
 
 
 def heading_code(name, node):
     """How a function or a class is called, or what an alias stands for."""
     if isinstance(node, ast.FunctionDef):
         return signature(name, node)
-    if isinstance(node, ast.AnnAssign):
+    if isinstance(node, ast.AnnAssign) and ast.unparse(node.annotation) != "TypeAlias":
         return f"{name}: {ast.unparse(node.annotation)}"
-    if isinstance(node, ast.Assign):
+    if not isinstance(node, ast.ClassDef):
         return name if name.isupper() else f"{name} = {ast.unparse(node.value)}"
     members = {k: each for k, (each, _) in documented(node.body).items()}
     if "__init__" in members:
         return "class " + signature(name, members["__init__"])
-    fields = [each for k, each in members.items() if is_field(k, each)]
-    if fields and (node.decorator_list or "NamedTuple" in map(ast.unparse, node.bases)):
-        return f"class {name}({', '.join(map(field, fields))})"
+    is_record = node.decorator_list or "NamedTuple" in map(ast.unparse, node.bases)
+    if is_record and (listed := fields(node, members)):
+        return f"class {name}({', '.join(listed)})"
     bases = [base for base in map(ast.unparse, node.bases) if not base.startswith("_")]
     return f"class {name}" + (f"({', '.join(bases)})" if bases else "")
 
 
-def is_field(name, node):
-    is_typed = isinstance(node, ast.AnnAssign) and "ClassVar" not in ast.unparse(node.annotation)
-    return is_typed and not name.startswith("_")
-
-
-def field(node):
-    default = "" if node.value is None else ast.unparse(node.value)
-    default = "..." if default.startswith("field(") else default
-    return f"{target(node)}: {ast.unparse(node.annotation)}" + (f"={default}" if default else "")
+def fields(node, members):
+    """The parameters of a dataclass or a named tuple."""
+    plain, keywords = [], []
+    by_keyword = any("kw_only=True" in ast.unparse(each) for each in node.decorator_list)
+    for name, each in members.items():
+        kind = ast.unparse(each.annotation) if isinstance(each, ast.AnnAssign) else "ClassVar"
+        by_keyword |= kind == "KW_ONLY"
+        if name.startswith("_") or "ClassVar" in kind:
+            continue
+        default, options = each.value, {}
+        if default is not None and ast.unparse(default).startswith("field("):
+            options = {k.arg: k.value for k in default.keywords}
+            default = options.get("default", default if "default_factory" in options else None)
+        if "init" not in options:
+            chosen = keywords if by_keyword or "kw_only" in options else plain
+            chosen.append(parameter(name, each.annotation, default))
+    return [*plain, *["*"] * bool(keywords), *keywords]
 
 
 def members(node):
@@ -146,6 +181,8 @@ def markdown(docstring):
         if line in SECTIONS:
             lines += [f"{SECTIONS[line]}:", ""]
             listing = True
+        elif lines and lines[-1] == "Returns:":
+            lines[-1] += f" {line.strip()}"
         elif listing and (item := re.match(r" {4}(\*{0,2}\w[\w., ]*): (.*)", line)):
             lines.append(f"- `{item[1]}`: {item[2]}")
         elif listing and line.startswith(" "):
@@ -158,8 +195,8 @@ def markdown(docstring):
 
 def entry(module, path, name):
     node, text = definition(path, name)
-    code = heading_code(name, node).replace(": ", ":\0").replace(" | ", "\0|\0")
-    code = textwrap.fill(code, 100, subsequent_indent="    ", break_on_hyphens=False)
+    whole = {"break_on_hyphens": False, "break_long_words": False}
+    code = textwrap.fill(heading_code(name, node), 100, subsequent_indent="    ", **whole)
     parts = [f"### {module.removeprefix('fnrobust.')}.{name}", f"```py\n{code}\n```"]
     listed = "\n".join(members(node)) if isinstance(node, ast.ClassDef) else ""
     parts += [markdown(text or ""), listed and f"Members:\n\n{listed}"]

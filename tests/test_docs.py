@@ -1,4 +1,7 @@
+import ast
 import importlib
+import inspect
+import pkgutil
 import re
 import runpy
 import shlex
@@ -81,6 +84,25 @@ def test_every_public_name_is_in_the_reference_with_a_docstring():
     for module in generator["public_modules"]():
         for name in set(importlib.import_module(module).__all__) - {"__version__"}:
             assert f"### {module.removeprefix('fnrobust.')}.{name}\n" in page
+
+
+def test_the_references_signatures_are_those_that_python_sees():
+    page, checked = (ROOT / "docs" / "reference.md").read_text("utf-8"), 0
+    pattern = r"^### ([\w.]+)\n\n```py\n(?:class )?\w+(\(.*?)\n```"
+    for name, written in re.findall(pattern, page, re.M | re.S):
+        thing = pkgutil.resolve_name(name if name.startswith("fnrobust.") else f"fnrobust.{name}")
+        if inspect.isclass(thing) and ":" not in written:  # It shows the bases.
+            continue
+        shown = ast.parse(f"def f{written}: ...").body[0].args
+        real = [p for p in inspect.signature(thing).parameters.values() if p.name[0] != "_"]
+        keywords = [p.name for p in real if p.kind == p.KEYWORD_ONLY]
+        plain = [p.name for p in real if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        assert [a.arg for a in (*shown.posonlyargs, *shown.args)] == plain, name
+        assert [a.arg for a in shown.kwonlyargs] == keywords, name
+        defaults = [*shown.defaults, *filter(None, shown.kw_defaults)]
+        assert len(defaults) == sum(p.default is not p.empty for p in real), name
+        checked += 1
+    assert checked > 150
 
 
 def test_the_step_built_by_hand_learns():
