@@ -88,11 +88,16 @@ class ReleasedL2(type(l2(0.1))):
         return region[0] + (super()._confine(z, region) - region[0]) * MASK
 
 
+def curved(count):
+    """On a linear model FAB can land exactly on the boundary, where rounding decides the rest."""
+    model, x, y = linear(count=count)
+    return model.append(torch.nn.Tanh()).double(), x.double(), y
+
+
 @pytest.mark.parametrize("name", ATTACKS)
 @pytest.mark.parametrize(("norm", "eps"), [(linf, 0.1), (l2, 0.6), (l1, 2.0)])
 def test_each_example_may_have_its_own_radius_though_they_are_as_many_as_the_width(name, norm, eps):
-    model, x, y = linear(count=4)
-    model, x = model.double(), x.double()
+    model, x, y = curved(4)
     radii, keys = eps * torch.tensor([0, 1, 2, 0.5]).double(), random.split(random.key(0), 4)
     whole = ATTACKS[name](norm(radii))(attacks.ModelScore(model, y), x, keys)
     for i, radius in enumerate(radii.tolist()):
@@ -105,8 +110,7 @@ def test_each_example_may_have_its_own_radius_though_they_are_as_many_as_the_wid
 @pytest.mark.parametrize("name", ATTACKS)
 @pytest.mark.parametrize(("norm", "eps"), [(linf, 0.1), (l2, 0.6), (l1, 2.0)])
 def test_another_box_is_the_same_problem_shifted(name, norm, eps):
-    model, x, y = linear(count=6)
-    model, x, low = model.double(), x.double(), torch.tensor([-2.0, 0.5, 1])
+    (model, x, y), low = curved(6), torch.tensor([-2.0, 0.5, 1])
     expected = perturb(ATTACKS[name](norm(eps)), model, x, y)
     for start, shift in ((-1.0, -1.0), (low, low[:, None, None])):
         attack = ATTACKS[name](norm(eps, box=(start, start + 1)))

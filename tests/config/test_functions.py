@@ -298,9 +298,9 @@ def test_modules_as_people_write_them_train_and_come_back(tmp_path, wrapped):
 
 def test_saving_memory_changes_no_result(tmp_path):
     def passes(out, **settings):
-        first, count = nn.Sequential(*network()[:3]), []
+        first, count = network(), []
         first[2].register_forward_pre_hook(lambda *_: count.append(None))
-        given = {"model": nn.Sequential(first, network()[3]), "data": (X, Y), "epochs": 1}
+        given = {"model": nn.Sequential(first, nn.Linear(3, 3)), "data": (X, Y), "epochs": 1}
         config.train(out=tmp_path / out, set=settings, batch_size=16, **given)
         return len(count)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from PIL import Image, features
+from PIL import Image
 
 from fnrobust import InputError, data
 
@@ -251,7 +251,8 @@ def test_tiny_imagenet_loads_as_it_unpacks(tmp_path):
 
 def test_whatever_pillow_reads_loads_and_other_files_are_counted(tmp_path):
     names = {"a.qoi": "QOI", "b.tga": "TGA", "c": "PNG", "d.download": "BMP", "e.pcx": "PCX"}
-    names |= {"f.avif": "AVIF"} if features.check("avif") else {}
+    Image.init()  # Older releases of Pillow cannot write QOI or AVIF.
+    names = {name: kind for name, kind in {**names, "f.avif": "AVIF"}.items() if kind in Image.SAVE}
     (tmp_path / "one").mkdir()
     for name, kind in names.items():
         Image.new("RGB", (8, 8), (200, 100, 50)).save(tmp_path / "one" / name, kind)

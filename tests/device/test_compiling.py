@@ -94,7 +94,7 @@ def test_each_tool_that_inductor_lacks_is_named(lacking, device, named, monkeypa
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "g++")
         patch.setenv("CC", "gcc")
-        patch.setattr(_compile.shutil, "which", lambda name: name != lacking)
+        patch.setattr(_compile.shutil, "which", lambda name: name if name != lacking else None)
         patch.setattr(_compile.importlib.util, "find_spec", lambda name: name != lacking or None)
         patch.setattr(torch.cuda, "get_device_properties", lambda device: card)
         for getter in ("get_path", "get_config_var"):

@@ -1,6 +1,7 @@
 """Running out of memory, and speed-ups that fail, change no result."""
 
 import logging
+import math
 
 import pytest
 import tiny
@@ -22,26 +23,29 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("limit", "after", "error"),
+    ("share", "error"),
     [
-        (20, 0, torch.OutOfMemoryError("CUDA")),
-        (20, 25, RuntimeError("DefaultCPUAllocator: can't allocate memory")),
-        (20, 60, MemoryError()),
+        (0, torch.OutOfMemoryError("CUDA")),
+        (0.5, RuntimeError("DefaultCPUAllocator: can't allocate memory")),
+        (0.99, MemoryError()),
     ],
     ids=["at once", "in a search", "later"],
 )
-def test_the_batch_is_halved_after_running_out_of_memory(tmp_path, caplog, limit, after, error):
-    (model, x, y), calls = linear(), []
+def test_the_batch_is_halved_after_running_out_of_memory(tmp_path, caplog, share, error):
+    (model, x, y), large, after = linear(), [], math.inf
 
     def cramped(z):
-        calls.append(len(z))
-        if len(calls) > after and len(z) > limit:
+        large.extend([None] * (len(z) > 20))
+        if len(z) > 20 and len(large) > after:
             raise type(error)(*error.args)
         return model(z)
 
+    expected = evaluate(cramped, x, y, THREAT, SUITE)
+    after = share * len(large)  # Memory runs out after this share of the large passes.
+    large.clear()
     found = evaluate(cramped, x, y, THREAT, SUITE, state=tmp_path / "state")
     assert "Out of memory" in caplog.text
-    assert_same(found, evaluate(model, x, y, THREAT, SUITE))
+    assert_same(found, expected)
     assert_same(evaluate(model.forward, x, y, THREAT, SUITE, state=tmp_path / "state"), found)
 
 

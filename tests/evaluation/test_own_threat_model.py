@@ -1,7 +1,7 @@
 """The example of a new threat model with its attack, from Python and from the command line."""
 
+import importlib
 import json
-import runpy
 from pathlib import Path
 
 import pytest
@@ -17,10 +17,11 @@ NORM, ATTACK = f"{EXAMPLE}:Rows", f"{EXAMPLE}:greedy_rows"
 FLAGS = "--norm", NORM, "--eps", "1", "--attack", ATTACK
 
 
-@pytest.fixture(scope="module")
-def example():
+@pytest.fixture
+def example(monkeypatch):
     assert len(EXAMPLE.read_text("utf-8").splitlines()) < 60
-    return runpy.run_path(str(EXAMPLE))
+    monkeypatch.syspath_prepend(EXAMPLE.parent)  # The compiler imports the module of a function.
+    return vars(importlib.import_module(EXAMPLE.stem))
 
 
 def test_it_finds_the_true_count_of_a_linear_model(example):
@@ -50,9 +51,10 @@ def test_its_search_vmaps_over_radii_and_compiles_whole(example):
 
 
 def test_it_trains_and_is_evaluated_from_the_command_line(cli, train, example, toy, tmp_path):
-    run = train(*FLAGS, train__epochs=4, optimizer__lr=0.01)
+    run = train(*FLAGS, train__epochs=6)
     assert run.status == 0, run.err
     last = toys.rows(run.path)[-1]
+    print(toys.rows(run.path))
     assert 0.4 < last["val_robust_accuracy"] <= last["val_accuracy"]
     files = "--json", tmp_path / "report.json", "--adversarial", tmp_path / "images.npz"
     done = cli("evaluate", run.path, "--suite", f"pgd,{ATTACK}", "--eps", "2", *files)
@@ -65,7 +67,7 @@ def test_it_trains_and_is_evaluated_from_the_command_line(cli, train, example, t
 
 
 def test_a_sweep_over_seeds_trains_each_as_it_would_alone(cli, train, toy, tmp_path):
-    done = cli("sweep", *toys.flags(toy, tmp_path / "sweep"), *FLAGS, "--grid", "train.seed=0,1")
+    done = cli("sweep", *toys.flags(toy, tmp_path / "sweep"), *FLAGS, "--grid", "seed=0,1")
     assert done.status == 0, done.err
     alone = train(*FLAGS, train__seed=1).path
     first, second = (toys.rows(tmp_path / "sweep" / f"seed={i}")[-1] for i in (0, 1))
