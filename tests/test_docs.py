@@ -1,7 +1,7 @@
 import ast
 import importlib
 import inspect
-import pkgutil
+import operator
 import re
 import runpy
 import shlex
@@ -13,6 +13,7 @@ import pytest
 import toys
 import typer
 
+import fnrobust
 from fnrobust import config
 from fnrobust.cli import app
 from fnrobust.config._request import request_of
@@ -90,10 +91,10 @@ def test_the_references_signatures_are_those_that_python_sees():
     page, checked = (ROOT / "docs" / "reference.md").read_text("utf-8"), 0
     pattern = r"^### ([\w.]+)\n\n```py\n(?:class )?\w+(\(.*?)\n```"
     for name, written in re.findall(pattern, page, re.M | re.S):
-        thing = pkgutil.resolve_name(name if name.startswith("fnrobust.") else f"fnrobust.{name}")
+        thing = operator.attrgetter(name.removeprefix("fnrobust."))(fnrobust)
         if inspect.isclass(thing) and ":" not in written:  # It shows the bases.
             continue
-        shown = ast.parse(f"def f{written}: ...").body[0].args
+        shown = ast.parse(f"def f{' '.join(written.split())}: ...").body[0].args
         real = [p for p in inspect.signature(thing).parameters.values() if p.name[0] != "_"]
         keywords = [p.name for p in real if p.kind == p.KEYWORD_ONLY]
         plain = [p.name for p in real if p.kind <= p.POSITIONAL_OR_KEYWORD]

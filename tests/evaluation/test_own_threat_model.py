@@ -50,14 +50,14 @@ def test_its_search_vmaps_over_radii_and_compiles_whole(example):
     torch.testing.assert_close(compiled(radii[0]), looped[0])
 
 
-def test_it_trains_and_is_evaluated_from_the_command_line(cli, train, example, toy, tmp_path):
-    run = train(*FLAGS, train__epochs=6)
+def test_it_trains_and_is_evaluated_from_the_command_line(cli, train, tmp_path):
+    data = {"data__source": "fashion-mnist-sample", "data__limit": 640, "data__val_size": 100}
+    run = train(*FLAGS, **data)
     assert run.status == 0, run.err
     last = toys.rows(run.path)[-1]
-    print(toys.rows(run.path))
     assert 0.4 < last["val_robust_accuracy"] <= last["val_accuracy"]
     files = "--json", tmp_path / "report.json", "--adversarial", tmp_path / "images.npz"
-    done = cli("evaluate", run.path, "--suite", f"pgd,{ATTACK}", "--eps", "2", *files)
+    done = cli("evaluate", run.path, "--suite", f"pgd,{ATTACK}", "--eps=2", "--limit=40", *files)
     assert done.status == 0, done.err
     report = json.loads((tmp_path / "report.json").read_text("utf-8"))
     assert [stage["name"] for stage in report["stages"]] == ["pgd", ATTACK]
