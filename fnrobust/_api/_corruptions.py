@@ -15,6 +15,7 @@ from .._support.errors import InputError
 from ..attacks import linf
 from ..attacks._score import predictions
 from ..data._corruptions import EXTRA, SEVERITIES, USUAL, Corrupted
+from ..data._preprocess import sample_shapes
 from ..data._source import listed
 from ..evaluation import Audit, Progress, Result
 from ..evaluation import _checks as checks
@@ -52,7 +53,9 @@ def corruptions_for(
             source = data.open_test(source, files=Path(files))
         return data.match_classes(source.limit(limit), classes)
 
-    preprocess = data.Preprocess(size=(shape[2], shape[3]), channels=shape[1])
+    size = shape[2], shape[3]
+    at_size = all(sample_shapes(each.source, 1)[0][:2] == size for each in sets)
+    preprocess = data.Preprocess(size=None if at_size else size, channels=shape[1])
     return Corruptions(
         name, [each._replace(source=chosen(each.source)) for each in sets], preprocess
     )
@@ -167,8 +170,11 @@ def warnings_of(corruptions: Corruptions) -> list[str]:
     lacking = [name for name in USUAL if any((name, at) not in have for at in SEVERITIES)]
     reasons = {"lacks all or part of": lacking, "also has": sorted(headline - set(USUAL))}
     why = ", and ".join(f"{verb} {listed(names)}" for verb, names in reasons.items() if names)
-    partial = f"The mean over corruptions is not the published one: {corruptions.name} {why}."
-    return [*[partial] * bool(why), *corruptions.sets[0].source.warnings]
+    text = f"The mean over corruptions is not the published one: {corruptions.name} {why}"
+    return [
+        *[text + "." * (not text.endswith("…"))] * bool(why),
+        *corruptions.sets[0].source.warnings,
+    ]
 
 
 def pooled(

@@ -147,6 +147,8 @@ def _findings(difference: dict[str, Any]) -> Iterator[str]:
         yield f"agreement: the same class for {same:.2%} of images{more}"
     if note := difference.get("note"):
         yield note
+    elif not difference.keys() & {"clean", "robust"}:
+        yield "A test over seeds needs two runs in each row, and some spread among them."
 
 
 def _as_json(table: Comparison) -> str:

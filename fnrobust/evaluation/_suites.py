@@ -185,8 +185,8 @@ def suite_of(choice: Choice, threat: ThreatModel) -> Suite:
     families = {plan.kind.family for _, each in plans for plan in each}
     if isinstance(threat, Pixels) and families == {"gradient"}:
         warnings.append(
-            f"Under {threat.norm}, gradient attacks alone often overrate a model by far. The "
-            "suites fast and standard add a random search."
+            "Where a few pixels change freely, gradient attacks alone often overrate a model by "
+            "far. The suites fast and standard add a random search."
         )
     return Suite(name, whole.title, whole.published, plans, warnings)
 

@@ -26,7 +26,10 @@ from ._suites import SUITES, Choice, Suite, suite_of
 def source_form(model: Logits, x: Tensor) -> tuple[Logits, int]:
     """The source as attacks run it, and how many classes it has. `x` is a few images."""
     with torch.inference_mode(False), random.forked(random.key(0), x.device):
-        admitted = attackable(model, x := x.clone())
+        try:
+            admitted = attackable(model, x := x.clone())
+        except InputError as error:
+            raise InputError(f"The source of the transfer does not fit. {error}") from error
         if admitted.no_gradient:
             raise InputError(f"Transfer needs the source's gradient, but {admitted.no_gradient}.")
         with true_float32(x.device):
@@ -47,7 +50,8 @@ def transferred(choice: Choice, threat: ThreatModel, source: Logits, name: str) 
             what = given[0].name if len(given) == 1 else kind.title
             raise InputError(f"{what} stops at the boundary, so it is no attack for transfer.")
         plans += [_moved(plan, source) for plan in kept]
-    return Suite(suite.name, f"Transfer from {name}", False, [(plain, plans)], [])
+    title = f"Transfer from {name} ({', '.join(dict.fromkeys(plan.name for plan in plans))})"
+    return Suite(suite.name, title, False, [(plain, plans)], [])
 
 
 def _moved(plan: Plan, source: Logits) -> Plan:
