@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch.tracing import is_plain_eager
+
 _LIBRARY = torch.library.Library("fnrobust", "FRAGMENT")
 
 
@@ -13,7 +15,8 @@ def operator(shape: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], 
     """Make a function of CPU tensors an operator of its name. `shape` gives an empty result.
 
     Under `vmap` it runs once for each member. This is `torch.library.custom_op` without the
-    wrappers that cost more than a small layer does, and that import the compiler.
+    wrappers that cost more than a small layer does, and that import the compiler. For the same
+    reason, a call that needs nothing from the dispatcher goes straight to the function.
     """
 
     def register(function: Callable[..., Tensor]) -> Any:
@@ -32,6 +35,11 @@ def operator(shape: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], 
 
         torch.library.register_fake(registered, shape, lib=_LIBRARY)
         torch.library.register_vmap(registered, each, lib=_LIBRARY)
-        return registered
+
+        def call(first: Tensor, *more: Any) -> Tensor:
+            direct = is_plain_eager() and type(first) is Tensor and not torch.is_grad_enabled()
+            return (function if direct else registered)(first, *more)
+
+        return call
 
     return register

@@ -116,7 +116,7 @@ class _Convolution(torch.autograd.Function):
 
 
 torch.library.register_autograd(
-    _conv3x3, _Convolution.backward, setup_context=_Convolution.setup_context
+    "fnrobust::conv3x3", _Convolution.backward, setup_context=_Convolution.setup_context
 )
 
 
@@ -130,4 +130,5 @@ def conv3x3(
     relu: bool = False,
 ) -> Tensor:
     """relu(conv2d(x, weight, bias, stride, padding=1) + residual), in channels-last layout."""
-    return _Convolution.apply(x, weight, stride, bias, residual, relu)
+    run = _Convolution.apply if torch.is_grad_enabled() else _conv3x3
+    return run(x, weight, stride, bias, residual, relu)

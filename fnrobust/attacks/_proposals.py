@@ -76,7 +76,7 @@ def _search(
         (region, z), lowest = first(x, now), x.new_full(x.shape[:1], -math.inf)
         return _State(region, later, z, z, lowest, torch.zeros_like(lowest, dtype=torch.bool))
 
-    moves = {side: (Move(update(side), 0),) for side in set(sides)}
+    moves = {side: (Move(update(side), 0, greedy=True),) for side in set(sides)}
     return Search(start, [*[moves[side] for side in sides], (Move(record, 0),)], keeps_best=True)
 
 

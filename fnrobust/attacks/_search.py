@@ -30,11 +30,14 @@ class Move(NamedTuple):
         update: A pure function that never calls the model.
         gradient: The backward passes that the reading needs: 1, or 0 for no gradient.
         look: `look(score, point) -> reading`, in place of the usual pass. It gets a `ModelScore`.
+        greedy: The update learns nothing from a reading that does not beat the state's `best_loss`
+            and `fooled`. An evaluation may then look at several of the points to come in one pass.
     """
 
     update: Callable[[State, Reading], State]
     gradient: int = 1
     look: Callable[[Any, Tensor], Reading] | None = None
+    greedy: bool = False
 
 
 class Search(NamedTuple):

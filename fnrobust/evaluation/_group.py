@@ -143,7 +143,8 @@ class Group:
             packed, finds = self._pack(packed, rows, runner), []
             for i, (own, batch, task) in enumerate(packed):
                 chunk = task.search.iterations[start:stop]
-                packed[i] = _Packed(own, batch := runner.advance(task, batch, chunk), task)
+                batch = runner.advance(task, batch, chunk, self.batching.size)
+                packed[i] = _Packed(own, batch, task)
                 tally[[Tally.FORWARD, Tally.BACKWARD]] += len(own) * task.eot * _passes(chunk)
                 signs = torch.stack([batch.state.fooled, ~batch.gradients.isfinite()])
                 claimed, not_finite = signs.cpu()[:, : len(own)]

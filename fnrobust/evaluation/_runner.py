@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from ..attacks._search import State
 from ..attacks._soften import Softened
 from ..tree._memory import is_out_of_memory, overwrite
 from ._graphs import Graphs
+from ._lookahead import looking_ahead
 from ._subject import Logits
 
 log = logging.getLogger("fnrobust")
@@ -73,6 +75,7 @@ class Runner:
         capture: Replay CUDA graphs. Batches should then come in few sizes.
         context: Holds while the model runs, or while its kernels are recorded.
         softenable: The form for moves that soften the gradient. With none, they take it as it is.
+        looks_ahead: Fill a small batch with the points that a greedy search may come to next.
     """
 
     def __init__(
@@ -86,10 +89,11 @@ class Runner:
         capture: bool = False,
         context: Callable[[], AbstractContextManager[None]] = nullcontext,
         softenable: Logits | None = None,
+        looks_ahead: bool = False,
     ) -> None:
         self.model, self.compile, self.kind, self.required = model, compile, kind, required
         self.repeatable, self.capture, self.context = repeatable, capture, context
-        self.softenable = softenable
+        self.softenable, self.looks_ahead = softenable, looks_ahead
         self.release()
 
     def release(self) -> None:
@@ -98,8 +102,8 @@ class Runner:
         self.graphs, self.compared = Graphs(), set[Hashable]()
         self.slots: dict[Hashable, Any] = {}
 
-    def advance(self, task: Task, batch: Batch, iterations: Sequence[Any]) -> Batch:
-        """The batch after some iterations. The one that is given does not change."""
+    def advance(self, task: Task, batch: Batch, iterations: Sequence[Any], room: int) -> Batch:
+        """The batch after some iterations, which may use `room` rows. The given one is kept."""
         if task is not self.task and task.lasting:
             self.release()
             self.task = task
@@ -117,7 +121,20 @@ class Runner:
                 batch = self._stepped(task, batch, moves)  # A fault of the model's shows here.
                 log.warning("CUDA graphs failed (%s), so the attacks run without them.", problem)
                 return batch
+            if self.looks_ahead and 2 * len(batch.y) <= room:
+                return self._ahead(task, batch, moves, room)
             return self._stepped(task, batch, moves)
+
+    def _ahead(self, task: Task, batch: Batch, moves: list[Move], room: int) -> Batch:
+        def look(move: Move, guesses: Batch) -> Reading:
+            return self._look(task, move, guesses)[0]
+
+        for _, (move, *more) in groupby(moves, id):
+            if move.greedy and not move.gradient:
+                batch = looking_ahead(move, 1 + len(more), batch, partial(look, move), room)
+            else:
+                batch = self._stepped(task, batch, [move, *more])
+        return batch
 
     def _stepped(self, task: Task, batch: Batch, moves: list[Move]) -> Batch:
         for move in moves:

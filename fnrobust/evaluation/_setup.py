@@ -76,6 +76,7 @@ def runners(
         capture=device.type == "cuda" and plain and can_capture(searched, x[:2]),
         context=partial(tf32_products, True),
         softenable=None if unfused is None else prepared(unfused),
+        looks_ahead=x.is_cpu and plain and not compile,
     )
 
 

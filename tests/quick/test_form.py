@@ -190,7 +190,7 @@ def test_the_quick_first_layer_has_the_gradient_of_a_convolution(geometry):
     form = quick.for_attacks(net, X)
     with torch.profiler.profile() as profile:
         found = response(form)
-    assert any("stem_input_gradient" in event.key for event in profile.key_averages())
+    assert any("col2im" in event.key for event in profile.key_averages())
     assert_same_response(found, response(net))
 
 

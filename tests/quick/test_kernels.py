@@ -94,7 +94,9 @@ def test_compiled_matches_float64(backend, shape):
 @pytest.mark.parametrize("stride", [1, 2])
 def test_the_operator_passes_torchs_own_checks(stride):
     x, weight, bias, residual, _ = (t.requires_grad_() for t in drawn(2, 5, 7, 6, 9, stride))
-    torch.library.opcheck(_winograd._conv3x3, (x, weight, stride, bias, residual, True))
+    torch.library.opcheck(
+        torch.ops.fnrobust.conv3x3.default, (x, weight, stride, bias, residual, True)
+    )
 
 
 def test_the_fused_relu_gates_the_output_and_the_gradient_and_passes_nan():

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fnrobust import attacks, evaluation, random
+from fnrobust.attacks._search import Budget
+from fnrobust.attacks._square import square_for_evaluation
+from fnrobust.evaluation._runner import Batch, Runner, Task
+
+THREATS = {"linf": 0.02, "l2": 0.2, "l1": 1.0, "l0": 1, "patch": 2}
+WEIGHTS = random.normal(random.key(0), (4, 192)).double()
+
+
+class Counted:
+    """A model whose bits do not depend on the batch, and that notes the size of each pass."""
+
+    def __init__(self):
+        self.sizes = []
+
+    def __call__(self, z):
+        self.sizes.append(len(z))
+        return (z.flatten(1)[:, None] * WEIGHTS).sum(2).float()
+
+
+@pytest.mark.parametrize("norm", THREATS)
+@settings(max_examples=4)
+@given(count=st.integers(1, 5), queries=st.integers(1, 60), room=st.integers(1, 40))
+def test_looking_ahead_makes_the_search_that_single_steps_make(norm, count, queries, room):
+    x, eps = random.uniform(random.key(1), (count, 3, 8, 8)), THREATS[norm]
+    search = square_for_evaluation(attacks.threat_model(norm, eps), Budget(x, queries, 4))
+    state = search.start(x, random.split(random.key(2), count))
+    start = Batch(Counted()(x).argmax(1), None, state, torch.zeros(count))
+    task, model = Task(search, attacks.margin, 1, lasting=True), Counted()
+    single = Runner(Counted()).advance(task, start, search.iterations, room)
+    ahead = Runner(model, looks_ahead=True).advance(task, start, search.iterations, room)
+    torch.testing.assert_close(ahead, single, rtol=0, atol=1e-6)
+    assert max(model.sizes) <= max(room, count) and (ahead.state.best != x).any()
+
+
+def test_the_last_few_examples_take_fewer_passes_than_queries():
+    x, model = random.uniform(random.key(1), (2, 3, 8, 8)), Counted()
+    square = [evaluation.Stage("square", steps=600, restarts=1)]
+    result = evaluation.evaluate(model, x, model(x).argmax(1), attacks.linf(1e-4), square)
+    assert result.robust_correct == 2 and result.stages[0].forward_passes == 2 * 601
+    assert len(model.sizes) < 300
