@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from fnrobust import tree
-from fnrobust._quick import _kernels, _winograd
+from fnrobust._quick import _kernels
 from fnrobust._quick._batch_norm import Normalize, batch_statistics
 from fnrobust._quick._winograd import conv3x3
 
