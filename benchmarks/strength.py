@@ -54,10 +54,8 @@ def raced(workload: str, run, options: argparse.Namespace, **more: object) -> Ro
 
 
 def trained(name: str, norm: str, options: argparse.Namespace) -> Row:
-    case, threat = (
-        subject(name, options.limit, options.device, SIZE),
-        scaled_threat(name, norm, SIZE),
-    )
+    count = options.limit // 2 if name == "vit" else options.limit  # Its passes cost the most.
+    case, threat = subject(name, count, options.device, SIZE), scaled_threat(name, norm, SIZE)
     evaluation.evaluate(*case, threat, evaluation.Stage("pgd", steps=1))  # Loads what both use.
 
     def run(suite: str, seed: int) -> evaluation.Result:

@@ -164,7 +164,7 @@ def evaluate(
                 journal = Journal(None if state is None or world.rank else Path(state), identity)
         with closing(journal):
             how: dict[str, Any] = {"flip": flip, "dtype": dtype, "compile": compile}
-            how |= {"count": examples.n // world.size, "structure": str(model)}
+            how |= {"count": budget * (examples.n // world.size), "structure": str(model)}
             exact, quick = batching.locally(lambda: runners(admitted, few(), traits, fitted, **how))
             batching.release.append(quick.release)
             judge = Judge(exact.model, traits.randomised, batching)

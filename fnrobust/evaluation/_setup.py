@@ -27,7 +27,7 @@ def runners(
     traits: Traits,
     suite: Suite,
     *,
-    count: int,
+    count: float,
     flip: bool,
     dtype: torch.dtype | None,
     compile: bool | None,
@@ -37,7 +37,7 @@ def runners(
 
     Args:
         x: A few images.
-        count: The examples that this process will attack.
+        count: The examples that this process will attack, times the budget.
         structure: Describes the model, so that others like it share its compiled code.
     """
     device, required = x.device, bool(compile)
