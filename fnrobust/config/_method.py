@@ -174,7 +174,7 @@ def _unattacked(score: attacks.Score, x: Tensor, key: Tensor) -> Tensor:
     return x
 
 
-def _objective(config: Config, world: World) -> Callable[[attacks.Attack, Settings], Any]:
+def _objective(config: Config, world: World) -> Callable[[Any, Settings], Any]:
     section, attack = config.objective, config.attack
     if is_factory(section.name):
         options = options_of(config, "objective.name")
@@ -205,9 +205,7 @@ def _objective(config: Config, world: World) -> Callable[[attacks.Attack, Settin
     factory, fixed = row.factory, {k: v for k, v in offered.items() if k in row.keywords} | options
     if row.own_step:
         return lambda search, settings: factory(
-            search.threat,
-            **fixed,
-            **_picked(settings, "step_size", "progress"),  # type: ignore[attr-defined]
+            search.threat, **fixed, **_picked(settings, "step_size", "progress")
         )
     return lambda search, settings: factory(search, **fixed, **_picked(settings, "beta"))
 
@@ -237,8 +235,8 @@ def _optimizer(config: Config, module: nn.Module) -> Callable[[Settings], optim.
 
 
 def _hidden(config: Config, module: nn.Module) -> list[str]:
-    shape: Any = (config.data.channels, *config.data.size)  # type: ignore[misc]
-    if not (names := models.hidden_weights(module, shape)):
+    settled: Any = config.data
+    if not (names := models.hidden_weights(module, (settled.channels, *settled.size))):
         log.warning("The model has no hidden weights to train, so AdamW updates all the others.")
     return names
 

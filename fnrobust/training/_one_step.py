@@ -170,6 +170,7 @@ def free(
     def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
         x, deltas = batch.x, batch.shared
         _check_shape(deltas, x)
+        assert batch.index is not None
         z = threat.project(x + deltas[batch.index % deltas.shape[0]].to(x.dtype), x)
         return with_fields(batch, x_adv=z, memory={"delta": z - x})
 
