@@ -20,6 +20,7 @@ from fnrobust._support.files import cache_folder
 from fnrobust.evaluation._subject import weights_hash
 
 MODELS = ["cnn-apgd", "cnn-trades", "cnn-silu", "cnn-pgd", "vit", "cnn-rounded"]
+DEAR = ["cnn-silu", "vit"]  # Their passes cost the most, so they get half of the images.
 NORMS = ["linf", "l2", "l1"]
 SIZE = 15
 
@@ -54,7 +55,7 @@ def raced(workload: str, run, options: argparse.Namespace, **more: object) -> Ro
 
 
 def trained(name: str, norm: str, options: argparse.Namespace) -> Row:
-    count = options.limit // 2 if name == "vit" else options.limit  # Its passes cost the most.
+    count = options.limit // (2 if name in DEAR else 1)
     case, threat = subject(name, count, options.device, SIZE), scaled_threat(name, norm, SIZE)
     evaluation.evaluate(*case, threat, evaluation.Stage("pgd", steps=1))  # Loads what both use.
 
