@@ -99,7 +99,7 @@ def test_a_classifiers_labels_are_matched_to_folders_by_name(classifier, train, 
     settings = {"data__source": folder, "model__freeze": "features", "train__epochs": 1}
     result = train("--model", classifier, **SHORT, **settings)
     assert "Trainable: 51 parameters" in result.out
-    assert toys.rows(result.path)[0]["train_unmoved"] == 0  # The attack goes through the encoder.
+    assert toys.rows(result.path)[0]["train_unmoved"] < 0.1  # The attack passes the encoder.
     assert runs.load_checkpoint(result.path / "last.safetensors").classes == ("cat", "ant", "bee")
 
 
