@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import attacks, evaluation
@@ -139,7 +140,11 @@ def threat_of(
         kind = choose("norm", norm, attacks.THREAT_MODELS)
         if eps is None:
             return norm
-        model = kind.build(eps) if _varies(eps) else attacks.threat_model(norm, _scalar(eps))
+        model = (
+            kind.build(torch.as_tensor(eps))
+            if _varies(eps)
+            else attacks.threat_model(norm, _scalar(eps))
+        )
         return Threat(model, _written(eps))
     if eps is None:
         raise InputError("A threat model of your own has no usual radius. Give one with --eps.")

@@ -147,6 +147,11 @@ def _check_combination(config: Config) -> None:
         raise InputError(
             f"{name} has no gradient at the clean image, so its attack needs a random start."
         )
+    norms = [config.threat.norm, *(text.partition(":")[0] for text in config.threat.others)]
+    kinds = (attacks.THREAT_MODELS.get(norm.strip().lower()) for norm in norms)
+    bounded = attack.project and getattr(attacks.ATTACKS.get(attack.name), "bounded", True)
+    if not bounded and any(kind and kind.whole for kind in kinds):
+        raise InputError("Under l0 and patch, an attack that does not project changes every pixel.")
     if attack.name == "square" and config.threat.others:
         raise InputError("Square cannot alternate between threat models. Use PGD or APGD.")
     if attack.start == "gaussian" and attack.name != "pgd":

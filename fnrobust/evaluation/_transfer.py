@@ -75,7 +75,8 @@ def _on(source: Logits, attack: Attack) -> Attack:
         return reading._replace(fooled=torch.zeros_like(reading.loss, dtype=torch.bool))
 
     search = completed(attack)
-    *steps, last = [move for moves in search.iterations for move in moves]
+    iterations: Any = search.iterations
+    *steps, last = [move for moves in iterations for move in moves]
     steps.append(last._replace(update=partial(_offer, last.update)))
     looks = {(move.gradient, move.look): partial(look, move) for move in steps}
     moves = {id(m): (m._replace(look=looks[m.gradient, m.look]),) for m in steps}

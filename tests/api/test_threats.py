@@ -254,7 +254,7 @@ def test_training_alternates_and_its_run_is_evaluated_under_the_union(cli, toy, 
     assert cli("evaluate", run.out, "--suite", "pgd", "--json", tmp_path / "r.json").status == 0
     assert json.loads((tmp_path / "r.json").read_text("utf-8"))["threat"]["eps_as_given"] == threats
     assert fnrobust.evaluate(run, eps=0.1, suite="pgd", quiet=True).threat["norm"] == "linf"
-    for flags in (["--eps", "0.1"], ["--set", "validation.trace=true"]):
+    for flags in (["--eps", "0.1"], ["--set", "validation.trace=true"], ["--attack", "n-fgsm"]):
         assert cli("train", "--threats", threats, *flags).status == 2
 
 
@@ -298,6 +298,17 @@ def test_two_processes_agree_with_one(tmp_path):
         assert two.robust_correct == one.robust_correct < one.clean_correct
         assert two.to_dict().get("corruptions") == one.to_dict().get("corruptions")
         torch.testing.assert_close(two.x_adv, one.x_adv)
+
+
+@pytest.mark.slow
+def test_a_compiled_step_alternates_as_an_eager_one_does(toy, tmp_path):
+    options = {"data": toy, "threats": "l0:3,patch:2,linf:0.05", "attack": "fgsm", "epochs": 1}
+    options |= {"model": nn.Sequential(nn.Flatten(), nn.Linear(192, 3)), "batch_size": 16}
+    eager, compiled = (
+        fnrobust.train(compile=each, out=tmp_path / str(each), quiet=True, **options).history[-1]
+        for each in (False, True)
+    )
+    assert compiled["train_loss"] == pytest.approx(eager["train_loss"], rel=1e-3)
 
 
 @pytest.mark.cuda
