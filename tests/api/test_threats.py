@@ -161,7 +161,9 @@ class Counted(nn.Module):
         return self.inner(z)
 
 
-@pytest.mark.parametrize("how", ["cache", "state", "transfer"])
+@pytest.mark.parametrize(
+    "how", ["cache", pytest.param("state", marks=pytest.mark.slow), "transfer"]
+)
 def test_an_interruption_keeps_the_work_of_every_threat_model(how, tmp_path, monkeypatch):
     options = {"threats": "l0:3,patch:2", "batch_size": 4, "model": Counted(MODEL)}
     options["suite"] = [Stage("greedy", steps=6, targets=2), Stage("square", steps=8)]

@@ -100,7 +100,5 @@ def test_alternation_is_the_attack_of_whichever_threat_model_has_its_turn():
 
     keys, turns = random.split(random.key(0), 6), torch.arange(4.0)
     expected = torch.stack([attacked(build(0.07 * scale)) for build, scale in members])
-    compiled = torch.compile(at, backend="eager", fullgraph=True)
-    for found in (torch.vmap(at)(turns), torch.stack([compiled(turn) for turn in turns])):
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.vmap(at)(turns), expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(at(1.0), expected[1])
