@@ -209,7 +209,7 @@ def test_the_page_in_a_real_browser(report, trained, tmp_path):
         page.goto((tmp_path / "page.html").as_uri())
         assert f"{found['robust_accuracy']:.2%}" in page.inner_text("#robust")
         assert "<b>x</b>" in page.inner_text("#classes") and page.locator("b").count() == 0
-        assert page.locator("svg").count() == 3
+        assert page.locator("svg").count() == 4
         assert set(page.evaluate("[...document.images].map(i => i.naturalWidth)")) == {8}
         assert all(url.startswith(("file:", "data:")) for url in requests)
 
