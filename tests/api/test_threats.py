@@ -191,7 +191,7 @@ def test_transfer_offers_the_sources_worst_point_and_needs_no_gradient_of_the_mo
     def in_numpy(z):
         return MODEL(torch.from_numpy(z.numpy())).detach().numpy()
 
-    stage = Stage("apgd-t", loss="margin", steps=3, targets=1)
+    stage = Stage("pgd", loss="margin", steps=10, targets=1)  # It takes 8 steps to cross the ball.
     report = evaluate(in_numpy, eps=eps, suite=[stage], transfer_from=source)
     rival = MODEL(X).argsort(1, descending=True)[:, 1]
     worst = X + eps * (source[1].weight[rival] - source[1].weight[Y]).sign().view(X.shape)
