@@ -15,6 +15,7 @@ from torch.export import Dim, ExportedProgram
 from .. import data, models
 from .._support.errors import InputError, RunError
 from .._support.files import atomic, check_writable, writing
+from .._torch.export import for_any_size
 from ..evaluation._text import Line, Printed
 from ..models._create import full_name
 from ..models._hub import is_hub
@@ -222,7 +223,8 @@ def _program(module: nn.Module, shape: tuple[int, ...]) -> tuple[ExportedProgram
     own = case(3, *shape)
     with suppress(Exception):  # The model takes one size, or its code depends on the size.
         other = case(1, shape[0], shape[1] + _STRIDE, shape[2] + 2 * _STRIDE)
-        return captured({2: Dim.AUTO, 3: Dim.AUTO}, own, other), True
+        with for_any_size(as_if_tracing=isinstance(network_of(module), Network)):
+            return captured({2: Dim.AUTO, 3: Dim.AUTO}, own, other), True
     return captured({}, own), False
 
 

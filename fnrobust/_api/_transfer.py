@@ -44,8 +44,11 @@ def source_of(
     images = few.ndim == 4 and few.shape[1] in (1, 3)
     given = data.Preprocess(size=few.shape[2:], channels=few.shape[1]) if images else None  # type: ignore[arg-type]
     saved = saved_checkpoint(choice)
+    names = () if isinstance(classes, int) else classes
     opened = (
-        from_checkpoint(choice, saved) if saved else foreign(choice, given or data.Preprocess())
+        from_checkpoint(choice, saved)
+        if saved
+        else foreign(choice, given or data.Preprocess(), names)
     )
     size = opened.preprocess.size if opened.preprocess and given else None
 

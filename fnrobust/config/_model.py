@@ -58,6 +58,8 @@ def named_model(
             f"{'LoRA' if section.lora else config.objective.name.upper()} adapts a model that is "
             "already trained. Add --pretrained or --weights, or name an hf: model."
         )
+    if section.lora and "features" in section.freeze:
+        raise InputError("model.freeze=features would freeze LoRA's adapters too. Choose one.")
     spec = models.ModelSpec(
         section.name,
         len(splits.classes),

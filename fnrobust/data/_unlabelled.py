@@ -33,7 +33,8 @@ def _images(source: Any) -> Source:
     folder = Path(source).expanduser() if isinstance(source, (str, PathLike)) else None
     if folder is None or not folder.is_dir():
         return open_source(source)
-    if any(entry.suffix[1:].lower() in extensions() for entry in visible(folder)):
+    entries = visible(folder)
+    if not entries or any(entry.suffix[1:].lower() in extensions() for entry in entries):
         return _flat(folder)
     try:
         return open_source(source)

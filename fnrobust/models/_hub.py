@@ -32,9 +32,10 @@ def folder_of(name: str) -> Path | None:
 def pinned(name: str, file: str = CONFIG) -> str:
     """The name as it is stored: with the commit at which `file` is now, or an absolute path."""
     path, folder = file_of(name, file), folder_of(name)
-    if folder is not None:
-        return f"{HUB}{folder}"
-    return f"{HUB}{name[len(HUB) :].partition('@')[0]}@{path.parent.name}"
+    place = folder or f"{name[len(HUB) :].partition('@')[0]}@{path.parent.name}"
+    if is_factory(f"{HUB}{place}"):
+        raise InputError(f"{place} is named like a Python file. Rename it.")
+    return f"{HUB}{place}"
 
 
 def short(name: str) -> str:

@@ -139,6 +139,21 @@ def test_an_export_is_merged_and_takes_other_sizes(hf, encoder, train, monkeypat
     )
 
 
+@pytest.mark.slow
+def test_a_size_that_is_special_to_a_model_does_not_fix_its_export(hf, classifier, tmp_path):
+    """A ViT's positions need no resampling there, and a ResNet's last feature map has one pixel."""
+    vit = models.create_model(models.ModelSpec(str(classifier), 3, size=8), pretrained=True)
+    resnet = models.create_model(models.ModelSpec("resnet10t"))
+    for name, module in (("vit", vit.eval()), ("resnet", resnet.eval())):
+        files = fnrobust.export(module, tmp_path / name, size=8)
+        program, x = torch.export.load(files.program).module(), X.repeat(1, 1, 9, 5)
+        torch.testing.assert_close((program(X), program(x)), (module(X), module(x)))
+    labels = ["c", "b", "a"]
+    folder = fnrobust.export(classifier, tmp_path / "named", classes=labels).transformers
+    assert list(hf.AutoConfig.from_pretrained(folder).id2label.values()) == labels
+    torch.testing.assert_close(*both_logits(hf, folder, [photo()]), rtol=0, atol=1e-4)
+
+
 def test_a_source_that_has_moved_or_changed_is_named(hf, encoder, cli, train, tmp_path):
     settings = {**SHORT, "train__epochs": 1, "model__name": encoder, "attack__name": "none"}
     probe, tuned = train(**settings, model__freeze="features"), train(**settings, out="tuned")
@@ -221,6 +236,7 @@ def test_mistakes_are_named(encoder, classifier, cli, train, toy, monkeypatch):
     assert "write hf:facebook/dinov2-small" in train("--model=facebook/dinov2-small").err
     assert "write hf:facebook/dinov2-small" in cli("evaluate", "facebook/dinov2-small").err
     assert "already trained" in train("--model=test_vit", model__lora=2).err
+    assert "Choose one" in train("--model", encoder, model__lora=2, model__freeze="features").err
     assert "has no classifier" in cli("evaluate", "--model", encoder, "--data", toy).err
     assert "do not fit its" in train("--model", edited(encoder, num_hidden_layers=2)).err
     assert "no plain image" in train("--model", edited(encoder, model_type="bert")).err

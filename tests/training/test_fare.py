@@ -1,6 +1,10 @@
 """FARE, and what becomes of frozen parameters."""
 
 import copy
+import hashlib
+import shutil
+import struct
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +15,7 @@ from torch import nn
 
 import fnrobust
 from fnrobust import attacks, models, optim, random, runs, training, tree
+from fnrobust.models._references import Frozen, digest
 
 
 def encoder_and_head():
@@ -97,11 +102,22 @@ def test_a_flat_folder_trains_resumes_and_keeps_the_head(train, trained, tmp_pat
 
 
 def test_a_teacher_with_the_same_names_keeps_its_own_frozen_tensors():
-    from fnrobust.models._references import Frozen
-
     tensors = {"buffers/w": torch.ones(2), "ema/1/w": torch.ones(2), "teacher/w": torch.zeros(2)}
     kept, references = Frozen({"w"}).abridged(tensors)
     assert list(kept) == ["buffers/w", "teacher/w"]
     torch.testing.assert_close(references.completed(kept, "file"), tensors)
     with pytest.raises(fnrobust.InputError, match="damaged"):
         references.completed({}, "file")
+
+
+def test_stored_references_keep_their_meaning(cli, tmp_path):
+    """The fixture is a checkpoint of version 2 and a state of version 3, with a frozen stem."""
+    stored = b"torch.float32(1, 2)" + struct.pack("<2f", 1, -2)
+    assert digest(torch.tensor([[1.0, -2.0]])) == hashlib.sha256(stored).hexdigest()[:32]
+    run = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "v3" / "run", tmp_path / "run")
+    before = runs.load_checkpoint(run / "last.safetensors")
+    assert "ema/conv1.weight" not in load_file(run / "last.safetensors")
+    assert "Resuming" in cli("train", "--resume", "--out", run, "--epochs=2").out
+    after = runs.load_checkpoint(run / "last.safetensors")
+    assert torch.equal(after.ema_weights["conv1.weight"], before.weights["conv1.weight"])
+    assert not torch.equal(after.weights["conv2.weight"], before.weights["conv2.weight"])
