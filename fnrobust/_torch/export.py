@@ -18,5 +18,6 @@ def for_any_size(*, as_if_tracing: bool) -> Iterator[None]:
     from torch.fx.experimental import _config
 
     tracing = mock.patch.object(torch.jit, "is_tracing", lambda: True)
-    with _config.patch(backed_size_oblivious=True), tracing if as_if_tracing else nullcontext():
+    oblivious = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with oblivious, tracing if as_if_tracing else nullcontext():
         yield

@@ -108,7 +108,8 @@ def spelt_as(labels: Sequence[str], classes: Sequence[str]) -> tuple[str, ...]:
         for part in label.split(","):
             places.setdefault(plain(part), set()).add(i)
     for name in classes:
-        if len(found := wholes.get(plain(name)) or places.get(plain(name), ())) == 1:
+        found = wholes.get(plain(name), places.get(plain(name), set()))
+        if len(found) == 1:
             names[min(found)] = name
     return tuple(names)
 

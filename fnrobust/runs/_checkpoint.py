@@ -117,7 +117,8 @@ class Checkpoint:
         try:
             assign(module, weights, strict_buffers=True)
         except InputError as error:
-            raise InputError(f"{error}{version_advice(self.spec and self.spec.config)}") from None
+            advice = version_advice(self.spec.config if self.spec else None)
+            raise InputError(f"{error}{advice}") from None
         return module.eval()
 
 

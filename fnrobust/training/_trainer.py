@@ -176,10 +176,11 @@ class _Steps:
         if not isinstance(method.objective, StatefulObjective):
             return state
         teacher = self._teacher(method)
+        frozen = None
         if teacher is self.model:
             frozen = sharing(placed(without(own, stages.frozen), device), buffers)
-        else:
-            frozen = None if teacher is None else placed(teacher[:2], device)
+        elif teacher is not None:
+            frozen = placed(teacher[:2], device)
         kept = _remembering.initial(method.objective, self.sizes, frozen, device)
         return ExtendedState(*state, kept)
 

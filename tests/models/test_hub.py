@@ -159,6 +159,11 @@ def test_a_source_that_has_moved_or_changed_is_named(hf, encoder, cli, train, tm
     probe, tuned = train(**settings, model__freeze="features"), train(**settings, out="tuned")
     moved = encoder.rename(tmp_path / "moved")
     assert cli("evaluate", tuned.path, "--suite=clean").status == 0  # It holds all that it needs.
+    saved = runs.load_checkpoint(tuned.path / "last.safetensors")
+    earlier = replace(saved.spec, config={**saved.spec.config, "transformers_version": "4.0"})
+    renamed = {name.replace("layernorm", "norm"): t for name, t in saved.weights.items()}
+    with pytest.raises(InputError, match=r"saved with transformers 4\.0"):
+        replace(saved, spec=earlier, weights=renamed).module(ema=False)
     result = cli("evaluate", probe.path, "--suite=clean")
     assert result.status == 2 and f"There is no folder at {encoder}" in result.err
     assert cli("evaluate", probe.path, "--suite=clean", "--model", moved).status == 0
