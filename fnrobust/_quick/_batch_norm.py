@@ -51,8 +51,8 @@ class Normalize(torch.autograd.Function):
         (eps, own, relu), wanted = ctx.settings, ctx.needs_input_grad[:3]
         found: list[Any]
         if torch.is_grad_enabled():  # A higher derivative will be taken, which torch's allows.
-            running = (None, None) if own else (mean, variance)
-            y = F.batch_norm(x, *running, weight, bias, own, 0.0, eps)
+            first, second = (None, None) if own else (mean, variance)
+            y = F.batch_norm(x, first, second, weight, bias, own, 0.0, eps)
             inputs = [t for t, needed in zip((x, weight, bias), wanted, strict=True) if needed]
             grads = iter(torch.autograd.grad(y.relu() if relu else y, inputs, grad, True, True))
             found = [next(grads) if needed else None for needed in wanted]

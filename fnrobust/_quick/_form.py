@@ -121,7 +121,7 @@ def for_attacks(model: Logits, x: Tensor, *, fused: bool = True) -> Logits:
 
     form = quicken(respond, kernels=x.is_cpu and Survey(model, x[:1]).wants_kernels)
     form = form if fused else form.unfused()
-    quick = partial(form.fixed(), model) if form.replaces else model
+    quick = partial(form.fixed().__call__, model) if form.replaces else model
     return never_compiled(quick) if form.beats_compiler else quick
 
 

@@ -75,7 +75,8 @@ def load(compiler: str, flags: tuple[str, ...]) -> ctypes.CDLL:
             folder.mkdir(parents=True, exist_ok=True)
             # Writing to the final name would change a file that another process has mapped.
             own = folder / f".{platform.node()}-{Path(scratch).name}"
-            shutil.copy(built, own).replace(folder / f"{name}-{_digest(built.read_bytes())}.so")
+            shutil.copy(built, own)
+            own.replace(folder / f"{name}-{_digest(built.read_bytes())}.so")
         return ctypes.CDLL(str(built))
 
 

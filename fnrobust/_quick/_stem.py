@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input
 
 from ._operators import operator
 
@@ -49,7 +50,7 @@ class _Convolution(torch.autograd.Function):
         (weight,), geometry = ctx.saved_tensors, (ctx.stride, ctx.padding)
         if torch.is_grad_enabled():
             shape = (grad.shape[0], weight.shape[1], *ctx.size)
-            dx = torch.nn.grad.conv2d_input(shape, weight, grad, *geometry)
+            dx = conv2d_input(shape, weight, grad, *geometry)
         else:
             dx = _stem_input_gradient(grad, weight, ctx.size, *geometry)
         return dx, None, None, None, None

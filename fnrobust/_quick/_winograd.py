@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from ._kernels import call, channels_last, empty, laid_out
 from ._operators import operator
@@ -105,9 +106,9 @@ class _Convolution(torch.autograd.Function):
         if torch.is_grad_enabled():  # A higher derivative will be taken, which torch's allow.
             shape = (grad.shape[0], weight.shape[1], *ctx.size)
             if wanted[0]:
-                dx = torch.nn.grad.conv2d_input(shape, weight, grad, stride, 1)
+                dx = conv2d_input(shape, weight, grad, stride, 1)
             if wanted[1]:
-                dw = torch.nn.grad.conv2d_weight(x, weight.shape, grad, stride, 1)
+                dw = conv2d_weight(x, weight.shape, grad, stride, 1)
         else:
             dx = _conv3x3_input_gradient(grad, weight, stride, ctx.size) if wanted[0] else None
             dw = _conv3x3_weight_gradient(grad, x, stride) if wanted[1] else None

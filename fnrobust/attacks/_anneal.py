@@ -111,7 +111,7 @@ def _moves(threat: ThreatModel, update: Callable[[Any, Reading], Any], steps: in
     """The softening narrows geometrically, in a few levels so that each can be captured."""
     first = (_SPARSE if threat.sparse else _DENSE).width
     widths = [first * (_LAST_WIDTH / first) ** (i / (_LEVELS - 1)) for i in range(_LEVELS)]
-    levels = [Move(update, 1, Softened(width)) for width in widths]
+    levels = [Move(update, 1, Softened(width)) for width in widths]  # type: ignore[arg-type]
     return [levels[step * _LEVELS // steps] for step in range(steps)]
 
 

@@ -143,7 +143,7 @@ def evaluate(
                 f"to {int(examples.y.max())}."
             )
         fitted, weights = fit(asked, classes), weights_hash(model)
-        identity = {
+        identity: dict[str, object] = {
             "model": [weights, flip],
             "data": examples.hash,
             "norm": threat.norm,

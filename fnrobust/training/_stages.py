@@ -271,9 +271,8 @@ class Stages:
                 self.world,
                 self.donate,
             )
-            state = state._replace(
-                objective=overwrite(state.objective, kept) if self.in_place else kept
-            )
+            kept = overwrite(state.objective, kept) if self.in_place else kept
+            state = state._replace(objective=kept)  # type: ignore[misc]
         return state, descent.metrics
 
     def _attacked(self, state: State, batch: Batch, keys: Key) -> Batch:
