@@ -86,6 +86,7 @@ class Engine:
         group = Group(self, work, runs[:count], bool(restart[:1].any()))
 
         def reached(share: float) -> None:
+            share *= 0.99 if work.plan.minimal else 1  # Its finds come after its last step.
             report((start + share * (stop - start)) / total, len(work.finds) + len(group.finds))
 
         if count:

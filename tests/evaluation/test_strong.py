@@ -79,7 +79,8 @@ def test_minimum_radii_are_within_a_hundredth_of_the_truth_and_never_below(norm,
     assert (found >= truth).all() and (found <= 1.01 * truth).all()
     assert result.median_radius == pytest.approx(float(truth.quantile(0.5)), rel=0.01)
     assert torch.equal(result.robust, found > threat.eps) and result.suite == "minimum"
-    assert seen[-1][1:4] == ("minimum", 1, result.robust_correct)
+    ends = [now.robust_correct for now in seen if now.stage == "minimum" and now.done == 1]
+    assert ends == [stage.robust_correct for stage in result.stages]
     rows, z = list(result.nearest), torch.stack(list(result.nearest.values()))
     assert len(rows) == result.clean_correct and (model(z).argmax(1) != y[rows]).all()
     assert torch.equal(threat.size(z.double() - x[rows].double()), found[rows])
@@ -112,9 +113,9 @@ def test_the_budget_scales_the_passes():
     model, x, y = linear()
     spent = [
         evaluate(model, x, y, attacks.linf(0.03), "strong", budget=budget).spending[-1][0]
-        for budget in (0.01, 0.04)
+        for budget in (0.04, 0.36)
     ]
-    assert 2 < spent[1] / spent[0] < 8
+    assert 3 < spent[1] / spent[0] < 12
 
 
 def test_a_dead_relu_does_not_hide_the_way():
