@@ -137,7 +137,7 @@ def ieee_float32() -> Iterator[None]:
     """Forbid the TF32 and bfloat16 arithmetic that can stand in for float32, on every device."""
     cudnn: Any = torch.backends.cudnn
     mkldnn: Any = torch.backends.mkldnn
-    with tf32_products(False), _ieee(cudnn.conv, cudnn.rnn, mkldnn.conv, mkldnn.rnn):
+    with tf32_products(False), _ieee(cudnn, cudnn.conv, cudnn.rnn, mkldnn.conv, mkldnn.rnn):
         try:
             before = cudnn.allow_tf32
         except RuntimeError:  # It disagrees with "ieee".

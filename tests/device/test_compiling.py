@@ -25,6 +25,7 @@ SETTINGS = {
     "old convolutions": lambda: setattr(backends.cudnn, "allow_tf32", False),
     "new products": lambda: setattr(backends.cuda.matmul, "fp32_precision", "tf32"),
     "new convolutions": lambda: setattr(backends.cudnn.conv, "fp32_precision", "ieee"),
+    "new cuda": lambda: setattr(backends.cudnn, "fp32_precision", "tf32"),
     "new everything": lambda: setattr(backends, "fp32_precision", "tf32"),
 }
 
@@ -49,7 +50,7 @@ def chosen(request):
     """The readings after a user's own choice of precision."""
     with ieee_float32(), backends.flags():
         backends.cudnn.allow_tf32 = True
-        for switch in SWITCHES[:2]:
+        for switch in (backends.cudnn, *SWITCHES[:2]):
             switch.fp32_precision = "none"
         SETTINGS[request.param]()
         yield readings()
@@ -68,6 +69,8 @@ def test_ieee_float32_turns_every_switch_off_and_a_model_may_use_cudnns_flags(ch
         assert readings() == [*["ieee"] * 5, "highest", False, False]
         with backends.cudnn.flags(enabled=True):
             assert backends.cudnn.enabled
+        assert backends.cudnn.allow_tf32 is False
+    assert readings() == chosen
 
 
 def test_tf32_is_allowed_on_a_gpu_alone(chosen):

@@ -106,7 +106,8 @@ def test_a_robust_example_is_really_given_the_whole_budget():
         counts[0] += len(z)
         return model(z)
 
-    result = evaluate(counted, x[1:2], y[1:2], attacks.linf(1e-5))
+    # A larger batch would have room for candidates that Square looks at early and then drops.
+    result = evaluate(counted, x[1:2], y[1:2], attacks.linf(1e-5), batch_size=1)
     assert [stage.forward_passes for stage in result.stages] == [101, 909, 1800, 5001]
     assert 7811 < counts[0] < 7830 and result.title == "AutoAttack (standard)"
 
