@@ -168,8 +168,10 @@ def test_recipes_learn_with_a_small_model(cli, tmp_path, name):
         tmp_path / "data.npz",
         "--model=small-cnn",
         "--epochs=3",
+        "--set=validation.every=3",
         "--out",
         tmp_path / "run",
     ]
+    given += ["--set=attack.steps=3"] * (config.load(name).attack.name == "pgd")
     assert cli("train", name, *given).status == 0
     assert toys.rows(tmp_path / "run")[-1]["val_accuracy"] > 0.5

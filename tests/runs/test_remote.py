@@ -130,7 +130,7 @@ def test_training_outlasts_a_server_that_stops_and_comes_back(
             server.stop()
         if epoch == 3:
             toys.wait_for(
-                lambda: "will be retried" in (self.folder.path / "log.txt").read_text("utf-8")
+                lambda: "will be retried" in (_remote.staging(url) / "log.txt").read_text("utf-8")
             )
             server.start()
         return begin(self, stopping)
