@@ -1,4 +1,7 @@
-"""Batch norm and its ReLU in one pass over memory. It is for eager code: inductor fuses its own."""
+"""Batch norm, its activation and pooling in one pass over memory, for eager code.
+
+Inductor fuses its own.
+"""
 
 from typing import Any
 
@@ -9,6 +12,7 @@ from torch.nn import functional as F
 from ._kernels import call, channels_last, empty
 
 _MOST_CHANNELS = 2**14  # The kernels keep a few numbers for each on the stack.
+_ACTIVATIONS = {None: lambda y: y, "relu": F.relu, "silu": F.silu}  # In the kernels' order.
 
 
 def suits(x: Tensor, *statistics: Tensor | None) -> bool:
@@ -34,36 +38,41 @@ def batch_statistics(
 
 
 class Normalize(torch.autograd.Function):
-    """`apply(x, weight, bias, mean, variance, eps, own, relu)`. `own` statistics are x's."""
+    """`apply` takes the fields of a `Normalization`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *layer: Any) -> Tensor:
         weight, bias, mean, variance, *ctx.settings = layer
-        eps, _, relu = ctx.settings
+        eps, _, activation, pooled = ctx.settings
         ctx.save_for_backward(x, weight, bias, mean, variance)
-        y = empty(x, *x.shape)
-        call("normalize", x, mean, variance, weight, bias, float(eps), relu, y, *_matrix(x))
+        ctx.finish = float(eps), list(_ACTIVATIONS).index(activation), x.shape[3] * pooled
+        y = empty(x, *output_shape(x, pooled))
+        call("normalize", x, mean, variance, weight, bias, *ctx.finish, y, *_matrix(x))
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, mean, variance = ctx.saved_tensors
-        (eps, own, relu), wanted = ctx.settings, ctx.needs_input_grad[:3]
+        (eps, own, activation, pooled), wanted = ctx.settings, ctx.needs_input_grad[:3]
         found: list[Any]
         if torch.is_grad_enabled():  # A higher derivative will be taken, which torch's allows.
             first, second = (None, None) if own else (mean, variance)
-            y = F.batch_norm(x, first, second, weight, bias, own, 0.0, eps)
+            y = _ACTIVATIONS[activation](F.batch_norm(x, first, second, weight, bias, own, 0, eps))
+            y = F.avg_pool2d(y, 2) if pooled else y
             inputs = [t for t, needed in zip((x, weight, bias), wanted, strict=True) if needed]
-            grads = iter(torch.autograd.grad(y.relu() if relu else y, inputs, grad, True, True))
+            grads = iter(torch.autograd.grad(y, inputs, grad, True, True))
             found = [next(grads) if needed else None for needed in wanted]
         else:
             sums = own or wanted[1] or wanted[2]
             found = [empty(x, *x.shape), *(torch.empty_like(mean) if sums else None for _ in "wb")]
-            layer = mean, variance, weight, bias, float(eps), relu, own
+            layer = mean, variance, weight, bias, *ctx.finish, own
             call("normalize_gradient", channels_last(grad), x, *layer, *found, *_matrix(x))
-        return *(t if needed else None for t, needed in zip(found, wanted, strict=True)), *[
-            None
-        ] * 5
+        given = [t if needed else None for t, needed in zip(found, wanted, strict=True)]
+        return *given, *[None] * 6
+
+
+def output_shape(x: Tensor, pooled: bool) -> tuple[int, ...]:
+    return *x.shape[:2], *(side // 2 if pooled else side for side in x.shape[2:])
 
 
 def _matrix(x: Tensor) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from .._torch.tracing import writes_to
 from . import _stem, _winograd
-from ._batch_norm import Normalize
+from ._batch_norm import Normalize, output_shape
 
 
 class Convolution(NamedTuple):
@@ -36,6 +36,11 @@ class Convolution(NamedTuple):
             (n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in zip(*geometry, strict=True)
         ]
         return self.x.shape[0], self.weight.shape[0], *sides
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether no later call could join it."""
+        return self.relu
 
     @property
     def is_dense(self) -> bool:
@@ -62,7 +67,10 @@ class Convolution(NamedTuple):
 
 
 class Normalization(NamedTuple):
-    """relu(batch_norm(x, …)). `own` says that the statistics are x's, and so depend on it."""
+    """avg_pool2d(activation(batch_norm(x, …)), 2), where x has even sides if it is `pooled`.
+
+    `own` says that the statistics are x's, and so depend on it.
+    """
 
     x: Tensor
     weight: Tensor | None
@@ -71,11 +79,16 @@ class Normalization(NamedTuple):
     variance: Tensor
     eps: float
     own: bool
-    relu: bool = False
+    activation: Literal["relu", "silu"] | None = None
+    pooled: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.x.shape
+        return output_shape(self.x, self.pooled)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.pooled or self.activation == "relu"
 
     def run(self) -> Tensor:
         return Normalize.apply(*self)

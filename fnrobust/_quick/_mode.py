@@ -27,13 +27,12 @@ _METADATA = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
 }
 _SUMS = {torch.add: False, Tensor.add: False, Tensor.add_: True}
-_RELUS = {
-    F.relu: False,
-    torch.relu: False,
-    Tensor.relu: False,
-    torch.relu_: True,
-    Tensor.relu_: True,
+_ACTIVATIONS = {
+    **dict.fromkeys((F.relu, torch.relu, Tensor.relu), ("relu", False)),
+    **dict.fromkeys((torch.relu_, Tensor.relu_), ("relu", True)),
+    F.silu: ("silu", False),
 }
+"""Each one's name, and whether it works in place."""
 
 
 def convolution(
@@ -94,7 +93,8 @@ class Fusing(Replacing):
     """Also defers each convolution and batch norm by one call, so that the next can join it.
 
     A convolution takes in a batch norm whose statistics are fixed, a residual and a ReLU. Any other
-    batch norm takes in its ReLU. This is for eager code alone.
+    batch norm takes in a ReLU, or a SiLU and 2×2 average pooling. A SiLU that follows no such
+    batch norm gets one that does nothing. This is for eager code alone.
 
     Args:
         prepared: Keeps what is made from fixed weights, between passes.
@@ -132,10 +132,12 @@ class Fusing(Replacing):
             layer = None if layer is None else self.laid_out(layer)
         elif func is F.batch_norm:
             layer = self._normalization(*args, **kwargs)
+        elif func is F.silu and not kwargs.get("inplace"):
+            layer = self._silu(args[0])
         if layer is None:
             return self.replace(func, args, kwargs)
         self.calls += func is F.conv2d
-        return self._deferred(layer, 0 if func is F.conv2d else 3)
+        return self._deferred(layer, {F.conv2d: 0, F.batch_norm: 3, F.silu: 5}[func])
 
     def finish(self, result: Any) -> Any:
         """The result of the pass, with every value computed."""
@@ -171,7 +173,8 @@ class Fusing(Replacing):
     def _deferred(self, layer: Layer, stage: int, into: Deferred | None = None) -> Tensor:
         """The layer's output, which takes the place of `into` if that is given."""
         place = self.calls, stage
-        final = layer.relu or place in self.shared or torch.is_autocast_enabled(layer.x.device.type)
+        lowered = torch.is_autocast_enabled(layer.x.device.type)
+        final = layer.is_complete or place in self.shared or lowered
         self.pending = None
         if into is not None:
             into.become(layer, place)
@@ -193,9 +196,12 @@ class Fusing(Replacing):
             return None
         first, bare = args[0] is pending, isinstance(layer, Convolution) and layer.residual is None
         joined: Layer | None = None
-        if func in _RELUS and first and len(args) == 1:
-            joined, stage = layer._replace(relu=True), 4
-            in_place = _RELUS[func] or kwargs.get("inplace", False)
+        if func in _ACTIVATIONS and first and len(args) == 1:
+            name, in_place = _ACTIVATIONS[func]
+            joined, stage = _activated(layer, name), 4
+            in_place = in_place or kwargs.get("inplace", False)
+        elif func is F.avg_pool2d and first:
+            joined, in_place, stage = _pooled(layer, *args[1:], **kwargs), False, 6
         elif func in _SUMS and bare and len(args) == 2 and not kwargs:
             other, in_place, stage = args[first], _SUMS[func], 2
             if (first or (args[1] is pending and not in_place)) and other is not pending:
@@ -257,6 +263,33 @@ class Fusing(Replacing):
             mean, variance = running_mean, running_var
         weight, bias = self.constant(weight), self.constant(bias)
         return Normalization(input, weight, bias, mean, variance, eps, training)
+
+    def _silu(self, x: Tensor) -> Normalization | None:
+        if not (self.kernels and on_cpu(x) and _batch_norm.suits(x)):
+            return None
+        mean, variance = x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
+        return Normalization(x, None, None, mean, variance, 0.0, False, "silu")
+
+
+def _activated(layer: Layer, name: Any) -> Layer | None:
+    if isinstance(layer, Convolution):
+        return layer._replace(relu=True) if name == "relu" else None
+    return None if layer.activation else layer._replace(activation=name)
+
+
+def _pooled(
+    layer: Layer,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Normalization | None:
+    geometry = _pair(kernel_size), _pair(stride or kernel_size), _pair(padding), divisor_override
+    if isinstance(layer, Convolution) or geometry != ((2, 2), (2, 2), (0, 0), None):
+        return None
+    return None if layer.shape[2] % 2 or layer.shape[3] % 2 else layer._replace(pooled=True)
 
 
 def _with_residual(layer: Any, other: Any) -> Convolution | None:

@@ -5,7 +5,8 @@
 
 #include <cstdint>
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
 #define UNROLLED _Pragma("GCC unroll 16")
 
 using Int = int64_t;
@@ -50,6 +51,18 @@ INLINE void store(float* p, Int count, Vec v) {
 INLINE Vec gated(Vec v, Vec gate) {
   const auto shut = gate <= Vec{};
   return (Vec)((decltype(shut))v & ~shut);
+}
+
+// 1/(1 + exp(−v)). The exponential is 2ⁿ·exp(rest) for the nearest n, with a series for the rest.
+INLINE Vec sigmoid(Vec v) {
+  constexpr float FARTHEST = 80, ROUNDER = 3 << 22;  // Adding this leaves n in the lowest bits.
+  const Vec far = Vec{} + FARTHEST, below = -v < far ? -v : far, t = below > -far ? below : -far;
+  const Vec shifted = t * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+  const Vec rest = t - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts.
+  Vec sum = rest * (1.f / 720) + 1.f / 120;
+  sum = (((sum * rest + 1.f / 24) * rest + 1.f / 6) * rest + 0.5f) * rest + 1;
+  typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
+  return 1 / (1 + (Vec)((Bits)(sum * rest + 1) + ((Bits)shifted << 23)));
 }
 
 #ifdef __clang__

@@ -139,13 +139,14 @@ def test_what_the_kernel_would_misread_is_refused(spoil):
         conv3x3(x, spoil(weight))
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
-@given(SHAPES, st.booleans(), st.booleans(), st.booleans())
-def test_batch_norm_matches_float64(shape, train, relu, affine):
-    x, _, _, _, _ = drawn(shape[0] + 3, shape[1], 1, shape[3], shape[4], 1)
+@settings(max_examples=80, deadline=None, derandomize=True)
+@given(SHAPES, st.booleans(), st.sampled_from([None, "relu", "silu"]), st.booleans(), st.booleans())
+def test_batch_norm_matches_float64(shape, train, activation, pooled, affine):
+    height, width = (side + side % 2 * pooled for side in shape[3:5])
+    x, _, _, _, _ = drawn(shape[0] + 3, shape[1], 1, height, width, 1)
     x = _kernels.channels_last(2 * x + 30)
     wave = torch.arange(4.0 * shape[1]).sin().view(4, -1)
-    grad, running = x.flip(0).cos(), [30 + wave[0], 2 + wave[1]]
+    running = [30 + wave[0], 2 + wave[1]]
     inputs = [x, 1 + wave[2] / 2, wave[3].clone()] if affine else [x, None, None]
     doubled, moved = tree.map(torch.Tensor.double, (inputs, running))
     leaves, double_leaves = (
@@ -154,12 +155,27 @@ def test_batch_norm_matches_float64(shape, train, relu, affine):
 
     with torch.no_grad():
         statistics = batch_statistics(x, *running, 0.1) if train else running
-    y = Normalize.apply(*inputs, *statistics, 1e-5, train, relu)
+    y = Normalize.apply(*inputs, *statistics, 1e-5, train, activation, pooled)
     truth = F.batch_norm(doubled[0], *moved, *doubled[1:], train, 0.1, 1e-5)
-    assert_near([y, *running], [truth.relu() if relu else truth, *moved])
-    passed = grad.double() * (y > 0 if relu else 1)
+    if activation == "relu":  # Rounding decides the side of the kink.
+        truth = truth * (Normalize.apply(*inputs, *statistics, 1e-5, train, None, False) > 0)
+    truth = F.silu(truth) if activation == "silu" else truth
+    truth = F.avg_pool2d(truth, 2) if pooled else truth
+    assert_near([y, *running], [truth, *moved])
+    grad = x.detach().flip(0).cos()[..., : y.shape[2], : y.shape[3]]
     found = torch.autograd.grad(y, leaves, grad)
-    assert_near(found, torch.autograd.grad(truth, double_leaves, passed), 3e-4)
+    assert_near(found, torch.autograd.grad(truth, double_leaves, grad.double()), 3e-4)
+
+
+def test_silu_is_as_exact_as_float32_and_passes_on_what_is_no_number():
+    ends = torch.tensor([-1e4, 1e4, 1e30, torch.nan])
+    x = torch.cat([torch.linspace(-100, 100, 19996), ends]).view(-1, 1, 1, 10).permute(0, 3, 1, 2)
+    plain = None, None, torch.zeros(10), torch.ones(10), 0.0, False
+    y = Normalize.apply(x.requires_grad_(), *plain, "silu", False)
+    truth = F.silu(x.double())
+    torch.testing.assert_close(y.double(), truth, rtol=6e-7, atol=1e-29, equal_nan=True)
+    slopes = [torch.autograd.grad(each.sum(), x)[0] for each in (y, truth)]
+    torch.testing.assert_close(*slopes, rtol=0, atol=3e-6, equal_nan=True)
 
 
 @pytest.mark.slow
