@@ -131,7 +131,7 @@ def report(rows: Sequence[Row], path: Path | None, device: torch.device) -> None
     if path:
         stamped = [{**r, "hardware": hardware, "torch": torch.__version__} for r in rows]
         path.write_text(json.dumps(stamped, indent=1) + "\n", encoding="utf-8")
-    columns = list(dict.fromkeys(key for r in rows for key in r))
+    columns = list(dict.fromkeys(key for r in rows for key in r if not isinstance(r[key], list)))
     table = Table(*columns, title=f"{hardware}, torch {torch.__version__}", box=None)
     for r in rows:
         cells = [r.get(column, "") for column in columns]

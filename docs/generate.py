@@ -18,6 +18,7 @@ INTRODUCTION = """# Configuration
 
 `fnrobust train` and `fnrobust sweep` take their settings from four layers, each overriding the one
 before: the defaults below, a recipe, a TOML file, and flags, including `--set section.key=value`.
+A command that names no recipe and no file may follow [`starter`](training.md#with-no-recipe).
 
 ```toml
 recipe = "cifar10-pgd"  # Optional.
@@ -35,7 +36,8 @@ decay = "none"  # TOML has no null.
 - An option that would have no effect is refused. If a later layer makes it idle, it is dropped.
 - A recipe follows overrides. The class count and image size come from the data, times are
   fractions of the run, and attack steps are multiples of the radius. A recipe gives up its radius
-  when `--norm` changes, and its attack's steps when `--attack` does.
+  when `--norm` changes, its attack's steps and options when `--attack` does, and its optimiser's
+  `options` when that changes.
 - Where an option takes `FILE.py:FACTORY`, it takes `package.module:FACTORY` too. You can set one
   entry of a table, as in `--set objective.options.temperature=4`.
 - A run's `config.toml` has every option that acts, with each `auto` settled. One that lacks
@@ -60,7 +62,7 @@ def page() -> str:
     lines = [
         INTRODUCTION,
         "## Recipes\n",
-        "`fnrobust recipes NAME` prints one, with its published figure.\n",
+        "`fnrobust recipes NAME` prints one, with any published figure.\n",
     ]
     lines += ["| Name | What it is |", "|---|---|"]
     lines += [

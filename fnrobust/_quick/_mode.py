@@ -268,7 +268,8 @@ class Fusing(Replacing):
         if not (self.kernels and on_cpu(x) and _batch_norm.suits(x)):
             return None
         mean, variance = x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
-        return Normalization(x, None, None, mean, variance, 0.0, False, "silu")
+        eps = 1e-30  # Not 0, which some releases of torch refuse.
+        return Normalization(x, None, None, mean, variance, eps, False, "silu")
 
 
 def _activated(layer: Layer, name: Any) -> Layer | None:

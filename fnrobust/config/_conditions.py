@@ -176,7 +176,9 @@ RIVALS = [
 """Two ways to set one thing. The later replaces the earlier."""
 
 TIED = {
-    "attack.name": ("attack.steps", "attack.step_size", "attack.step_ratio", "attack.start"),
+    "attack.name": tuple(
+        f"attack.{name}" for name in ("steps", "step_size", "step_ratio", "start", "options")
+    ),
     "threat.norm": ("threat.eps", "validation.eps"),
     "data.source": (
         "data.size",
@@ -185,5 +187,6 @@ TIED = {
         "data.val_size",
     ),
     "model.name": ("model.pretrained",),
+    "optimizer.name": ("optimizer.options",),
 }
 """What a recipe chose to suit one option, and gives up when that option is overridden."""

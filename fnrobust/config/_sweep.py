@@ -24,6 +24,7 @@ from ._parts import factories_of
 from ._request import KEYS, Request, Settings, folder_for, request_of, way_to_resume
 from ._resume import as_begun, resuming, saved_layers
 from ._schema import Config
+from ._starter import starter_for
 from ._trust import check_trust
 from ._values import known_key
 
@@ -168,7 +169,8 @@ def _sweep(request: Request, plan: Plan, quiet: bool, world: parallel.World) -> 
 
 def _plan(request: Request, grid: Grid | None, max_stack: int | None) -> Plan:
     if grid:
-        plan = Plan([*request.given, Layer(request.flags)], _axes(grid), _MAX_STACK)
+        plan = Plan([Layer(request.flags)], _axes(grid), _MAX_STACK)
+        plan = plan._replace(layers=[*(request.given or _starter(request, plan)), *plan.layers])
     elif request.resume and (content := read_file(place := joined(str(request.out), PLAN))):
         plan = _read(content, place)
         below = request.given or plan.layers[:-1]
@@ -178,6 +180,15 @@ def _plan(request: Request, grid: Grid | None, max_stack: int | None) -> Plan:
     else:
         raise InputError("Give at least one axis, such as --grid seed=0,1,2.")
     return plan if max_stack is None else plan._replace(max_stack=max_stack)
+
+
+def _starter(request: Request, plan: Plan) -> list[Layer]:
+    """The starter is for all members or for none, and not for a sweep that began without it."""
+    chosen = [layer for axis in plan.axes.values() for layer in axis.values()]
+    folders = [joined(str(request.out), name) for name in points_of(plan.grid) if request.resume]
+    saved = next(filter(None, map(saved_layers, folders)), None)
+    found = starter_for([*plan.layers, *chosen])
+    return [each for each in found if not saved or each.values.items() <= saved[-1].values.items()]
 
 
 def _axes(grid: Grid) -> dict[str, dict[str, Layer]]:

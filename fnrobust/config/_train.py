@@ -19,6 +19,7 @@ from ._build import settle
 from ._load import Layer, merge, unheard
 from ._request import Request, Settings, folder_for, request_of, way_to_resume
 from ._resume import as_begun, resuming, saved_layers
+from ._starter import starter_for
 from ._trust import check_trust
 
 log = logging.getLogger("fnrobust")
@@ -53,7 +54,8 @@ def train(
     With no arguments, this trains a small CNN on a sample of Fashion-MNIST.
 
     Args:
-        recipe: The name of a recipe, or a TOML file. The keywords override it.
+        recipe: The name of a recipe, or a TOML file. The keywords override it. With neither, and
+            no choice of method, small-cnn and quick_cnn train by the recipe "starter".
         data: A name, a folder or a file; a pair of tensors or arrays; a `Dataset`; a
             `DataLoader`; or a dictionary of these under "train", "val" and "test".
         model: A name, `FILE.py:FACTORY`, or a module from [0, 1] images to logits. A module is
@@ -100,7 +102,8 @@ def _in_a_worker(**keywords: Any) -> runs.Run:
 
 
 def _layers(request: Request, saved: list[Layer]) -> list[Layer]:
-    return as_begun([*(request.given or saved), Layer(request.flags)], saved)
+    flags = Layer(request.flags)
+    return as_begun([*(request.given or saved or starter_for([flags])), flags], saved)
 
 
 def _train(

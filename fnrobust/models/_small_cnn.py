@@ -43,11 +43,11 @@ class SmallCNN(nn.Module):
         x = self.act(self.bn1(self.conv1(x)))
         x = self.act(self.bn2(self.conv2(x)))
         if x.shape[-2:] != self.grid:
-            x = _pooled(x, self.grid)
+            x = pooled(x, self.grid)
         return self.head(self.drop(self.act(self.hidden(x.flatten(1)))))
 
 
-def _pooled(x: Tensor, grid: tuple[int, int]) -> Tensor:
+def pooled(x: Tensor, grid: tuple[int, int]) -> Tensor:
     """Adaptive average pooling. On CUDA, torch's has no deterministic backward pass."""
     if not x.is_cuda:
         return F.adaptive_avg_pool2d(x, grid)

@@ -143,16 +143,16 @@ def test_the_advice_for_a_changed_or_missing_file_works_in_every_command(cli, ma
 
 
 def test_factories_in_modules_take_options_and_files_keep_their_classes(tmp_path, monkeypatch):
-    (package := tmp_path / "my_parts").mkdir()
+    (package := tmp_path / "my_networks").mkdir()
     (package / "nets.py").write_text("import torch\nmake = lambda k=2: torch.nn.Linear(4, k)\n")
     monkeypatch.syspath_prepend(tmp_path)
-    spec = models.ModelSpec("my_parts.nets:make", options={"k": 7})
+    spec = models.ModelSpec("my_networks.nets:make", options={"k": 7})
     assert models.create_model(spec).out_features == 7
     (file := tmp_path / "a.py").write_text("class A: pass\n")
     assert type(call_factory(f"{file}:A")) is type(call_factory(f"{file}:A"))
     assert not any(map(is_factory, ["hf:owner", "hf-hub:timm/x", "linf:8/255", "s3://a/b"]))
-    with pytest.raises(InputError, match=r"no file for the module my_parts\.other"):
-        call_factory("my_parts.other:make")
+    with pytest.raises(InputError, match=r"no file for the module my_networks\.other"):
+        call_factory("my_networks.other:make")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import toys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fnrobust
 from fnrobust import InputError, attacks, config, data
 from fnrobust.config._load import assignment
 from fnrobust.config._values import options
@@ -92,7 +93,8 @@ def test_a_recipe_follows_other_data_models_and_epochs(toy):
 def test_a_recipe_survives_printing_and_names_its_paper(cli, load, name):
     recipe, text = config.load(name), cli("recipes", name).out
     assert load(text) == recipe == load(config.to_toml(recipe))
-    assert " et al. 20" in text.splitlines()[0] and "Not reproduced" in text
+    is_ours = name in ("cifar10-quick", "starter")
+    assert is_ours or (" et al. 20" in text.splitlines()[0] and "Not reproduced" in text)
 
 
 _VALUES = st.recursive(
@@ -152,6 +154,13 @@ def test_every_recipe_takes_real_steps_with_its_own_model(tmp_path, cli, name):
     assert row["step"] >= 2 and row["train_loss"] > 0
     for path in tmp_path.glob("run/*.safetensors"):
         path.unlink()  # Gigabytes, over all the recipes.
+
+
+@pytest.mark.slow
+def test_the_quick_recipe_makes_its_own_network_robust_on_other_data(tmp_path):
+    given = {"data": "fashion-mnist-sample", "eps": 0.1, "epochs": 3, "batch_size": 128}
+    run = fnrobust.train("cifar10-quick", **given, out=tmp_path, quiet=True)
+    assert run.history[-1]["val_robust_accuracy"] > 0.55
 
 
 @pytest.mark.slow

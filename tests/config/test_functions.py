@@ -109,7 +109,7 @@ def test_sweeps_from_python_stack_and_equal_the_command(cli, toy, tmp_path, caps
     done = config.sweep(grid={"seed": range(2), "eps": ["4/255"]}, out=tmp_path / "a", set=given)
 
     def make(point):
-        return config.build(config.load(None, {**given, **point, "threat.eps": "4/255"}))
+        return config.build(config.load("starter", {**given, **point, "threat.eps": "4/255"}))
 
     runs.sweep(make, {"train.seed": [0, 1]}, tmp_path / "b", world=World())
     assert capsys.readouterr().out.count("Training together") == 2

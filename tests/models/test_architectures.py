@@ -79,6 +79,7 @@ TINY = {
     "wrn_16_4": {"depth": 10, "width": 1, "drop_rate": 0.3, "act_layer": "silu"},
     "vgg16_bn_cifar": {"convs": (1, 1, 1, 1, 1)},
     "vit_small_cifar": {"depth": 1, "embed_dim": 16},
+    "quick_cnn": {"widths": (8, 8, 8), "drop_rate": 0.3},
 }
 
 
@@ -135,6 +136,20 @@ def test_dropout_follows_each_examples_key_and_the_pass_is_one_graph(name):
     compiled = torch.compile(forward, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(keys), forward(keys))
     assert not torch.allclose(forward(keys), forward(random.fold(keys, 1)))
+
+
+@pytest.mark.parametrize(("channels", "size"), [(1, (28, 28)), (3, (5, 9)), (3, (70, 64))])
+def test_quick_cnn_takes_any_size_and_sees_its_last_pixel(channels, size):
+    network = create_model(ModelSpec("quick_cnn", 7, channels, size)).eval()
+    x = random.uniform(random.key(0), (2, channels, *size)).requires_grad_()
+    (logits := network(x))[:, 0].sum().backward()
+    assert logits.shape == (2, 7) and x.grad[..., -1, -1].all()
+
+
+@pytest.mark.parametrize("options", [{"widths": [8]}, {"widths": [8, 0]}, {"hidden": 0}])
+def test_an_empty_quick_cnn_is_refused(options):
+    with pytest.raises(InputError, match="two or more widths"):
+        create_model(ModelSpec("quick_cnn", options=options))
 
 
 @pytest.mark.parametrize("patch", [2, 4, 8, 16])

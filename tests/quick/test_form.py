@@ -77,7 +77,27 @@ def without_gradient(net, x):
     return (frozen + net.b(x)).relu()
 
 
+def pooled(net, x, *geometry, inplace=False):
+    y = F.avg_pool2d(F.silu(net.m(net.a(x)), inplace), *(geometry or [2]))
+    return F.interpolate(y, 12)
+
+
+def changed_after_silu(net, x):
+    y = net.a(x).detach()
+    z = F.silu(y)
+    return y.mul_(2) + z + net.b(x)
+
+
 BODIES = {
+    "smooth": smooth,
+    "pooled": pooled,
+    "pooled in place": lambda net, x: pooled(net, x, inplace=True),
+    "pooled with overlap": lambda net, x: pooled(net, x, 2, 1) + pooled(net, x, 2, 2, 1),
+    "summed": lambda net, x: pooled(net, x, 2, 2, 0, False, True, 1),
+    "pooled with an odd side": lambda net, x: pooled(net, x[..., 1:], 2, 2, 0, True),
+    "pooled and read": lambda net, x: F.avg_pool2d(y := F.silu(net.a(x)), 2).repeat(1, 1, 2, 2) + y,
+    "two activations": lambda net, x: F.silu(F.silu(net.m(x))).relu() + net.a(x),
+    "changed after SiLU": changed_after_silu,
     "preactivation": preactivation,
     "in place": in_place,
     "read twice": lambda net, x: (y := net.a(x)) + net.m(y).relu() + y.relu(),
@@ -145,6 +165,26 @@ def test_batch_norm_residual_and_relu_are_fused_and_nothing_runs_twice(calls):
     calls.clear()
     twice(X)
     assert calls == {"forward": 1, "normalize": 1}
+
+
+def test_silu_and_pooling_join_batch_norm(calls):
+    module = models.create_model(models.ModelSpec("quick_cnn")).eval()
+    form = quick.for_attacks(module, x := random.uniform(random.key(0), (2, 3, 32, 32)))
+    calls.clear()
+    with torch.profiler.profile() as profile:
+        found = response(form, x)
+    assert calls == {"forward": 4, "input_gradient": 4, "normalize": 5, "normalize_gradient": 5}
+    assert "aten::avg_pool2d" not in {event.key for event in profile.key_averages()}
+    assert_same_response(found, response(module, x))
+
+
+def test_silu_and_pooling_have_second_derivatives():
+    net, found = Net(lambda net, x: pooled(net, F.silu(net.n(x)))).eval(), []
+    for model in (quick.for_attacks(net, X), net):
+        x = X.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        found.append((slope, *torch.autograd.grad(slope.square().sum(), x)))
+    assert_same_response(*found)
 
 
 def test_a_form_that_disagrees_is_not_used(monkeypatch):
