@@ -31,6 +31,8 @@ from ._soften import Softened
 from ._threat import Region, ThreatModel, bounds
 
 _MOMENTUM, _LAST_STEP = 0.5, 0.003
+# Under L1, short steps leave the move spread over pixels that are almost as good as the best.
+_LAST_SPARSE_APPROACH = 1.0
 _NOISY_STEPS = 100  # A shorter search has less noise, as it has no time to recover.
 _LEVELS, _LAST_WIDTH = 8, 1e-3
 
@@ -122,7 +124,9 @@ def _at_rest(x: Tensor, key: Key, steps: int) -> _Motion:
     return _Motion(later, torch.zeros_like(x), heat, heat / steps, loudness)
 
 
-def _step(threat: ThreatModel, motion: _Motion, grad: Tensor) -> tuple[Tensor, _Motion]:
+def _step(
+    threat: ThreatModel, motion: _Motion, grad: Tensor, last: float = _LAST_STEP
+) -> tuple[Tensor, _Motion]:
     """The next step, and the motion after it."""
     first, heat, radius = _SPARSE if threat.sparse else _DENSE, motion.heat, threat.radius_for(grad)
     grad = grad.nan_to_num(0.0, 0.0, 0.0)
@@ -131,7 +135,7 @@ def _step(threat: ThreatModel, motion: _Motion, grad: Tensor) -> tuple[Tensor, _
     velocity = pull.add(motion.velocity, alpha=_MOMENTUM).addcmul(
         loudness, _noise(motion.key, grad)
     )
-    length = (first.step * heat**3 + _LAST_STEP) * radius
+    length = (first.step * heat**3 + last) * radius
     if threat.sparse:  # No pixel can move further than the box is wide.
         low, high = bounds(threat, grad)
         scale = (radius / (high - low) + torch.zeros_like(heat)).clamp_min(1)
@@ -179,7 +183,8 @@ def _approach(threat: ThreatModel, state: _Nearest, reading: Reading) -> _Neares
     first = torch.where(change > 0, change, widest).clamp(1e-8 * widest, 0.05 * widest)
     radius = torch.where(radius > 0, later, first).minimum(widest)
     ball = threat.with_radius(wide(radius, x))
-    step, motion = _step(ball, state.motion, grad)
+    last = _LAST_SPARSE_APPROACH if threat.sparse else _LAST_STEP
+    step, motion = _step(ball, state.motion, grad, last)
     grown = torch.where(state.radius > 0, radius / state.radius, 1.0).clamp_min(1)
     point = ball.project(torch.lerp(x, z, wide(grown, x)) + step, x)
     return state._replace(motion=motion, radius=radius, point=point)

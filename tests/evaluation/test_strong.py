@@ -70,11 +70,14 @@ def test_annealing_alone_gives_a_linear_model_its_true_count(norm):
     assert torch.equal(result.robust, true_radii(model, x, y, norm) > threat.eps)
 
 
-@pytest.mark.parametrize(("norm", "classes"), [("linf", 10), ("l2", 10), ("l1", 10), ("l2", 2)])
-def test_minimum_radii_are_within_a_hundredth_of_the_truth_and_never_below(norm, classes):
+@pytest.mark.parametrize(
+    ("norm", "classes", "seed"),
+    [("linf", 10, 0), ("l2", 10, 0), ("l2", 2, 0), *(("l1", 10, seed) for seed in range(3))],
+)
+def test_minimum_radii_are_within_a_hundredth_of_the_truth_and_never_below(norm, classes, seed):
     model, x, y = linear(classes)
     threat, seen = attacks.threat_model(norm, NORMS[norm]), []
-    result = evaluate(model, x, y, threat, "clean", minimum=True, progress=seen.append)
+    result = evaluate(model, x, y, threat, "clean", minimum=True, seed=seed, progress=seen.append)
     found, truth = result.minimum_radii, true_radii(model, x, y, norm)
     assert (found >= truth).all() and (found <= 1.01 * truth).all()
     assert result.median_radius == pytest.approx(float(truth.quantile(0.5)), rel=0.01)
