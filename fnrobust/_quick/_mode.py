@@ -27,7 +27,7 @@ _METADATA = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
 }
 _SUMS = {torch.add: False, Tensor.add: False, Tensor.add_: True}
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[Callable[..., Any], tuple[str, bool]] = {
     **dict.fromkeys((F.relu, torch.relu, Tensor.relu), ("relu", False)),
     **dict.fromkeys((torch.relu_, Tensor.relu_), ("relu", True)),
     F.silu: ("silu", False),
