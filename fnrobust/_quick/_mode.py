@@ -28,8 +28,11 @@ _METADATA = {
 }
 _SUMS = {torch.add: False, Tensor.add: False, Tensor.add_: True}
 _ACTIVATIONS: dict[Callable[..., Any], tuple[str, bool]] = {
-    **dict.fromkeys((F.relu, torch.relu, Tensor.relu), ("relu", False)),
-    **dict.fromkeys((torch.relu_, Tensor.relu_), ("relu", True)),
+    F.relu: ("relu", False),
+    torch.relu: ("relu", False),
+    Tensor.relu: ("relu", False),
+    torch.relu_: ("relu", True),
+    Tensor.relu_: ("relu", True),
     F.silu: ("silu", False),
 }
 """Each one's name, and whether it works in place."""
