@@ -1,4 +1,4 @@
-"""The network of the recipe cifar10-quick."""
+"""The network of the recipes cifar10-quick and cifar10-hour."""
 
 from collections.abc import Sequence
 from itertools import pairwise

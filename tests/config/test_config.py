@@ -93,7 +93,7 @@ def test_a_recipe_follows_other_data_models_and_epochs(toy):
 def test_a_recipe_survives_printing_and_names_its_paper(cli, load, name):
     recipe, text = config.load(name), cli("recipes", name).out
     assert load(text) == recipe == load(config.to_toml(recipe))
-    is_ours = name in ("cifar10-quick", "starter")
+    is_ours = name in ("cifar10-quick", "cifar10-hour", "starter")
     assert is_ours or (" et al. 20" in text.splitlines()[0] and "Not reproduced" in text)
 
 
@@ -157,9 +157,10 @@ def test_every_recipe_takes_real_steps_with_its_own_model(tmp_path, cli, name):
 
 
 @pytest.mark.slow
-def test_the_quick_recipe_makes_its_own_network_robust_on_other_data(tmp_path):
+@pytest.mark.parametrize("name", ["cifar10-quick", "cifar10-hour"])
+def test_our_recipes_make_their_network_robust_on_other_data(tmp_path, name):
     given = {"data": "fashion-mnist-sample", "eps": 0.1, "epochs": 3, "batch_size": 128}
-    run = fnrobust.train("cifar10-quick", **given, out=tmp_path, quiet=True)
+    run = fnrobust.train(name, **given, out=tmp_path, quiet=True)
     assert run.history[-1]["val_robust_accuracy"] > 0.55
 
 
