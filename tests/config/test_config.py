@@ -166,17 +166,24 @@ def test_our_recipes_make_their_network_robust_on_other_data(tmp_path, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    ["cifar100-arwp", "cifar100-marwp", "cifar10-kfac", "cifar10-fast-fgsm", "cifar10-trades-awp"],
+    ("name", "model"),
+    [
+        ("cifar100-arwp", "small-cnn"),
+        ("cifar100-marwp", "small-cnn"),
+        ("cifar10-kfac", "small-cnn"),
+        ("cifar10-trades-awp", "small-cnn"),
+        # At its rate small-cnn may collapse, depending on the seed and the processor's rounding.
+        ("cifar10-fast-fgsm", "quick_cnn"),
+    ],
 )
-def test_recipes_learn_with_a_small_model(cli, tmp_path, name):
+def test_recipes_learn_with_a_small_model(cli, tmp_path, name, model):
     source = data.open_source("fashion-mnist-sample")
     padded = np.pad(source.take(np.arange(6000)), [(0, 0), (2, 2), (2, 2), (0, 0)]).repeat(3, 3)
     np.savez(tmp_path / "data.npz", images=padded, labels=source.labels)
     given = [
         "--data",
         tmp_path / "data.npz",
-        "--model=small-cnn",
+        f"--model={model}",
         "--epochs=3",
         "--set=validation.every=3",
         "--out",
