@@ -72,7 +72,7 @@ class Folder:
             require(name.lower(), name.lower())
         self._mirror = Mirror(out) if is_remote(out) else None
         self.path = self._mirror.local if self._mirror else local_path(out)
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="fnrobust-save")
+        self._writer: ThreadPoolExecutor | None = None
         self._writing: list[Future[None]] = []
         self._trackers: Trackers | None = None
         self._identity: dict[str, Any] = {}
@@ -198,7 +198,7 @@ class Folder:
         try:
             self.wait()
         finally:
-            self._writer.shutdown()
+            self._end_writer()
             if self._trackers is not None:
                 self._trackers.close()
             try:
@@ -217,7 +217,18 @@ class Folder:
                     path.rmdir()
 
     def _submit(self, write: Callable[..., None], *arguments: Any) -> None:
+        self._writer = self._writer or ThreadPoolExecutor(1, thread_name_prefix="fnrobust-save")
         self._writing.append(self._writer.submit(write, *arguments))
+
+    def _end_writer(self) -> None:
+        """An idle writer would slow the steps on a CPU.
+
+        A thread that has copied a large tensor keeps a team of OpenMP threads. While libgomp has
+        more threads than processors, the step's own sleep after each operation and do not spin.
+        """
+        if self._writer is not None:
+            self._writer.shutdown()
+            self._writer = None
 
     def _finish_one(self) -> None:
         try:
@@ -227,6 +238,8 @@ class Folder:
             if not (self.path / STATE).exists():
                 raise RunError(message) from error
             raise _Unwritten(f"{message} What was saved before is whole. Make room.") from error
+        if not self._writing:
+            self._end_writer()
 
     def _write_first(self, snapshot: _Snapshot, steps: list[Row], *seen: Any) -> None:
         """A resumed run may have logged steps past its state, or have outgrown its record."""

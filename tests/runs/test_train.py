@@ -2,6 +2,8 @@ import csv
 import errno
 import itertools
 import signal
+import threading
+from concurrent import futures
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from safetensors.torch import load_file
 from toys import FNROBUST, assert_same_run, interrupted_at, rows
 
 from fnrobust import config, data, runs
+from fnrobust.runs._folder import Folder
 from fnrobust.runs._history import diagnose
 
 
@@ -398,3 +401,21 @@ def test_other_sources_may_move_but_not_change(train, tmp_path, key, name):
     assert train(**{f"data__{key}": tmp_path / "a.npz"}).status == 0
     assert train("--resume", **{f"data__{key}": tmp_path / "moved.npz"}).status == 0
     assert name in train("--resume", **{f"data__{key}": tmp_path / "other.npz"}).err
+
+
+def test_no_writer_stays_beside_the_steps_once_a_save_is_done(train, monkeypatch):
+    write, poll, writers, alive = Folder._write, Folder.poll, set(), []
+
+    def noted(self, *arguments, **keywords):
+        writers.add(threading.current_thread())
+        write(self, *arguments, **keywords)
+
+    def polled_after_the_save(self):
+        futures.wait(self._writing)
+        poll(self)
+        alive.extend(thread.is_alive() for thread in writers)
+
+    monkeypatch.setattr(Folder, "_write", noted)
+    monkeypatch.setattr(Folder, "poll", polled_after_the_save)
+    assert train().status == 0
+    assert alive and not any(alive)
