@@ -131,7 +131,8 @@ def test_fractions_parse_to_their_quotient(above, below):
 @pytest.mark.parametrize("name", config.recipes())
 def test_every_recipe_takes_real_steps_with_its_own_model(tmp_path, cli, name):
     recipe = config.load(name)
-    images, labels = toys.images(10, side=32)
+    side = 16 if recipe.model.name.startswith("wrn") else 32  # At 32 they take a minute each.
+    images, labels = toys.images(10, side=side)
     np.savez(tmp_path / "data.npz", images=images, labels=labels)
     changes = {
         "train__epochs": 1,
@@ -159,7 +160,7 @@ def test_every_recipe_takes_real_steps_with_its_own_model(tmp_path, cli, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["cifar10-quick", "cifar10-hour"])
 def test_our_recipes_make_their_network_robust_on_other_data(tmp_path, name):
-    given = {"data": "fashion-mnist-sample", "eps": 0.1, "epochs": 3, "batch_size": 128}
+    given = {"data": "fashion-mnist-sample", "eps": 0.1, "epochs": 1, "batch_size": 64}
     run = fnrobust.train(name, **given, out=tmp_path, quiet=True)
     assert run.history[-1]["val_robust_accuracy"] > 0.55
 
