@@ -14,13 +14,13 @@ from .._factories._load import absolute
 from .._support.errors import InputError, check_range, choose
 from ..attacks._union import worst_of
 from ..data._layout import SAMPLE
-from ..data._preprocess import crop_mode_of, crop_options
-from ..data._unlabelled import open_unlabelled
+from ..data._preprocess import crop_mode_of
 from ..models._hub import is_hub
 from ..optim._table import OPTIMIZERS
 from ..parallel import World, pick_device
 from ..runs._experiment import is_object
 from ..training._table import OBJECTIVES, is_unlabelled
+from ._data import open_second, open_splits, opening_options, preprocess_of, recorded_data
 from ._execution import execution_of, settled_execution
 from ._load import Values, as_written, to_values, updated
 from ._method import method_of, passes_of, replays_in, settings_of
@@ -34,7 +34,6 @@ from ._trust import check_trust
 from ._values import options
 
 _SMALL_SIDE = 64
-_OPENING = ("val", "val_size", "limit", "stratified", "hold_out")
 _PATHS = ("data.source", "data.val", "data.second", "model.weights")
 
 _VALUES = {
@@ -77,13 +76,9 @@ class Shared:
     def splits(self, config: Config) -> data.Splits:
         section = config.data
         source = _object("data", section.source, self.images)
-        if is_unlabelled(config.objective.name):
-            key = [absolute_path(section.source), section.limit]
-            return self.get(key, lambda: open_unlabelled(source, section.limit))
-        opening = {name: getattr(section, name) for name in _OPENING}
-        return self.get(
-            [absolute_path(section.source), opening], lambda: data.open_data(source, **opening)
-        )
+        labelled = not is_unlabelled(config.objective.name)
+        key = [absolute_path(section.source), labelled, opening_options(section)]
+        return self.get(key, lambda: open_splits(source, section, labelled=labelled))
 
 
 def build(
@@ -139,7 +134,7 @@ def settle(
     model = _object("model", config.model.name, shared.model)
     own = models.model_defaults(model) if isinstance(model, str) else None
     splits = with_own_labels(config, shared.splits(config), own)
-    preprocess = _preprocess(config, splits.train, own)
+    preprocess = preprocess_of(config.data, splits.train, own)
     assert preprocess.size is not None
     if isinstance(model, str):
         spec, module = named_model(config, splits, preprocess, own, fresh, notes)
@@ -249,31 +244,8 @@ def _info(config: Config, splits: data.Splits, shared: Shared) -> dict[str, Any]
     keywords = {name: value for name, value in more.items() if value}
     return {
         "threat": {"norm": threat.norm, "eps": as_written(float(threat.eps)), **keywords},
-        "data": {
-            "source": section.source,
-            "val_size": section.val_size,
-            "stratified": section.stratified and section.val is None,
-            "hold_out": section.hold_out,
-            "validated_on": splits.val.split,
-            "fingerprint": whole,
-        },
+        "data": recorded_data(section, splits, whole),
     }
-
-
-def _preprocess(
-    config: Config, source: data.Source, own: models.ModelDefaults | None
-) -> data.Preprocess:
-    section, base = config.data, data.default_preprocess(source)
-    resized = base.crop_fraction < 1
-    if own is not None and resized:
-        ratio = min(own.crop_ratio, 1.0)
-        base = replace(base, size=own.size, crop_fraction=ratio, interpolation=own.interpolation)
-    names = ("size", "crop_fraction", "interpolation", "channels")
-    given = {name: value for name in names if (value := getattr(section, name)) != "auto"}
-    mode: str = "squash" if section.squash else section.crop_mode
-    if mode == "auto":
-        mode = own.crop_mode if own is not None and resized else "center"
-    return replace(base, **crop_options(mode, own.mean if own else None), **given)
 
 
 def _choices(config: Config, spec: models.ModelSpec | None, preprocess: data.Preprocess) -> Values:
@@ -322,8 +294,9 @@ def _loader(
     if passes_of(config) == 2:  # The loader counts passes, where the configuration counts epochs.
         first, last = augment.ramp_epochs
         augment = replace(augment, ramp_epochs=(2 * first, 2 * last))
-    if (location := section.second) is not None:
-        second = shared.get([location], lambda: data.open_source(location))
+    if section.second is not None:
+        key = [section.second, opening_options(section)]
+        second = shared.get(key, lambda: open_second(section))
     return data.Loader(
         source,
         config.train.batch_size,

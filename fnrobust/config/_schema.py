@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from ..attacks import ATTACKS, LOSSES, THREAT_MODELS
 from ..data import Augment
-from ..data._layout import SAMPLE
 from ..optim import RateSchedule
 from ..optim._table import OPTIMIZERS
 from ..runs import Output
 from ..training._table import OBJECTIVES
+from ._data import Data
 
 Auto = Literal["auto"]
 
@@ -34,58 +34,6 @@ class Train:
     """Examples in a step, over all devices."""
     seed: int = 0
     """Decides the initial weights, the order of the data and every random draw."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Data:
-    """Where the images come from, and how they are brought to the model's size."""
-
-    source: str = SAMPLE
-    """A name, a folder or a file."""
-    val: str | None = None
-    """Another source to validate on."""
-    val_size: int | None = None
-    """Validation examples. With no validation split, a tenth is held out, up to 1,000 or 5 for
-    each class."""
-    hold_out: bool = False
-    """Hold validation images out of the training split even if the data has a validation split,
-    which is then kept for testing."""
-    stratified: bool = True
-    """Hold out the same share of each class, and not a plain random sample."""
-    limit: int | None = None
-    """Train on only this many examples."""
-    size: int | tuple[int, int] | Auto = "auto"
-    """The side, or the height and width. Small images of one size keep it; others get the
-    model's own size, or 224."""
-    crop_fraction: float | Auto = "auto"
-    """Validation resizes the shorter side to size / crop_fraction, and crops the centre."""
-    interpolation: str = "auto"
-    """Of that resizing: bicubic, bilinear, nearest, lanczos, box or hamming."""
-    squash: bool = False
-    """Resize both sides, whatever that does to the aspect."""
-    crop_mode: Literal["auto", "center", "center-floor", "squash", "border"] = "auto"
-    """center resizes the shorter side, squash both, and border the longer side, and pads with the
-    model's mean colour. center-floor rounds the crop's corner down, as transformers does. By
-    default that of the named model, where images are resized."""
-    channels: int | Auto = "auto"
-    """1 for grey or 3 for RGB."""
-    second: str | None = None
-    """A second source to mix in, such as generated images."""
-    ratio: float = 0.5
-    """The second source's share of each batch."""
-    repeats: int = 1
-    """Passes over the data in an epoch."""
-    epoch_size: int | None = None
-    """Examples in an epoch, in place of `repeats`."""
-    label_noise: float = 0.0
-    """The share of training labels that are drawn anew."""
-    noise_kind: Literal["symmetric", "asymmetric"] = "symmetric"
-    """Any class, or CIFAR-10's usual confusions."""
-    skip_unreadable: bool = False
-    """Replace a damaged training image by another, and count it."""
-    workers: int | None = None
-    """Processes that read and augment images. By default one for each core, up to 16. With 0 the
-    training process reads them."""
 
 
 @dataclass(frozen=True, kw_only=True)
