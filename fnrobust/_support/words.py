@@ -1,0 +1,17 @@
+"""Numbers with their nouns, for messages and reports."""
+
+
+def plural(count: float, noun: str) -> str:
+    """The form of a noun that goes with a count: "class" for 1, and "classes" for any other."""
+    if count == 1:
+        return noun
+    if noun.endswith(("s", "x", "ch", "sh")) and not noun.endswith("epoch"):
+        return f"{noun}es"
+    if noun.endswith("y") and not noun.endswith(("ay", "ey", "oy")):
+        return f"{noun[:-1]}ies"
+    return f"{noun}s"
+
+
+def counted(count: float, noun: str) -> str:
+    """Such as "1 image" or "10,000 images"."""
+    return f"{count:,} {plural(count, noun)}"
