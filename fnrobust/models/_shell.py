@@ -1,6 +1,6 @@
 """A module in one mode, into which weights are put for the length of a call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from threading import RLock
@@ -48,12 +48,16 @@ class Shell:
     """Runs a module on other weights, and leaves nothing of the pass behind.
 
     Attributes:
+        held: The layers that stay in inference mode.
         recomputes: Whether the backward pass reads the module again, as activation checkpointing
             does. It is None until a pass with gradients has shown it.
     """
 
-    def __init__(self, module: nn.Module, lock: Any, *, train: bool, checkpoint: bool) -> None:
+    def __init__(
+        self, module: nn.Module, lock: Any, *, train: bool, checkpoint: bool, held: Sequence[str]
+    ) -> None:
         self.module, self.lock, self.train, self.checkpoint = module, lock, train, checkpoint
+        self.held = [layer for name, layer in module.named_modules() if name in held]
         self.call, self.slots = Call(), slots_of(module)
         self.buffers = [name for name, _ in module.named_buffers()]
         self.recomputes: bool | None = checkpoint or None
@@ -82,6 +86,8 @@ class Shell:
             )
         with suppress(NotImplementedError):  # An exported program has only the mode of its trace.
             self.module.train(True).train(self.train)  # Some empty their caches on the way.
+        for layer in self.held:
+            layer.training = False
 
     def _pass(
         self, weights: Weights, x: Tensor, request: Request, numbers: dict[int, int] | None = None
@@ -170,8 +176,17 @@ class Copied(Shell):
     otherwise give a wrong gradient.
     """
 
-    def __init__(self, module: nn.Module, lock: Any, *, train: bool, checkpoint: bool) -> None:
-        super().__init__(copy_with(module, _vacant), lock, train=train, checkpoint=checkpoint)
+    def __init__(
+        self,
+        module: nn.Module,
+        lock: Any,
+        *,
+        train: bool,
+        checkpoint: bool,
+        held: Sequence[str] = (),
+    ) -> None:
+        copy = copy_with(module, _vacant)
+        super().__init__(copy, lock, train=train, checkpoint=checkpoint, held=held)
         with Untouched({id(t) for _, t in named_tensors(self.module)}):
             self._arrange()
         self.kept = Snapshot(self.module)
@@ -201,8 +216,10 @@ class Copied(Shell):
 class Borrowed(Shell):
     """The user's own module, which is put back as it was after each call."""
 
-    def __init__(self, module: nn.Module, *, train: bool, checkpoint: bool = False) -> None:
-        super().__init__(module, _LENDING, train=train, checkpoint=checkpoint)
+    def __init__(
+        self, module: nn.Module, *, train: bool, checkpoint: bool = False, held: Sequence[str] = ()
+    ) -> None:
+        super().__init__(module, _LENDING, train=train, checkpoint=checkpoint, held=held)
         self.originals = dict(named_tensors(module))
         # A layer with a `train` of its own may write to its weights there, as in merging LoRA.
         switching = [m for m in module.modules() if type(m).train is not nn.Module.train]
