@@ -81,7 +81,7 @@ def named_model(
     if section.weights is not None and (fresh or section.normalization == "auto"):
         statistics = _load(module, section, notes) or statistics
     if spec.lora:
-        add_lora(module, spec.lora, seed)
+        add_lora(module, spec.lora, spec.lora_on, seed)
     if section.normalization.lower() == "data":
         statistics = data.channel_stats(splits.train, preprocess)
     elif section.normalization.lower() != "auto":

@@ -87,7 +87,12 @@ class PreActBlock(nn.Module):
 
 
 class CifarResNet(nn.Module):
-    """ResNet with a 3×3 first convolution and no pooling (He et al. 2016)."""
+    """ResNet with a 3×3 first convolution and no pooling (He et al. 2016).
+
+    Args:
+        kaiming_init: Start the blocks' convolutions Kaiming-normal by fan-out, as TrojanZoo does.
+            It takes torchvision's ResNet, and gives that a first convolution with torch's default.
+    """
 
     def __init__(
         self,
@@ -98,6 +103,7 @@ class CifarResNet(nn.Module):
         num_classes: int,
         act_layer: Any = "relu",
         drop_rate: float = 0.0,
+        kaiming_init: bool = False,
     ) -> None:
         super().__init__()
         act = get_act_layer(act_layer)
@@ -111,6 +117,9 @@ class CifarResNet(nn.Module):
         self.layer1, self.layer2, self.layer3, self.layer4 = (nn.Sequential(*s) for s in stages)
         self.drop = nn.Dropout(drop_rate)
         self.linear = nn.Linear(inputs, num_classes)
+        for layer in self.modules():
+            if kaiming_init and isinstance(layer, nn.Conv2d) and layer is not self.conv1:
+                nn.init.kaiming_normal_(layer.weight, mode="fan_out")
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.act(self.bn1(self.conv1(x)))

@@ -1,6 +1,7 @@
 """From a `ModelSpec` to a module."""
 
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,16 +24,18 @@ from ._spec import SMALL_CNN, ModelSpec
 from ._surgery import add_blurpool, set_batch_norm, split_batch_norm
 
 
-def create_model(spec: ModelSpec, *, pretrained: bool = False, seed: int = 0) -> nn.Module:
-    """A module from [0, 1] images to logits. The global generator is left as it was.
+def create_model(
+    spec: ModelSpec, *, pretrained: bool = False, seed: int | None = None
+) -> nn.Module:
+    """A module from [0, 1] images to logits.
 
     Args:
         pretrained: Download the named model's weights. With another number of classes, the
             classifier is new.
-        seed: Decides the initial weights. `torch.manual_seed` does not, so two calls with one
-            seed give the same model.
+        seed: Decides the initial weights, and leaves torch's generator as it was. With none, they
+            are drawn from that generator, as a module's usually are.
     """
-    with random.forked(random.key(seed, "cpu")):
+    with nullcontext() if seed is None else random.forked(random.key(seed, "cpu")):
         network = _network(spec, pretrained)
     if spec.bn_momentum is not None:
         set_batch_norm(network, "momentum", spec.bn_momentum)
@@ -43,7 +46,7 @@ def create_model(spec: ModelSpec, *, pretrained: bool = False, seed: int = 0) ->
     if spec.bn_splits > 1:
         split_batch_norm(network, spec.bn_splits)
     if spec.lora:
-        add_lora(network, spec.lora, seed)
+        add_lora(network, spec.lora, spec.lora_on, seed)
     if spec.mean is None or spec.std is None:
         return network
     return Normalized(network, spec.mean, spec.std)

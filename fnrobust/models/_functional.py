@@ -18,6 +18,7 @@ from ._copies import copy_with, named_tensors
 from ._keyed import Tap
 from ._logits import logits_of
 from ._shell import Borrowed, Copied, Request, Response, Shell
+from ._statistics import frozen_norms
 
 
 class Apply(Protocol):
@@ -25,7 +26,8 @@ class Apply(Protocol):
 
     Args:
         x: Images in [0, 1], N×C×H×W.
-        train: Use batch statistics and dropout, and return updated running statistics.
+        train: Use batch statistics and dropout, and return updated running statistics. Frozen
+            layers hold theirs, and normalise with them.
         key: One key, or one for each example. Training needs it if the model draws at random.
         tap: Sees, and may replace, the output of each linear and 2-D convolution layer in a
             training pass.
@@ -112,7 +114,7 @@ class Run:
         checkpoint: bool = False,
     ) -> None:
         self.module, self.copy, self.logits, self.checkpoint = module, copy, logits, checkpoint
-        self.lock = RLock()
+        self.lock, self.held = RLock(), frozen_norms(module)
         # One for each mode, because switching modes would be a side effect under compile.
         self.inference, self.training = self._shell(train=False), self._shell(train=True)
         self.proven: set[bool] = set()
@@ -166,12 +168,17 @@ class Run:
     def _shell(self, *, train: bool) -> Shell:
         if self.copy:
             try:
-                return Copied(self.module, self.lock, train=train, checkpoint=self.checkpoint)
+                return Copied(
+                    self.module, self.lock, train=train, checkpoint=self.checkpoint, held=self.held
+                )
             except InputError:
                 raise
             except Exception:  # It holds something that cannot be copied, such as a lock.
                 pass
-        return Borrowed(self.module, train=train, checkpoint=self.checkpoint)
+        return self.borrowed(train=train)
+
+    def borrowed(self, *, train: bool) -> Borrowed:
+        return Borrowed(self.module, train=train, checkpoint=self.checkpoint, held=self.held)
 
 
 def _traceable(shell: Copied) -> bool:
@@ -188,7 +195,7 @@ def _eagerly(run: Run, train: bool, weights: Weights, x: Tensor, request: Reques
         final = isinstance(error, InputError) or is_out_of_memory(error)
         if final or train in run.proven or isinstance(shell, Borrowed):
             raise
-        shell = Borrowed(run.module, train=train, checkpoint=run.checkpoint)
+        shell = run.borrowed(train=train)
         try:
             response = shell.run(weights, x, request)
         except Exception:

@@ -1,7 +1,7 @@
 """The description from which a model is built, and rebuilt from a checkpoint."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from .._factories import is_factory, pin
 from .._support.errors import InputError, check_range
@@ -37,11 +37,15 @@ class ModelSpec:
     """The digest of a factory's file. It is filled in, and a file that differs is not run."""
     lora: int = field(default=0, kw_only=True)
     """The rank of LoRA adapters. With them, only they and the classifier are trainable."""
+    lora_on: Literal["weights", "calls"] = field(default="weights", kw_only=True)
+    """With calls, an adapter acts only where its layer is called, and not on its `weight`."""
     source: str | None = field(default=None, kw_only=True)
     """The published model that training began from, as `hf:OWNER/NAME@COMMIT` or `hf:FOLDER`. A
-    run's files refer to it for frozen tensors, and do not repeat them."""
+    run stores the frozen tensors that come from it only once."""
     config: dict[str, Any] | None = field(default=None, kw_only=True, repr=False)
     """The configuration of an `hf:` model. By default that in its config.json."""
+    files: dict[str, str] | None = field(default=None, kw_only=True, repr=False)
+    """The text of the JSON files that describe an `hf:` model, for when that model is gone."""
 
     def __post_init__(self) -> None:
         def put(name: str, value: object) -> None:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from torch.nn import functional as F
 from .._support.errors import InputError, unknown
 from .._torch.tracing import BatchNorm
 from ._normalize import network_of
+from ._statistics import hold_statistics, update_frozen_statistics
 
 _TOKENS = ("cls_token", "class_token", "pos_embed", "encoder.pos_embedding")
 _NAMED_PARTS = ("stem", "classifier", "features", "statistics")
@@ -70,7 +70,7 @@ def add_blurpool(network: nn.Module) -> None:
             return BlurConv(layer)
         return None
 
-    if not _replace(network, blurred):
+    if not replace_layers(network, blurred):
         raise InputError("Blurpool needs a strided convolution with at least 16 input channels.")
 
 
@@ -78,7 +78,7 @@ def split_batch_norm(network: nn.Module, splits: int) -> None:
     def split(layer: nn.Module) -> nn.Module | None:
         return SplitBatchNorm(layer, splits) if isinstance(layer, nn.BatchNorm2d) else None
 
-    if not _replace(network, split):
+    if not replace_layers(network, split):
         raise InputError("Split batch norm needs a model with 2-D batch norm.")
 
 
@@ -93,8 +93,9 @@ def set_batch_norm(network: nn.Module, setting: str, value: float) -> None:
 def freeze(module: nn.Module, parts: Sequence[str]) -> list[str]:
     """Stop training some parameters, in place. Call it before `functional`.
 
-    Training updates batch norm's running statistics even in frozen layers. The part `statistics`
-    holds all of them fixed, and makes training normalise with them.
+    Batch norm whose weights are all frozen holds its running statistics, and normalises with them
+    in training too. The part `statistics` makes every layer do so, and `!statistics` lets frozen
+    layers update theirs.
 
     Args:
         parts: Each is `stem` (with the class token and positions), `classifier`, `features`
@@ -110,8 +111,10 @@ def freeze(module: nn.Module, parts: Sequence[str]) -> list[str]:
     params = dict(network.named_parameters())
     parts = [parts] if isinstance(parts, str) else parts
     if "statistics" in parts:
-        _fix_statistics(network)
-        parts = [part for part in parts if part != "statistics"]
+        hold_statistics(network)
+    if "!statistics" in parts:
+        update_frozen_statistics(network)
+    parts = [part for part in parts if part not in ("statistics", "!statistics")]
     chosen = [_select(network, part) for part in parts if not part.startswith("!")]
     spared = [_select(network, part[1:]) for part in parts if part.startswith("!")]
     frozen = set(params) if spared and not chosen else set().union(*chosen)
@@ -121,19 +124,6 @@ def freeze(module: nn.Module, parts: Sequence[str]) -> list[str]:
     for name in frozen:
         params[name].requires_grad_(False)
     return [name for name in params if name in frozen]
-
-
-def _fix_statistics(network: nn.Module) -> None:
-    layers = [m for m in network.modules() if isinstance(m, BatchNorm) and m.track_running_stats]
-    if not layers:
-        raise InputError("There are no statistics to freeze: the model has no batch norm.")
-    for layer in layers:
-        vars(layer).update(train=partial(_stay_in_inference, layer), training=False)
-
-
-def _stay_in_inference(layer: nn.Module, mode: bool = True) -> nn.Module:
-    type(layer).train(layer, mode).training = False
-    return layer
 
 
 def classifier_names(network: nn.Module) -> set[str]:
@@ -187,7 +177,8 @@ def _names_in(network: nn.Module, layers: Sequence[nn.Module]) -> set[str]:
     return {name for name, p in network.named_parameters() if id(p) in owned}
 
 
-def _replace(network: nn.Module, change: Callable[[nn.Module], nn.Module | None]) -> int:
+def replace_layers(network: nn.Module, change: Callable[[nn.Module], nn.Module | None]) -> int:
+    """Put `change(layer)` in the place of each layer for which that is not None, and count them."""
     count = 0
     for parent in list(network.modules()):
         for name, child in list(parent.named_children()):

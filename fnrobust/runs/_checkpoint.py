@@ -1,9 +1,10 @@
 """Checkpoints: one safetensors file that reproduces a model's logits."""
 
 import json
+import shutil
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -25,7 +26,8 @@ from ..models import ModelSpec, create_model
 from ..models._hub import is_hub
 from ..models._loading import assign
 from ..models._lora import merged
-from ..models._references import Frozen, references_in
+from ..models._programs import refuse_program
+from ..models._references import FROZEN, Frozen, references_in
 from ..models._transformers import version_advice
 from ..models._weight_files import (
     CHECKPOINT_KEY,
@@ -36,11 +38,12 @@ from ..models._weight_files import (
     split_ema,
 )
 from ..tree._types import Weights
-from ._remote import local_copy
+from ._remote import is_remote, joined, local_copy
 from ._trust import trusted_spec
 
-FORMAT_VERSION = 2
-"""It adds references, adapters and `hf:` models. A file with none of them is of the first."""
+FORMAT_VERSION = 3
+"""The second added references, adapters and `hf:` models, and a file with none of them is of the
+first. The third adds `lora_on` and `files` to the spec."""
 
 _MAX_CHANNELS = 4096
 
@@ -56,7 +59,7 @@ class Checkpoint:
         weights: `{**params, **buffers}` of `functional(module)`.
         prefer_ema: Whether the averaged weights did better on held-out data.
         info: Anything JSON can hold. Runs record `threat` (`norm` and `eps`), `data`, `epoch`
-            and `metrics`.
+            and `metrics`, and `lora` if they gave the model adapters.
         location: The path or URL that it was read from, if it was.
     """
 
@@ -74,6 +77,11 @@ class Checkpoint:
         if ema and self.ema_weights is None:
             raise InputError("This checkpoint has no averaged (EMA) weights.")
         return self.prefer_ema and self.ema_weights is not None if ema is None else ema
+
+    @property
+    def has_adapters(self) -> bool:
+        """Whether its weights hold LoRA's adapters, which `module` merges."""
+        return bool(self.spec.lora if self.spec else self.info.get("lora"))
 
     def module(
         self,
@@ -97,7 +105,7 @@ class Checkpoint:
         weights = self.ema_weights if self.uses_ema(ema) else self.weights
         weights = weights or {}
         keeps = isinstance(model, nn.Module) and model.state_dict().keys() <= weights.keys()
-        if self.spec is not None and self.spec.lora and not keeps:
+        if self.has_adapters and not keeps:
             weights = merged(weights)
         if isinstance(model, nn.Module):
             module = model
@@ -126,7 +134,7 @@ def _built(spec: ModelSpec, weights: Weights) -> nn.Module:
     """The model of a spec, which is refused as soon as it is far larger than its weights."""
     spec = replace(spec, lora=0)
     if is_factory(spec.name):
-        return create_model(spec)
+        return create_model(spec, seed=0)
     damaged = InputError(
         f"The weights do not fit the model. The checkpoint describes a {spec.name} with "
         f"{spec.classes:,} classes that is far larger than the tensors which it holds."
@@ -136,7 +144,7 @@ def _built(spec: ModelSpec, weights: Weights) -> nn.Module:
     # Constructors replace some layers as they go, so they may register more than they keep.
     tensors, values = 8 * len(weights) + 1000, 4 * sum(map(Tensor.numel, weights.values())) + 2**23
     with _budget(tensors, values, damaged):
-        return create_model(spec)
+        return create_model(spec, seed=0)
 
 
 @contextmanager
@@ -174,7 +182,7 @@ def write_checkpoint(path: str | PathLike[str], checkpoint: Checkpoint, frozen: 
     averaged = {EMA_PREFIX + name: t for name, t in (checkpoint.ema_weights or {}).items()}
     kept, references = frozen.abridged({**checkpoint.weights, **averaged})
     spec = checkpoint.spec
-    is_plain = not (references or (spec and (spec.lora or is_hub(spec.name))))
+    is_plain = not (references or checkpoint.has_adapters or (spec and is_hub(spec.name)))
     description = {
         "format_version": 1 if is_plain else FORMAT_VERSION,
         **({"references": asdict(references)} if references else {}),
@@ -202,26 +210,36 @@ def write_checkpoint(path: str | PathLike[str], checkpoint: Checkpoint, frozen: 
 def load_checkpoint(location: str | PathLike[str], *, source: str | None = None) -> Checkpoint:
     """Read a checkpoint from a path or an fsspec URL. This builds nothing and runs no code.
 
-    Frozen tensors that it refers to are read from their published model, which may be a download.
+    Frozen tensors that it leaves out are read from its run's frozen.safetensors. Without that
+    file they are read from their published model, which may be a download.
 
     Args:
         source: Where that model is now, as `hf:OWNER/NAME` or `hf:FOLDER`, if it has moved.
     """
-    foreign = InputError(
-        f"{location} is not a checkpoint of fnrobust, or is damaged. "
-        "For other weights, pass --model NAME --weights FILE."
-    )
     with local_copy(location) as path:
-        if not is_safetensors(path):
-            raise foreign
-        tensors, metadata = read_safetensors(path)
+        return read_checkpoint(path, str(location), source)
+
+
+def read_checkpoint(path: Path, location: str, source: str | None) -> Checkpoint:
+    """`load_checkpoint`, from the `local_copy` of `location`."""
+    refuse_program(path, location)
+    tensors, metadata = read_safetensors(path) if is_safetensors(path) else ({}, {})
     if CHECKPOINT_KEY not in metadata:
-        raise foreign
+        raise InputError(
+            f"{location} is not a checkpoint of fnrobust, or is damaged. "
+            "For other weights, pass --model NAME --weights FILE."
+        )
     saved = read_description(path, metadata)
     check_format(location, saved.get("format_version"), FORMAT_VERSION)
-    tensors = references_in(saved, location).completed(tensors, location, source)
+    references = references_in(saved, location)
+    if references.borrowed and is_remote(location):
+        run = location.rpartition("/")[0].removesuffix("/checkpoints")
+        with suppress(InputError), local_copy(joined(run, FROZEN)) as frozen:
+            shutil.move(frozen, path.with_name(FROZEN))
+    tensors, references = references.taken_from_run(tensors, path)
+    tensors = references.completed(tensors, location, source)
     try:
-        return replace(_parse(saved, tensors), location=str(location))
+        return replace(_parse(saved, tensors), location=location)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The description in {location} is damaged: {error}") from error
 
@@ -237,6 +255,8 @@ def _parse(saved: dict[str, Any], tensors: Weights) -> Checkpoint:
         raise ValueError(f"it claims more than the limit of {MAX_CLASSES:,} classes")
     if spec is not None and spec["channels"] > _MAX_CHANNELS:
         raise ValueError(f"it claims more than the limit of {_MAX_CHANNELS:,} channels")
+    if spec is not None and spec.get("lora") and saved["format_version"] < 3:
+        spec = {**spec, "lora_on": "calls"}
     return Checkpoint(
         TypeAdapter(ModelSpec | None).validate_python(spec),
         TypeAdapter(Preprocess).validate_python(saved["preprocess"]),

@@ -5,8 +5,6 @@ stand-in for the model, which is smooth and works in float64 so that rounding ha
 """
 
 import math
-from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,7 +15,6 @@ from ..models import Model
 from ..training import Batch, Method, State, make_trainer
 from ..training._precision import scale_gradient
 from ..tree._types import Weights
-from ._likeness import captured
 from ._plan import Plan
 
 Figures = dict[str, list[float]]
@@ -48,27 +45,6 @@ def method_figures(plan: Plan) -> Figures:
             return _stepped(plan)
     except Exception:  # It may need the real model's layers, or a real batch.
         return {}
-
-
-def hook_numbers(method: Method) -> dict[str, list[float] | None]:
-    """The numbers in the parts that the probe does not call, as they may have side effects."""
-    parts = {
-        "the method's augment": method.augment,
-        "the gradient hook": method.gradient_hook,
-        "the preconditioner": method.preconditioner,
-    }
-    return {name: part and sorted(_numbers(part, 4)) for name, part in parts.items()}
-
-
-def _numbers(thing: Any, depth: int) -> set[float]:
-    if isinstance(thing, float):
-        return {thing} if math.isfinite(thing) else set()
-    parts: tuple[Any, ...] = thing if isinstance(thing, tuple) else ()
-    if isinstance(thing, partial):
-        parts = (thing.func, *thing.args, *thing.keywords.values())
-    elif isinstance(thing, FunctionType):
-        parts = (*thing.__code__.co_consts, *(thing.__defaults__ or ()), *captured(thing))
-    return {number for part in parts if depth for number in _numbers(part, depth - 1)}
 
 
 def _stepped(plan: Plan) -> Figures:

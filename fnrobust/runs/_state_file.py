@@ -91,7 +91,9 @@ def on_host(state: State, frozen: Frozen) -> State:
 def write_state(
     path: Path, state: State, history: History, identity: dict[str, Any], frozen: Frozen
 ) -> None:
-    tensors, references = frozen.abridged(tree.named(state))
+    tensors = tree.named(state)
+    frozen.keep_in(path.parent, tensors)
+    tensors, references = frozen.abridged(tensors)
     description = {"format_version": 2, "identity": identity, **asdict(history)}
     if references:
         description.update(format_version=FORMAT_VERSION, references=asdict(references))
@@ -110,6 +112,8 @@ def read_state(path: Path) -> Saved:
         if version > 1:
             _Identity.model_validate(identity)
         TypeAdapter(list[_Row]).validate_python(history.rows)
+        # Here, since the processes on other machines need not see the folder.
+        tensors, references = references.taken_from_run(tensors, path)
         return Saved(tensors, history, identity, version, references)
     except InputError:
         raise

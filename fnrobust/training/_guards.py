@@ -1,15 +1,22 @@
-"""Making sure that the attack of a step can act, and acts within its radius."""
+"""Making sure that a step can train each weight, and that its attack acts within its radius."""
 
 import logging
+from itertools import accumulate
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from .. import random
 from .._support.errors import InputError
+from .._support.words import counted
 from .._torch.tracing import assert_on_device, is_plain_eager, is_transformed
 from ..attacks._call import SLACK
 from ..models import Model
 from ..models._door import CUT, input_gradient
+from ..models._functional import Run
+from ..models._logits import tensor_of
+from ..models._normalize import Normalized
 from ..tree._types import Batch
 
 log = logging.getLogger("fnrobust")
@@ -18,6 +25,70 @@ _NORMALISED = (
     "The attack clipped its images to [0, 1], but they lay outside that{}. Normalise inside the "
     "model, and not in the data or in `augment`, so that the radius is in pixels."
 )
+
+_IMAGES = 12
+"""In a trial pass. They are enough for batch statistics, and divide among augmentation splits."""
+
+_MOST_NAMES = 24
+
+_examined: WeakSet[Run] = WeakSet()
+
+
+def check_reached(model: Model, x: Tensor, *, quiet: bool = False) -> None:
+    """Name the trainable weights that the logits do not depend on, and refuse if all are such.
+
+    The others are only named, since they may lie on a branch that later images take.
+    """
+    if not isinstance(model.apply, Run) or model.apply in _examined:
+        return
+    unreached = list(model.params)
+    for images in x.split(_IMAGES):
+        try:
+            unreached = unreached and _unreached(model, images, unreached)
+        except Exception:  # It needs the whole batch, or the step will fail and say why.
+            return
+    listed = _listed(unreached, model)
+    if len(unreached) == len(model.params):
+        raise InputError(
+            "No trainable weight gets a gradient, so nothing would be learnt. The logits do not "
+            f"depend on these, or they are detached or used under torch.no_grad(): {listed}."
+        )
+    _examined.add(model.apply)
+    if unreached and not quiet:
+        log.warning(
+            "The first batch gives no gradient to %s: %s. If the logits never depend on a weight, "
+            "as with an auxiliary head, only weight decay changes it, so freeze it.",
+            counted(len(unreached), "trainable tensor"),
+            listed,
+        )
+
+
+def _unreached(model: Model, x: Tensor, names: list[str]) -> list[str]:
+    """Those of `names` that have no place in the graph. A gradient of zero is no sign of that."""
+    leaves = {name: model.params[name].detach().requires_grad_() for name in names}
+    key = random.key(0, x.device)
+    with torch.enable_grad(), random.forked(key, x.device):
+        output, _ = model.apply({**model.params, **leaves}, model.buffers, x, train=True, key=key)
+        total = tensor_of(output, x).sum()
+        if not total.requires_grad:
+            return names
+        grads = torch.autograd.grad(total, list(leaves.values()), allow_unused=True)
+    return [name for name, grad in zip(names, grads, strict=True) if grad is None]
+
+
+def _listed(names: list[str], model: Model) -> str:
+    """The names as `freeze` takes them. Of many, a part that has no others stands for its own."""
+    if len(names) > _MOST_NAMES:
+        reached = {part for name in model.params.keys() - names for part in _parts(name)}
+        names = [next(part for part in _parts(name) if part not in reached) for name in names]
+    if isinstance(model.apply, Run) and isinstance(model.apply.module, Normalized):
+        names = [name.removeprefix("model.") for name in names]
+    return ", ".join(dict.fromkeys(names))
+
+
+def _parts(name: str) -> list[str]:
+    """Such as a, a.b and a.b.c."""
+    return list(accumulate(name.split("."), "{}.{}".format))
 
 
 def check_gradient(model: Model, x: Tensor) -> None:

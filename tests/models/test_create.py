@@ -68,6 +68,28 @@ def test_the_seed_alone_decides_the_weights():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_with_no_seed_the_weights_follow_torchs_generator():
+    def drawn(seed):
+        torch.manual_seed(seed)
+        return [create_model(ModelSpec(lora=1)).state_dict() for _ in range(2)]
+
+    with torch.random.fork_rng([]):
+        (a, following), (same, _), (other, _) = drawn(1), drawn(1), drawn(2)
+    torch.testing.assert_close(a, same, rtol=0, atol=0)
+    for name in ("head.weight", "conv1.lora_A.default.weight"):
+        assert not torch.equal(a[name], other[name]) and not torch.equal(a[name], following[name])
+
+
+def test_a_cifar_resnet_can_start_as_torchvisions():
+    network = create_model(
+        ModelSpec("resnet18_cifar", options={"kaiming_init": True, "layers": (1, 1, 1, 1)}), seed=0
+    )
+    for conv in (network.layer2[0].conv1, network.layer2[0].shortcut[0]):
+        fan_out = conv.weight[:, 0].numel()
+        assert conv.weight.std().item() == pytest.approx((2 / fan_out) ** 0.5, rel=0.03)
+    assert network.conv1.weight.abs().max() <= 27**-0.5  # Uniform, as torch's default is.
+
+
 def test_a_spec_survives_json():
     spec = ModelSpec("resnet18", 5, 3, 24, (0.5,), (0.2, 0.3, 0.4), {"drop_rate": 0.1})
     assert ModelSpec(**json.loads(json.dumps(asdict(spec)))) == spec
@@ -75,7 +97,8 @@ def test_a_spec_survives_json():
 
 def test_normalisation_is_the_first_operation():
     mean, std = normalization("ImageNet")
-    plain, wrapped = create_model(ModelSpec()), create_model(ModelSpec(mean=mean, std=std))
+    plain = create_model(ModelSpec(), seed=0)
+    wrapped = create_model(ModelSpec(mean=mean, std=std), seed=0)
     x = images(2, 3, 32, 32)
     shift, scale = torch.tensor(mean).view(3, 1, 1), torch.tensor(std).view(3, 1, 1)
     torch.testing.assert_close(wrapped(x), plain((x - shift) / scale))
@@ -126,8 +149,8 @@ def test_torchvision_models_take_other_channels_and_classes():
 
 
 def test_images_that_do_not_fit_are_named():
-    with pytest.raises(InputError, match="1×32×32"):
-        count_outputs(create_model(ModelSpec()), (1, 32, 32))
+    with pytest.raises(InputError, match="2×32×32"):
+        count_outputs(create_model(ModelSpec()), (2, 32, 32))
 
 
 def test_a_factory_is_seeded_and_its_failures_are_named(tmp_path):
@@ -148,7 +171,7 @@ def test_a_factory_is_seeded_and_its_failures_are_named(tmp_path):
 
 
 def test_blurpool_filters_only_wide_strided_convolutions():
-    plain, blurred = create_model(ModelSpec()), create_model(ModelSpec(blurpool=True))
+    plain, blurred = (create_model(ModelSpec(blurpool=on), seed=0) for on in (False, True))
     assert {"conv1.weight", "conv2.conv.weight", "conv2.blur_filter"} <= set(blurred.state_dict())
     x = images(1, 16, 6, 6)
     padded = F.pad(x, (1, 1, 1, 1))
@@ -158,8 +181,8 @@ def test_blurpool_filters_only_wide_strided_convolutions():
 
 
 def test_split_batch_norm_treats_each_block_as_a_batch_of_its_own():
-    plain = functional(create_model(ModelSpec(size=8)))
-    split = functional(create_model(ModelSpec(size=8, bn_splits=3)))
+    plain = functional(create_model(ModelSpec(size=8), seed=0))
+    split = functional(create_model(ModelSpec(size=8, bn_splits=3), seed=0))
     x = images(6, 3, 8, 8)
 
     def train(model, x):
@@ -179,7 +202,9 @@ def test_split_batch_norm_treats_each_block_as_a_batch_of_its_own():
 
 
 def test_split_batch_norm_keeps_the_activation_inside_timms_norm_layers():
-    plain, split = (create_model(ModelSpec("test_efficientnet", bn_splits=n)) for n in (1, 2))
+    plain, split = (
+        create_model(ModelSpec("test_efficientnet", bn_splits=n), seed=0) for n in (1, 2)
+    )
     x = images(4, 3, 64, 64)
     torch.testing.assert_close(split(x)[:2], plain(x[:2]))
 
