@@ -13,6 +13,14 @@ Recipe = Annotated[
     str | None, typer.Argument(metavar="[RECIPE | FILE.toml]", help="See `fnrobust recipes`.")
 ]
 Data = Annotated[str | None, typer.Option(metavar="SOURCE", help="A name, a folder or a file.")]
+Read = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE",
+        help="How to read data that could be read in two ways: image=COLUMN, label=COLUMN, "
+        "first_label=0|1, label_names=true, pixel_max=N or shape=HxWxC.",
+    ),
+]
 Model = Annotated[
     str | None,
     typer.Option(

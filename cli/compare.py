@@ -22,7 +22,7 @@ def compare(
     ],
     data: option.Data = None,
     suite: Annotated[
-        str | None, typer.Option(metavar="NAME", help="As for evaluate. [pgd]")
+        str | None, typer.Option(metavar="NAME", help="As for evaluate. [standard]")
     ] = None,
     norm: option.Norm = None,
     eps: option.Eps = None,

@@ -17,6 +17,7 @@ def evaluate(
     model: option.Model = None,
     weights: option.Weights = None,
     data: option.Data = None,
+    read: option.Read = None,
     suite: option.Suite = "standard",
     norm: option.Norm = None,
     eps: option.Eps = None,

@@ -18,6 +18,7 @@ def info(
     ] = None,
     model: option.Model = None,
     data: option.Data = None,
+    read: option.Read = None,
     size: option.Size = None,
     channels: option.Channels = None,
     options: option.ModelOptions = None,

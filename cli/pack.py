@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from . import _options as option
 from ._console import err, out, stopping_quietly
 
 
@@ -23,6 +24,7 @@ def pack(
     jpeg_quality: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=100, help="Store JPEGs, not raw pixels.")
     ] = None,
+    read: option.Read = None,
 ) -> None:
     """Write a data source as ffcv's .beton files. By default this is lossless."""
     from rich.progress import Progress
@@ -42,7 +44,9 @@ def pack(
             split=split,
             max_side=max_side,
             jpeg_quality=jpeg_quality,
+            read=read,
             progress=advance,
         )
     for name, path in written.items():
-        out.print(f"Wrote {counts[name]:,} images to {path}.")
+        noun = "image" if counts[name] == 1 else "images"
+        out.print(f"Wrote {counts[name]:,} {noun} to {path}.")

@@ -12,16 +12,21 @@ from torch import Tensor, nn
 from .. import data, evaluation, models
 from .._support.errors import InputError, check_range
 from ..data._corruptions import open_corruptions
-from ..data._preprocess import sample_shapes
+from ..data._limit import limited_rows
+from ..data._options import Read
+from ..data._preprocess import sample_shapes, usual_size
 from ..data._source import read_lines
 from ..evaluation._document import CORRUPTED, IN_MEMORY
+from ..evaluation._outputs import check_single_output
 from ..evaluation._page import as_floats
 from ..runs import Run
 from ..runs._experiment import is_object
 from ._attacks import Tests, Threat, is_clean, threats_of, usual_threat
 from ._corruptions import Corruptions, corruptions_for
 from ._foreign import foreign
-from ._images import Split, choose_images, open_for_test
+from ._imagenet import imagenet_outputs
+from ._images import Split, choose_images, is_pair, open_for_test, options_for
+from ._numbering import check_numbering
 from ._subject import Choice, Location, Opened, Saved, from_checkpoint, saved_checkpoint
 from ._transfer import Source, source_of
 
@@ -69,6 +74,7 @@ def case_of(
     *,
     limit: int | None,
     files: Location | None = None,
+    read: Read = None,
     resize: bool = True,
     crop_fraction: float | None = None,
 ) -> Case:
@@ -82,14 +88,17 @@ def case_of(
     for each in () if isinstance(threats, str) else threats:
         evaluation.check_suite(tests.suite, each.model)
     folder = None if tests.corruptions is None else Path(tests.corruptions).expanduser()
-    sets = [] if folder is None else open_corruptions(folder)
     source = _own_data(choice, saved) if source is None else source
+    options = options_for(source, saved, read)
+    sets = []
+    if folder is not None:
+        sets = open_corruptions(folder, options if source is None else options.for_related_data())
     if alone := source is None:
         _refuse_without_data(choice, saved, tests, crop_fraction)
         source, crop_fraction = Split(replace(sets[0].source, split=CORRUPTED), str(folder)), 1.0
     threat = threats if isinstance(threats, str) else threats[0]
     if _is_raw(source, threat):
-        if choice.size or crop_fraction or files:
+        if choice.size or crop_fraction or files or read:
             raise InputError(
                 "These inputs are not images in [0, 1], so they are taken as they are."
             )
@@ -98,19 +107,22 @@ def case_of(
         model = from_checkpoint(choice, saved) if saved else foreign(choice, images)
         inputs = replace(inputs, classes=model.classes)
     else:
-        given = open_for_test(source, limit)
+        given = open_for_test(source, limit, options)
         chosen = choose_images(given, saved, limit, files)
-        images = _as_they_come(chosen.source, given)
+        images = _as_they_come(given, choice.size)
         model = (
             from_checkpoint(choice, saved)
             if saved
-            else foreign(choice, images, chosen.source.classes)
+            else foreign(choice, images, chosen.source.classes, device=device, resize=resize)
         )
         preprocess, warnings = _fitted(
             model.preprocess or images, chosen.source, resize, crop_fraction
         )
         x = data.LazyImages(chosen.source, preprocess)
-        test = data.match_classes(chosen.source, _outputs(model, x, device))
+        outputs = imagenet_outputs(_outputs(model, x, device), chosen.source.classes)
+        test = data.match_classes(chosen.source, outputs)
+        if given.path is not None:
+            check_numbering(model.module, x, chosen.source, test, device)
         facts = {"name": given.path or test.name, "split": test.split}
         if files is not None:
             facts["list"] = hashlib.sha256(repr(read_lines(str(files))).encode()).hexdigest()
@@ -171,12 +183,6 @@ def _refuse_without_data(
     raise InputError("Name the images to evaluate on, with --data.")
 
 
-def is_pair(source: Any) -> bool:
-    """Whether the data is two tensors, of inputs and of labels."""
-    two = isinstance(source, (tuple, list)) and len(source) == 2
-    return two and all(isinstance(part, Tensor) for part in source)
-
-
 def _is_raw(source: Any, threat: Threat | str) -> bool:
     """Whether the data is a pair of tensors that are not grey or colour images in [0, 1]."""
     if not (is_pair(source) and (x := source[0]).is_floating_point()):
@@ -188,26 +194,26 @@ def _is_raw(source: Any, threat: Threat | str) -> bool:
 
 
 def _raw_inputs(x: Tensor, y: Tensor, limit: int | None) -> Inputs:
-    left_out = sorted(set(y.flatten().tolist()) - set(y[:limit].flatten().tolist()))
-    listed = ", ".join(map(str, left_out[:10])) + ", …" * (len(left_out) > 10)
+    rows: slice | Tensor = slice(limit)
+    if limit is not None and limit < len(x) and y.shape == x.shape[:1]:
+        rows = torch.from_numpy(limited_rows(y.double().numpy(force=True), limit))
     return Inputs(
-        x=x[:limit],
-        y=y[:limit],
+        x=x[rows],
+        y=y[rows],
         classes=None,
         facts={
             "data": {"name": IN_MEMORY, "split": "all"},
             "preprocessing": {"description": "none"},
         },
-        warnings=[f"The limit leaves out these classes: {listed}."] * bool(left_out),
     )
 
 
-def _as_they_come(source: data.Source, given: Split) -> data.Preprocess:
+def _as_they_come(given: Split, size: tuple[int, int] | None) -> data.Preprocess:
     """The size for a model that has none. What a user's own pipeline gives is final."""
-    usual, sizes = data.default_preprocess(source), {s[:2] for s in sample_shapes(source)}
-    if given.path is None and len(sizes) == 1:
-        return data.Preprocess(size=min(sizes), channels=usual.channels)
-    return usual
+    usual = data.default_preprocess(given.whole)
+    if size is None and given.path is None:
+        size = usual_size(sample_shapes(given.whole))
+    return usual if size is None else data.Preprocess(size=size, channels=usual.channels)
 
 
 def _fitted(
@@ -215,14 +221,17 @@ def _fitted(
 ) -> tuple[data.Preprocess, list[str]]:
     if crop_fraction is not None:
         preprocess = replace(preprocess, crop_fraction=crop_fraction)
-    at_size = {shape[:2] for shape in sample_shapes(source)} == {preprocess.size}
-    if not resize or (at_size and preprocess.crop_fraction == 1):
+    at_size = usual_size(sample_shapes(source)) == preprocess.size
+    # Only in an array is every image known to have the size of those in the sample.
+    is_ready = at_size and preprocess.crop_fraction == 1 and source.take is not None
+    if not resize or is_ready:
         return data.Preprocess(channels=preprocess.channels), []
-    again = (
-        "The images already have the model's size, and were enlarged and cropped again. "
+    if not at_size or preprocess.size is None or preprocess.crop_fraction == 1:
+        return preprocess, []
+    return preprocess, [
+        "The images already have the model's size, and were resized and cropped again. "
         "To take them as they are, use --no-preprocess."
-    )
-    return preprocess, [again] * at_size
+    ]
 
 
 def _outputs(model: Opened, x: Any, device: torch.device) -> Sequence[str] | int:
@@ -231,8 +240,12 @@ def _outputs(model: Opened, x: Any, device: torch.device) -> Sequence[str] | int
         count = models.count_outputs(model.module, tuple(x.shape[1:]))
     else:
         count = models.admit(model.module, as_floats(x[:2]).to(device)).classes
+    if count == 2:  # It may be one number for each image, which is no logit.
+        few = as_floats(x[:8]).to(device)
+        check_single_output(models.admit(model.module, few), few)
     if model.classes is not None and len(model.classes) != count:
-        raise InputError(f"{len(model.classes)} classes are named, but the model has {count}.")
+        named = "1 class is" if len(model.classes) == 1 else f"{len(model.classes)} classes are"
+        raise InputError(f"{named} named, but the model has {count}.")
     return model.classes or count
 
 

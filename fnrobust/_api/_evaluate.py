@@ -14,6 +14,7 @@ from ._attacks import Norm, Radius, Suite, tests_of
 from ._case import case_of, device_for
 from ._measure import measure
 from ._outputs import checked, figure_kind, saving, spare_inputs
+from ._progress import silenced
 from ._subject import Location, Subject, choice_of
 
 
@@ -34,6 +35,7 @@ def evaluate(
     corruptions: Location | None = None,
     limit: int | None = None,
     files: Location | None = None,
+    read: Mapping[str, Any] | Sequence[str] | None = None,
     checkpoint: str | None = None,
     ema: bool | None = None,
     classes: Location | Sequence[str] | None = None,
@@ -83,8 +85,10 @@ def evaluate(
         budget: Scales the work of the strong suite, and of the search for minimum radii.
         transfer_from: Another subject, on which the suite's gradient attacks run instead.
         corruptions: A folder laid out as CIFAR-10-C or ImageNet-C, to measure accuracy on too.
-        limit: Take only so many images.
+        limit: Take only so many images: the first, or an even spread if they are sorted by class.
         files: A text file that lists the images to take.
+        read: How to read data that could be read in two ways, such as `{"label": "true_label"}`.
+            A run remembers its own.
         checkpoint: "best" or "last", within a run.
         ema: Take the averaged weights, or the live ones. By default those that won.
         classes: The names of the model's outputs, or a file with one on each line.
@@ -108,7 +112,7 @@ def evaluate(
         adversarial: Write the attacked images to this .npz file.
         keep_images: Keep what `Report.x_adv` needs.
         trust_code: Run the Python code that someone else's run names.
-        quiet: Show no progress.
+        quiet: Print nothing.
     """
     arguments = dict(locals())
     kinds = [".json", ".html", ".npz", figure_kind(figure)]
@@ -138,7 +142,7 @@ def evaluate(
         place = place.partition(":")[0]  # Each process adds its rank to the device's number.
     if must_spread(devices):
         return spread(evaluate, arguments, devices, place)
-    with parallel.join(place) as world:
+    with silenced(quiet), parallel.join(place) as world:
         with world.together():
             case = case_of(
                 choice,
@@ -147,6 +151,7 @@ def evaluate(
                 world.device,
                 limit=limit,
                 files=files,
+                read=read,
                 resize=preprocess,
                 crop_fraction=crop_fraction,
             )
@@ -163,8 +168,8 @@ def evaluate(
                 corruptions,
                 *(suite.split(",") if isinstance(suite, str) else ()),
             ]
-            read = [choice.target, weights, files, classes, case.inputs.facts["data"]["name"]]
-            spare_inputs(outputs, [*code, *read])
+            inputs = [choice.target, weights, files, classes, case.inputs.facts["data"]["name"]]
+            spare_inputs(outputs, [*code, *inputs])
         report = measure(
             case,
             tests,

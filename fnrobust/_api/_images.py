@@ -1,6 +1,7 @@
 """Which images to evaluate on, and whether the model's run has seen them."""
 
 import tomllib
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
@@ -8,10 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from .. import data
 from .._support.errors import InputError
+from .._support.words import counted
 from ..data._layout import find_splits
+from ..data._open import split_to_test
+from ..data._options import NO_OPTIONS, Read, ReadOptions, checked_read
+from ..data._source import counted_from_one
 from ..runs._folder import CONFIG
 from ..runs._remote import read_file
 from ..runs._seen import Seen, beside, read_seen
@@ -32,14 +38,41 @@ class Split(NamedTuple):
     path: str | None
 
 
-def open_for_test(source: Any, limit: int | None) -> Split:
+def open_for_test(source: Any, limit: int | None, options: ReadOptions = NO_OPTIONS) -> Split:
     """Open any kind of `data`, once, since an iterator can be read no second time."""
     if isinstance(source, Split):
         return source
-    found = find_splits(source, most=limit)
-    split = next(name for name in ("test", "val", "all", "train") if name in found)
-    path = str(source) if isinstance(source, (str, PathLike)) else None
-    return Split(replace(found[split](), split=split), path)
+    found = find_splits(source, options, most=limit)
+    whole = split_to_test(found)
+    whole = replace(whole, split="all") if "all" in found else whole
+    return Split(whole, _path_of(source))
+
+
+def shared_data(source: Any, limit: int | None, read: Read) -> Any:
+    """Data for several models. Files are opened for each, since a run knows how to read them."""
+    if source is None or _path_of(source) is not None or is_pair(source):
+        return source
+    return open_for_test(source, limit, ReadOptions(checked_read(read)))
+
+
+def options_for(source: Any, saved: Saved | None, read: Read) -> ReadOptions:
+    """The caller's `read`, over that of the run. On other data the run's counts where it fits."""
+    given, trained = checked_read(read), saved.recorded("data") if saved else {}
+    stored = trained.get("read")
+    of_run = checked_read(stored) if isinstance(stored, Mapping) else {}
+    if not _same_place(_path_of(source), trained.get("source")):
+        return ReadOptions(given, of_run)
+    return ReadOptions({**of_run, **given}, guess=stored is None)
+
+
+def is_pair(source: Any) -> bool:
+    """Whether the data is two tensors, of inputs and of labels."""
+    two = isinstance(source, (tuple, list)) and len(source) == 2
+    return two and all(isinstance(part, Tensor) for part in source)
+
+
+def _path_of(source: Any) -> str | None:
+    return str(source) if isinstance(source, (str, PathLike)) else None
 
 
 class Chosen(NamedTuple):
@@ -55,6 +88,8 @@ def choose_images(
 ) -> Chosen:
     """Leave out the images that a run trained on where that is possible, and else warn."""
     whole, trained = given.whole, saved.recorded("data") if saved else {}
+    if "read" in trained:  # The fingerprint is of the classes as the run numbered them.
+        whole = counted_from_one(whole)
     location = saved.checkpoint.location if saved else None
     seen = read_seen(location, trained) if location else None
     unsplit = whole.split in ("all", "train")
@@ -76,7 +111,7 @@ def choose_images(
         if 0 < len(unseen) < len(test):
             warnings.append(
                 f"The model was trained on {len(test) - len(unseen):,} of these {len(test):,} "
-                f"images, so only the other {len(unseen):,} are evaluated."
+                f"images, so that leaves {counted(len(unseen), 'image')} to evaluate."
             )
             test = replace(test.select(unseen), split="held-out")
     test = test.limit(limit)
@@ -93,7 +128,8 @@ def choose_images(
             "was probably trained on most of these, so the figures are too high."
         )
     elif location and _same_place(given.path, _validation_source(location)):
-        warnings += [f"These are the images {_CHOSE}"] * (whole.split != "test")
+        if whole.split != "test":
+            warnings.append(f"These are the images {_CHOSE}")
     elif test.split == "train":
         warnings.append(
             "These are training images. If the model saw them, the figures are too high."
@@ -109,8 +145,11 @@ def _by_content(identities: np.ndarray, seen: Seen, split: str) -> list[str]:
         warnings.append(_TOO_HIGH if trained == n else f"{some}too high.")
     if validated:
         cause = "The data has no test split, so these" if split in ("val", "held-out") else "These"
-        which = cause if validated == n else f"{validated:,} of these {n:,}"
-        warnings.append(f"{which} are {'the ' * (validated == n)}images {_CHOSE}")
+        if validated == n:
+            warnings.append(f"{cause} are the images {_CHOSE}")
+        else:
+            verb = "is among the" if validated == 1 else "are"
+            warnings.append(f"{validated:,} of these {n:,} {verb} images {_CHOSE}")
     return warnings
 
 

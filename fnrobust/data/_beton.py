@@ -19,6 +19,7 @@ from PIL import Image
 from .._support.errors import InputError, check_format, require
 from .._support.files import atomic, write_text
 from ._decode import check_pixels, decode, load
+from ._options import NO_OPTIONS, ReadOptions
 from ._preprocess import sample_shapes, with_channels
 from ._reader import File, stored
 from ._source import Found, Source, labelled, only
@@ -42,11 +43,11 @@ def _described(path: Path) -> Path:
     return path.with_name(path.name + ".json")
 
 
-def beton_splits(paths: list[Path]) -> Found:
-    return {"all": partial(_open, only(paths))}
+def beton_splits(paths: list[Path], options: ReadOptions) -> Found:
+    return {"all": partial(_open, only(paths), options)}
 
 
-def _open(path: Path) -> Source:
+def _open(path: Path, options: ReadOptions) -> Source:
     """A file with an `RGBImageField` and an `IntField`, raw or JPEG, from any writer."""
     ffcv = _ffcv()
     try:
@@ -73,15 +74,18 @@ def _open(path: Path) -> Source:
         mode, width, height, start = images[i].tolist()
         check_pixels(width, height)
         data = file.read(start, int(sizes[i]))
-        image = decode(data) if mode == _JPEG else Image.frombytes("RGB", (width, height), data)
+        if mode == _JPEG:
+            image = decode(data, NO_OPTIONS)
+        else:
+            image = Image.frombytes("RGB", (width, height), data)
         return with_channels(image, extra.get("channels", 3))
 
     def locate(i: int) -> str:
         return names[i].decode() if len(names) else f"image {i}"
 
     # The description decides whether the images are grey.
-    images_of = stored(read, lambda i: file.stamp + 4 * i + extra.get("channels", 3))
-    return labelled(str(path), labels, extra.get("classes"), read=images_of, locate=locate)
+    images_of = stored(read, lambda i: file.stamp + 4 * i + extra.get("channels", 3), NO_OPTIONS)
+    return labelled(str(path), labels, extra.get("classes"), options, read=images_of, locate=locate)
 
 
 def write_beton(
@@ -127,9 +131,10 @@ def write_beton(
         finally:
             writer.metadata_sm.close()
             writer.metadata_sm.unlink()
+        is_plain = not source.named and source.classes[0] == "0"
         extra = {
             "format_version": FORMAT_VERSION,
-            "classes": source.classes if source.named else None,
+            "classes": None if is_plain else source.classes,
             "channels": max(shape[2] for shape in sample_shapes(source)),
             "files": [] if source.take else [source.locate(i) for i in range(len(source))],
         }

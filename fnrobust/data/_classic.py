@@ -16,6 +16,7 @@ import numpy as np
 from .._support.errors import InputError
 from .._support.files import cache_folder
 from ._arrays import arrays
+from ._download import download
 from ._source import Found, Source
 
 NAMES = {
@@ -50,19 +51,7 @@ def folder_of(text: str) -> Path | None:
     for folder in (root / name, _DEBIAN / name):
         if folder.is_dir():
             return folder
-    import torchvision
-
-    partial_folder = root / f".{name}.{os.getpid()}"
-    try:
-        getattr(torchvision.datasets, NAMES[name])(partial_folder, download=True)
-        if not (root / name).exists():  # Another process may have been quicker.
-            partial_folder.rename(root / name)
-    except (OSError, RuntimeError) as error:
-        cause = str(error).strip().splitlines()[-1]
-        raise InputError(
-            f"Could not download {name} ({cause}). Put its files in {root / name}, or give --data "
-            "the folder that has them."
-        ) from error
+    download(NAMES[name], root / name)
     return root / name
 
 

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from .._support.errors import InputError
+from .._support.words import counted
 from ._arrays import arrays
 from ._folders import open_folders, subfolders, visible
+from ._options import ReadOptions
 from ._source import Source
 
 USUAL = (
@@ -33,12 +35,12 @@ class Corrupted(NamedTuple):
     source: Source
 
 
-def open_corruptions(folder: Path) -> list[Corrupted]:
+def open_corruptions(folder: Path, options: ReadOptions) -> list[Corrupted]:
     """Every set in a folder, in the published order."""
     if not folder.is_dir():
         raise InputError(f"There is no folder of corruptions at {folder}.")
     found: dict[tuple[str, int], Corrupted] = {}
-    for each in _sets(folder.resolve(), _DEPTH):
+    for each in _sets(folder.resolve(), _DEPTH, options):
         if (other := found.setdefault(each[:2], each)) is not each:
             raise InputError(f"{other.source.name} and {each.source.name} are one corruption.")
     if not found:
@@ -52,7 +54,7 @@ def open_corruptions(folder: Path) -> list[Corrupted]:
     )
 
 
-def _sets(folder: Path, depth: int) -> Iterator[Corrupted]:
+def _sets(folder: Path, depth: int, options: ReadOptions) -> Iterator[Corrupted]:
     inner = subfolders(folder)
     files = {path.stem.lower(): path for path in visible(folder) if path.suffix.lower() == ".npy"}
     if files:
@@ -60,27 +62,31 @@ def _sets(folder: Path, depth: int) -> Iterator[Corrupted]:
             raise InputError(f"{folder} has .npy files of images, but no labels.npy.")
         labels = _array(files.pop("labels"))
         for name, path in files.items():
-            yield from _severities(name, path, labels)
+            yield from _severities(name, path, labels, options)
     elif inner and {each.name for each in inner} <= set(map(str, SEVERITIES)):
         for each in inner:
-            yield Corrupted(folder.name.lower(), int(each.name), open_folders(each))
+            yield Corrupted(folder.name.lower(), int(each.name), open_folders(each, options))
     elif depth:
         for each in inner:
-            yield from _sets(each, depth - 1)
+            yield from _sets(each, depth - 1, options)
 
 
-def _severities(name: str, path: Path, labels: np.ndarray) -> Iterator[Corrupted]:
+def _severities(
+    name: str, path: Path, labels: np.ndarray, options: ReadOptions
+) -> Iterator[Corrupted]:
     images = _array(path)
     count, left = divmod(len(images), len(SEVERITIES))
     if left or len(labels) not in (count, len(images)):
         raise InputError(
-            f"{path} has {len(images):,} images for {len(labels):,} labels. It must hold five "
-            "severities of equal length, one after another, with a label for each image."
+            f"{path} has {counted(len(images), 'image')} for {counted(len(labels), 'label')}. It "
+            "must hold five severities of equal length, one after another, with a label for each "
+            "image."
         )
     for severity in SEVERITIES:
         rows = slice((severity - 1) * count, severity * count)
         own = labels if len(labels) == count else labels[rows]
-        yield Corrupted(name, severity, arrays(images[rows], np.array(own), name=str(path)))
+        source = arrays(images[rows], np.array(own), name=str(path), read=options)
+        yield Corrupted(name, severity, source)
 
 
 def _array(path: Path) -> np.ndarray:

@@ -11,51 +11,60 @@ import torch
 from PIL import Image
 
 from .._support.errors import InputError
-from ._arrays import arrangement, converted
+from .._support.words import counted
+from ._arrays import arrangement, converted, scale_for
+from ._columns import image_column, label_column, with_names
 from ._decode import grey_or_rgb
 from ._labels import as_array, is_one_hot
+from ._options import ReadOptions, flag
 from ._reader import Pixels
 
 Example = tuple[Pixels, int | float | str]
 
-_IMAGES = ("image", "images", "img", "pixel_values", "x", "input", "inputs")
-_LABELS = ("label", "labels", "y", "target", "targets", "fine_label", "cls")
+_IMAGES = ("image", "images", "img", "pixelvalues", "x", "input", "inputs")
+_LABELS = ("label", "labels", "y", "target", "targets", "finelabel", "cls")
 
 _generators_in_use = threading.RLock()
 
 
-def pair_in(item: Any, name: str) -> tuple[Any, Any]:
+def pair_in(item: Any, name: str, options: ReadOptions) -> tuple[Any, Any]:
     """The first two parts of a tuple or list, or the image and label of a dictionary."""
     if isinstance(item, Mapping):
-        x, y = (next((k for k in keys if k in item), None) for keys in (_IMAGES, _LABELS))
+        keys = list(item)
+        names = tuple(map(str, keys))
+        x = image_column(name, names, with_names(names, _IMAGES), options)
+        y = label_column(name, names, _LABELS, options)
         if x is None or y is None:
             raise InputError(
-                f"{name} must give the keys 'image' and 'label', but gives: "
-                f"{', '.join(map(str, item))}."
+                f"{name} must give the keys 'image' and 'label', but gives: {', '.join(names)}. "
+                f"Name others as in {flag('image' if x is None else 'label', 'KEY')}."
             )
-        return item[x], item[y]
+        return item[keys[x]], item[keys[y]]
     if not isinstance(item, (tuple, list)) or len(item) < 2:
         raise InputError(f"{name} must give images with labels, but gives {_kind(item)}.")
     return item[0], item[1]
 
 
-def one_example(item: Any, name: str) -> Example:
-    image, label = pair_in(item, name)
-    return _pixels(image, name), _label(label, name)
+def one_example(item: Any, name: str, options: ReadOptions) -> Example:
+    image, label = pair_in(item, name, options)
+    return _pixels(image, name, options), _label(label, name)
 
 
-def examples_in(item: Any, name: str) -> list[Example]:
+def examples_in(item: Any, name: str, options: ReadOptions) -> list[Example]:
     """The examples of a batch. An item that is a single example counts as a batch of one."""
-    x, y = pair_in(item, name)
+    x, y = pair_in(item, name, options)
     if isinstance(x, (tuple, list)):
-        images = [_pixels(image, name) for image in x]
+        images = [_pixels(image, name, options) for image in x]
     elif isinstance(x, (torch.Tensor, np.ndarray)) and _is_batch(x, as_array(y)):
-        images = list(_values(x, as_array(x), name))
+        images = list(_values(x, as_array(x), name, options))
     else:
-        return [one_example(item, name)]
+        return [one_example(item, name, options)]
     labels = as_array(y)
     if labels.ndim == 0 or len(labels) != len(images):
-        raise InputError(f"A batch of {name} has {len(images)} images but {labels.size} labels.")
+        raise InputError(
+            f"A batch of {name} has {counted(len(images), 'image')} but "
+            f"{counted(labels.size, 'label')}."
+        )
     plain = labels.tolist() if labels.ndim == 1 else [_label(label, name) for label in labels]
     return list(zip(images, plain, strict=True))
 
@@ -105,21 +114,22 @@ def _is_batch(x: Any, y: np.ndarray) -> bool:
     return y.ndim > 0 and len(y) == len(x) and not (y.dtype.kind == "f" and y.shape == (3,))
 
 
-def _pixels(image: Any, name: str) -> Pixels:
+def _pixels(image: Any, name: str, options: ReadOptions) -> Pixels:
     if isinstance(image, Image.Image):
-        return grey_or_rgb(image)
+        return grey_or_rgb(image, options)
     if not isinstance(image, (torch.Tensor, np.ndarray)) or image.ndim not in (2, 3):
         raise InputError(
             f"The images of {name} must be Pillow images, or tensors or arrays with two or three "
             f"axes, but one is {_kind(image)}."
         )
-    return _values(image, as_array(image)[None], name)[0]
+    return _values(image, as_array(image)[None], name, options)[0]
 
 
-def _values(given: Any, values: np.ndarray, name: str) -> np.ndarray:
+def _values(given: Any, values: np.ndarray, name: str, options: ReadOptions) -> np.ndarray:
     """N×H×W×C. It is a copy, since some loaders write each batch over the one before."""
     arrange = arrangement(name, values.shape, first=isinstance(given, torch.Tensor))
-    return converted(name, arrange(values), floats=values.dtype.kind == "f").copy(order="K")
+    scale = scale_for(values.dtype, options.given.get("pixel_max"))
+    return converted(name, arrange(values), scale).copy(order="K")
 
 
 def _label(given: Any, name: str) -> int | float | str:

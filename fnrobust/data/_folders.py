@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from .._support.errors import InputError
+from .._support.words import counted
 from ._decode import decode, extensions, is_image
 from ._labels import composed
+from ._options import ReadOptions
 from ._reader import stamp_of, stored
 from ._source import Source, labelled, noted
 
@@ -32,7 +34,7 @@ def has_images(folder: Path) -> bool:
     return next(images_in(folder, "", []), None) is not None
 
 
-def open_folders(root: Path) -> Source:
+def open_folders(root: Path, options: ReadOptions) -> Source:
     """Classes and files are in sorted order, as torchvision has them."""
     classes = subfolders(root)
     others = [entry.name for entry in _listing(root) if not entry.is_dir()]
@@ -46,7 +48,8 @@ def open_folders(root: Path) -> Source:
             "train.npz."
         )
     labels = np.repeat(np.arange(len(classes)), counts)
-    source = of_files(str(root), root, np.concatenate(files), labels, [c.name for c in classes])
+    names, every_file = [each.name for each in classes], np.concatenate(files)
+    source = of_files(str(root), root, every_file, labels, names, options.counting_from_zero())
     if not others:
         return source
     return noted(
@@ -57,7 +60,12 @@ def open_folders(root: Path) -> Source:
 
 
 def of_files(
-    name: str, root: Path, files: np.ndarray, labels: Any, classes: Sequence[str] | None
+    name: str,
+    root: Path,
+    files: np.ndarray,
+    labels: Any,
+    classes: Sequence[str] | None,
+    options: ReadOptions,
 ) -> Source:
     """A source whose images are these files, from `packed`, below `root`."""
     base = os.fspath(root.resolve())
@@ -67,18 +75,16 @@ def of_files(
 
     def read(i: int) -> Any:
         with open(path(i), "rb") as file:  # noqa: PTH123
-            return decode(file.read())
+            return decode(file.read(), options)
 
-    reader = stored(read, lambda i: stamp_of(path(i)))
-    return labelled(name, labels, classes, read=reader, locate=lambda i: os.fsdecode(files[i]))
+    reader = stored(read, lambda i: stamp_of(path(i)), options)
+    return labelled(
+        name, labels, classes, options, read=reader, locate=lambda i: os.fsdecode(files[i])
+    )
 
 
 def packed(names: list[str]) -> np.ndarray:
     return np.array([os.fsencode(name) for name in names], "S")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def images_in(root: Path, inner: str, others: list[str]) -> Iterator[str]:

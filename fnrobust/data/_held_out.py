@@ -7,6 +7,7 @@ import torch
 
 from .. import random
 from .._support.errors import InputError
+from .._support.words import counted
 from ._order import shuffled
 from ._source import Source, reader_of, through
 from ._streams import hold_out_of_stream
@@ -18,8 +19,8 @@ def hold_out(source: Source, count: int | None, *, stratified: bool) -> tuple[So
         count = max(min(len(source) // 10, max(1000, 5 * len(source.classes))), 1)
     if count >= len(source):
         raise InputError(
-            f"Cannot hold out {count} of the {len(source)} images of {source.name} for "
-            "validation. Lower val_size."
+            f"Cannot hold out {count:,} of the {counted(len(source), 'image')} of {source.name} "
+            "for validation. Lower val_size."
         )
     if stratified:
         rows = _stratified(source.labels, count)

@@ -14,8 +14,9 @@ from filelock import FileLock
 
 from .._support.files import atomic, cache_folder
 from ._decode import UnreadableImage, load, load_exactly
+from ._limit import spread
 from ._reader import DAMAGED, identity
-from ._source import Source, reader_of, spread
+from ._source import Source, reader_of
 from ._workers import in_chunks
 
 log = logging.getLogger("fnrobust")

@@ -8,20 +8,28 @@ import numpy as np
 import torch
 
 from .._support.errors import InputError
+from .._support.words import counted
+from ._options import Ambiguous, ReadOptions, flag
 
 MAX_CLASSES = 100_000
 
 
+class NoLabels(InputError):
+    """A split whose labels are withheld. The other splits can be used without it."""
+
+
 class Labels(NamedTuple):
-    """Class numbers, and the classes. `named` is False if those are only "0", "1", …"""
+    """Class numbers and the classes, as the fields of `Source` have them."""
 
     numbers: np.ndarray
     classes: tuple[str, ...]
     named: bool
-    warnings: tuple[str, ...]
+    least_label: int
 
 
-def read_labels(name: str, given: Any, classes: Sequence[str] | None) -> Labels:
+def read_labels(
+    name: str, given: Any, classes: Sequence[str] | None, options: ReadOptions
+) -> Labels:
     """Check the labels of the data called `name`. Names become classes in sorted order."""
     labels, count = as_array(given), 0
     names = None if classes is None else tuple(map(composed, classes))
@@ -37,31 +45,47 @@ def read_labels(name: str, given: Any, classes: Sequence[str] | None) -> Labels:
         )
     if len(labels) == 0:
         raise InputError(f"{name} is empty: it holds no images.")
-    warnings = []
+    are_numbers = not count
     if labels.dtype.kind in "OSUT":
-        labels, names = _from_text(name, labels, names)
-        odd = [each for each in names or () if _number(each) is None]
-        if classes is None and names and len(odd) == 1 < len(names) - 1:
-            warnings.append(
-                f"The labels of {name} are numbers, apart from {odd[0]!r}. So all are taken as "
-                "names, and that is a class of its own."
-            )
-    whole = labels.dtype.kind == "f" and np.isfinite(labels).all() and not (labels % 1).any()
-    if labels.dtype.kind not in "iub" and not whole:
+        labels, names, are_numbers = _from_text(name, labels, names, options)
+    if labels.dtype.kind not in "iubf":
         raise InputError(f"The labels of {name} must be whole numbers, but are {labels.dtype}.")
+    if labels.dtype.kind == "f":
+        odd = labels[~np.isfinite(labels) | (labels != np.rint(labels))]
+        if len(odd):
+            raise InputError(f"The labels of {name} must be whole numbers, but one is {odd[0]}.")
     low, high = int(labels.min()), int(labels.max())
-    most = MAX_CLASSES if names is None else len(names)
-    if low < 0 or high >= most:
+    if low == high == -1:
+        raise NoLabels(f"The labels of {name} are withheld: all are −1.")
+    first = _first_label(low, high, names, options) if are_numbers else 0
+    start, most = first or 0, MAX_CLASSES if names is None else len(names)
+    if low < start or high >= start + most:
         raise InputError(
-            f"The labels of {name} must be from 0 to {most - 1}, but run from {low} to {high}."
+            f"The labels of {name} must be from {start} to {start + most - 1}, but run from {low} "
+            f"to {high}."
         )
     labels = labels.astype(np.int32, copy=False)
-    if names is None and not count and low == 1 < high and np.bincount(labels)[1:].all():
-        warnings.append(
-            f"The labels of {name} run from 1 to {high}. Classes are counted from 0, so there are "
-            f"{high + 1}, of which the first has no images. If they count from 1, subtract 1."
-        )
-    return Labels(labels, names or numerals(max(high + 1, count)), bool(names), tuple(warnings))
+    return Labels(
+        labels - start if start else labels,
+        names or numerals(max(high + 1 - start, count)),
+        named=bool(names),
+        least_label=low if first is None else 0,
+    )
+
+
+def _first_label(
+    low: int, high: int, names: Sequence[str] | None, options: ReadOptions
+) -> int | None:
+    """The number of the first class, or None if the labels alone cannot tell."""
+    if "first_label" in options.given:
+        return options.given["first_label"]
+    if low <= 0 or options.guess:
+        return 0
+    if "first_label" in options.inherited:
+        return options.inherited["first_label"]
+    if names is None:
+        return None
+    return 1 if (low, high) == (1, len(names)) else 0
 
 
 def is_one_hot(labels: np.ndarray) -> bool:
@@ -122,19 +146,27 @@ def _number(text: str) -> float | None:
 
 
 def _from_text(
-    name: str, labels: np.ndarray, names: tuple[str, ...] | None
-) -> tuple[np.ndarray, tuple[str, ...] | None]:
+    name: str, labels: np.ndarray, names: tuple[str, ...] | None, options: ReadOptions
+) -> tuple[np.ndarray, tuple[str, ...] | None, bool]:
+    """The class numbers, the classes' names, and whether the texts were themselves numbers."""
     values = labels.tolist()
     texts = {value: composed(value).strip() for value in set(values)}
     if missing := sum(v is None or v != v or not texts[v] for v in values):
-        raise InputError(f"{name} has {missing} images with no label.")
+        raise InputError(f"{name} has {counted(missing, 'image')} with no label.")
     numbers = {value: _number(text) for value, text in texts.items()}
-    if None not in numbers.values() and not set(texts.values()) <= set(names or ()):
-        return np.array([numbers[value] for value in values]), names
+    odd = {texts[value] for value, number in numbers.items() if number is None}
+    are_names = options.get("label_names") or set(texts.values()) <= set(names or ())
+    if not (odd or are_names):
+        return np.array([numbers[value] for value in values]), names, True
+    if len(odd) == 1 < len(numbers) - 1 and not (names or are_names or options.guess):
+        raise Ambiguous(
+            f"The labels of {name} are numbers, apart from {odd.pop()!r}. If that is a mistake, "
+            f"mend it. If it is a class, give {flag('label_names', True)}."
+        )
     names = names or tuple(sorted(set(texts.values())))
     if len(names) > MAX_CLASSES:
         raise InputError(f"{name} has {len(names):,} classes, past the limit of {MAX_CLASSES:,}.")
     number = {text: i for i, text in enumerate(names)}
     if strangers := sorted(set(texts.values()) - set(names)):
         raise InputError(f"{name} has the label {strangers[0]!r}, which is not among its classes.")
-    return np.array([number[texts[value]] for value in values]), names
+    return np.array([number[texts[value]] for value in values]), names, False

@@ -1,7 +1,6 @@
 """Which splits a name, a path or an object holds, and in which format."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -12,9 +11,11 @@ from . import _classic as classic
 from ._beton import beton_splits
 from ._folders import has_images, images_in, open_folders, subfolders, visible
 from ._lists import table_splits
+from ._matlab import mat_splits
 from ._names import SPLITS, split_in, words
 from ._npz import npy_splits, npz_splits
 from ._objects import open_object
+from ._options import NO_OPTIONS, Ambiguous, ReadOptions
 from ._shards import expand, shard_splits
 from ._source import Found, Source, Splits, listed, noted
 from ._tables import HUB, from_hub, is_saved, parquet_splits, saved_splits
@@ -32,7 +33,7 @@ class Format(NamedTuple):
     """
 
     suffixes: tuple[str, ...]
-    splits: Callable[[list[Path]], Found]
+    splits: Callable[[list[Path], ReadOptions], Found]
     certain: bool = True
 
 
@@ -43,6 +44,7 @@ _FORMATS = (
     Format((".parquet",), parquet_splits),
     Format((".npy",), npy_splits, certain=False),
     Format((".csv", ".tsv", ".txt"), table_splits, certain=False),
+    Format((".mat",), mat_splits, certain=False),
 )
 
 _WRAPPERS = ("images", "image", "imgs", "img", "data", "unknown", "unlabeled", "unlabelled")
@@ -55,68 +57,75 @@ def is_named(source: str) -> bool:
     )
 
 
-def find_splits(source: Any, *, most: int | None = None, stream: bool = False) -> Found:
+def find_splits(
+    source: Any, options: ReadOptions = NO_OPTIONS, *, most: int | None = None, stream: bool = False
+) -> Found:
     """A way to open each of "train", "val" and "test" that is there, or else "all".
 
     Args:
-        most: An iterable with no random access is read no further than this many examples.
+        most: An iterable with no random access is read no further than this many examples,
+            unless they are sorted by class.
         stream: The data is for training, which can read an iterable anew in each epoch.
     """
 
     def one_of(data: Any, split: str) -> Source:
         own = split == "train" or not stream
-        found = find_splits(data, most=most if own else None, stream=stream and own)
+        found = find_splits(data, options, most=most if own else None, stream=stream and own)
         return _own(found, split, data)()
 
     if isinstance(source, (str, PathLike)):
-        return _at(source)
+        return _at(source, options)
     if isinstance(source, Splits):
         source = {"train": source.train, "val": source.val, "test": source.test}
     if isinstance(source, Mapping) and source and all(str(k).lower() in SPLITS for k in source):
         parts = {SPLITS[str(k).lower()]: data for k, data in source.items() if data is not None}
         return {split: partial(one_of, data, split) for split, data in parts.items()}
-    return {"all": partial(open_object, source, most, stream=stream)}
+    return {"all": partial(open_object, source, options, most, stream=stream)}
 
 
-def _at(source: str | PathLike[str]) -> Found:
+def _at(source: str | PathLike[str], options: ReadOptions) -> Found:
     text, path = str(source), Path(source).expanduser()
     if text.startswith(HUB):
-        return _named_splits(from_hub(text))
+        return _named_splits(from_hub(text, options))
     if text.lower() == SAMPLE:
-        return _in_folder(Path(__file__).parent / "sample")
+        return _in_folder(Path(__file__).parent / "sample", options)
     if path.is_dir():
-        return _in_folder(path)
+        return _in_folder(path, options)
     if path.is_file() or "{" in text:
         kind = next((each for each in _FORMATS if path.suffix.lower() in each.suffixes), None)
         if kind is None:
             known = ", ".join(suffix for each in _FORMATS for suffix in each.suffixes)
             raise InputError(f"{source} is not in a known format: {known}.")
-        return kind.splits([path] if path.is_file() else expand(str(path)))
+        return kind.splits([path] if path.is_file() else expand(str(path)), options)
     if len(path.parts) > 1 or path.suffix:
         raise InputError(f"There is no data at {source}.")
     if (folder := classic.folder_of(text)) is None:
         error = unknown("data set", text, [SAMPLE, *classic.NAMES])
         raise InputError(f"{error} Or give --data a folder or a file.")
-    return classic.with_names(text, _in_folder(folder))
+    return classic.with_names(text, _in_folder(folder, options))
 
 
-def _in_folder(folder: Path) -> Found:
-    return _splits_in(folder) or _one_split(folder) or {"all": partial(_unlabelled, folder)}
+def _in_folder(folder: Path, options: ReadOptions) -> Found:
+    return (
+        _splits_in(folder, options)
+        or _one_split(folder, options)
+        or {"all": partial(_unlabelled, folder, options)}
+    )
 
 
-def _splits_in(folder: Path) -> Found:
+def _splits_in(folder: Path, options: ReadOptions) -> Found:
     """The splits of a folder that has some, also where an archive unpacked into one more folder."""
     if is_saved(folder):
-        return _named_splits(saved_splits(folder))
+        return _named_splits(saved_splits(folder, options))
     if found := classic.splits_in(folder):
         return found
     inner, entries = subfolders(folder), visible(folder)
-    if found := _split_folders(inner, entries):
+    if found := _split_folders(inner, entries, options):
         return found
     for kind in (each for each in _FORMATS if each.certain):
-        if found := _split_files(kind, entries):
+        if found := _split_files(kind, entries, options):
             return found
-    return _splits_in(inner[0]) if _is_lone(inner) else {}
+    return _splits_in(inner[0], options) if _is_lone(inner) else {}
 
 
 def _is_lone(inner: list[Path]) -> bool:
@@ -124,18 +133,18 @@ def _is_lone(inner: list[Path]) -> bool:
     return len(inner) == 1 and not inner[0].parent.resolve().is_relative_to(inner[0].resolve())
 
 
-def _split_folders(inner: list[Path], entries: list[Path]) -> Found:
+def _split_folders(inner: list[Path], entries: list[Path], options: ReadOptions) -> Found:
     """Folders such as `train/` or `seg_test/`, unless they are classes of those names."""
     named, found, used = _like_splits(inner), {}, dict[str, Path]()
     for folder in named:
         split = str(split_in(folder.name))
-        if inside := _one_split(folder):
+        if inside := _one_split(folder, options):
             if split in found and folder.name.lower() not in SPLITS:
                 raise InputError(f"{used[split]} and {folder} could both be the {split} split.")
             found[split], used[split] = _own(inside, split, folder), folder
     others = [each for each in inner if each not in named] if found else []
     if len(found) < len(named):  # A flat folder may have its labels in a table beside it.
-        tables = _uncertain(entries)
+        tables = _uncertain(entries, options)
         for folder in named:
             if (split := str(split_in(folder.name))) in tables.keys() - found.keys():
                 found[split], used[split] = tables[split], folder
@@ -156,22 +165,23 @@ def _like_splits(folders: list[Path]) -> list[Path]:
     return exact + tests if len(tests) == 1 and "test" not in splits else exact
 
 
-def _one_split(folder: Path) -> Found:
+def _one_split(folder: Path, options: ReadOptions) -> Found:
     """Class folders, or else the files of one format. Nothing, if the images have no labels."""
-    inner = subfolders(folder)
-    if len(inner) > 1 and not _are_splits(inner):
-        return {"all": partial(open_folders, folder)}
-    entries = visible(folder)
+    inner, entries = subfolders(folder), visible(folder)
+    has_table = any(entry.suffix.lower() in (".csv", ".tsv") for entry in entries)
+    wants_table = has_table and not options.given.keys().isdisjoint({"image", "label"})
+    if len(inner) > 1 and not _are_splits(inner) and not wants_table:
+        return {"all": partial(open_folders, folder, options)}
     for kind in (each for each in _FORMATS if each.certain and not inner):
         if files := _files(kind, entries):
-            return kind.splits(files)
-    if found := _uncertain(entries):
+            return kind.splits(files, options)
+    if found := _uncertain(entries, options):
         unlisted = [e for e in inner if split_in(e.name) not in (None, "train", *found)]
         return _leaving_out(found, unlisted if len(inner) > 1 else [])
     if _is_lone(inner) and inner[0].name.lower() in (*_WRAPPERS, folder.name.lower()):
-        return _one_split(inner[0])
+        return _one_split(inner[0], options)
     one_class = len(inner) == 1 and "/" in next(images_in(folder, "", []), "/")
-    return {"all": partial(open_folders, folder)} if one_class else {}
+    return {"all": partial(open_folders, folder, options)} if one_class else {}
 
 
 def _are_splits(folders: list[Path]) -> bool:
@@ -182,36 +192,44 @@ def _are_splits(folders: list[Path]) -> bool:
     return len(rests) == 1 and len(splits) > 1 and None not in splits
 
 
-def _unlabelled(folder: Path) -> Source:
+def _unlabelled(folder: Path, options: ReadOptions) -> Source:
     """Say why no layout fits, unless all the images can be taken for one class."""
     entries = [entry for entry in visible(folder) if entry.suffix.lower() != ".txt"]
     for kind in (each for each in _FORMATS if not each.certain):
         if files := _files(kind, entries):
-            kind.splits(files)  # This says what is wrong with them.
+            kind.splits(files, options)  # This says what is wrong with them.
     if len(subfolders(folder)) < 2:
-        return open_folders(folder)
+        return open_folders(folder, options)
     raise InputError(
         f"The images in {folder} have no labels. Each split needs a folder for each class, or a "
         "table of file names and labels."
     )
 
 
-def _uncertain(entries: list[Path]) -> Found:
+def _uncertain(entries: list[Path], options: ReadOptions) -> Found:
     """The splits in files of the formats that are not always data."""
     for kind in (each for each in _FORMATS if not each.certain):
         found: Found = {}
         for split, files in _by_split(_files(kind, entries)).items():
-            with suppress(InputError):
-                inside = kind.splits(files)
-                found.update({split: inside["all"]} if "all" in inside else inside)
+            try:
+                inside = kind.splits(files, options)
+            except Ambiguous as error:
+                inside = {"all": partial(_raise, error)}
+            except InputError:
+                continue
+            found.update({split: inside["all"]} if "all" in inside else inside)
         if found:
             return {k: v for k, v in found.items() if k != "all" or len(found) == 1}
     return {}
 
 
-def _split_files(kind: Format, entries: list[Path]) -> Found:
+def _raise(error: Exception) -> Source:
+    raise error
+
+
+def _split_files(kind: Format, entries: list[Path], options: ReadOptions) -> Found:
     def opener(split: str, files: list[Path]) -> Source:
-        return _own(kind.splits(files), split, files[0])()
+        return _own(kind.splits(files, options), split, files[0])()
 
     groups = _by_split(_files(kind, entries))
     return {split: partial(opener, split, each) for split, each in groups.items() if split != "all"}

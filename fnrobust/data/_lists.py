@@ -1,7 +1,5 @@
-"""Tables of file names and labels: CSV, tab-separated, or two columns with a space between."""
+"""Tables of file names and labels."""
 
-import csv
-import io
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -9,22 +7,45 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from .._support.errors import InputError
+from .._support.words import counted
+from ._cells import HEADING_WITHIN, Line, label_in, lines_of
+from ._columns import image_column, label_column, letters, with_names
 from ._decode import extensions
-from ._folders import counted, images_in, of_files, packed
+from ._folders import images_in, of_files, packed
 from ._labels import composed
 from ._names import SPLITS, split_in
-from ._source import Found, Source, noted
+from ._options import Ambiguous, ReadOptions, flag
+from ._pixel_tables import pixel_table
+from ._source import Found, Source, noted, only
 
-# Headings in order of preference, in lower case and with letters alone.
+# Headings, in lower case and with letters alone.
 _FILES = (
     *("filepath", "imagepath", "imgpath", "path", "filename", "file", "imagename", "image"),
-    *("imagefile", "imageid", "img", "imgname", "fname", "filepaths", "images", "id", "name"),
+    *("imagefile", "imageid", "img", "imgname", "fname", "filepaths", "images"),
 )
-_LABELS = ("label", "labels", "class", "classname", "classid", "category", "target", "y")
+_IDS = ("id", "name")
+_LABELS = (
+    *("label", "labels", "class", "classname", "classid", "category", "target", "y"),
+    *("truelabel", "trueclass", "groundtruth", "predictionstring"),
+)
 _SPLITS = ("split", "set", "subset", "dataset", "partition")
 _NO, _YES = ("0", "0.0"), ("1", "1.0")
-_MISSING = ("nan", "n/a", "#n/a", "null")
-_HEADING_WITHIN = 10
+
+_BOXES = re.compile(r"\S+( +-?[\d.]+){4}( +\S+( +-?[\d.]+){4})*")
+"""A class and the corners of a box, once or more, as ImageNet's labels are on Kaggle."""
+
+
+class Columns(NamedTuple):
+    """The first line after the headings, and the places of the columns.
+
+    Attributes:
+        labels: One column, or one for each class.
+    """
+
+    start: int
+    file: int
+    labels: list[int]
+    split: int | None
 
 
 class Row(NamedTuple):
@@ -34,12 +55,15 @@ class Row(NamedTuple):
     split: str
 
 
-def table_splits(paths: list[Path]) -> Found:
+def table_splits(paths: list[Path], options: ReadOptions) -> Found:
     """The one table among these files, divided by its column `split` if it has one."""
+    of_pixels = {path: found for path in paths if (found := pixel_table(path, options))}
+    if of_pixels:
+        return of_pixels[only(list(of_pixels))]
     tables, errors = {}, []
     for path in paths:
         try:
-            tables[path] = _rows(path)
+            tables[path] = _rows(path, options)
         except InputError as error:
             errors.append(error)
     if len(tables) > 1:  # A competition's example of an answer has made-up labels.
@@ -47,6 +71,7 @@ def table_splits(paths: list[Path]) -> Found:
     if len(tables) > 1:
         raise InputError(f"{' and '.join(map(str, tables))} all list images. Name one file.")
     if not tables:
+        errors.sort(key=lambda error: not isinstance(error, Ambiguous))
         raise errors[0] if errors else InputError(f"{paths[0]} holds no true labels.")
     ((path, rows),) = tables.items()
     tops = {SPLITS.get(row.file.removeprefix("./").partition("/")[0].lower()) for row in rows}
@@ -59,10 +84,10 @@ def table_splits(paths: list[Path]) -> Found:
     if not labelled:
         raise InputError(f"{path} has no labels.")
     skipped = len(rows) - sum(map(len, labelled.values()))
-    return {split: partial(_open, path, each, skipped) for split, each in labelled.items()}
+    return {split: partial(_open, path, each, skipped, options) for split, each in labelled.items()}
 
 
-def _open(path: Path, rows: list[Row], skipped: int) -> Source:
+def _open(path: Path, rows: list[Row], skipped: int, options: ReadOptions) -> Source:
     kept = [row for row in rows if row.label]
     files = _located(path, kept)
     labels: dict[str, str] = {}
@@ -72,15 +97,16 @@ def _open(path: Path, rows: list[Row], skipped: int) -> Source:
                 f"Line {row.line} of {path} gives {row.file} the label {row.label!r}, but an "
                 f"earlier line gives it {labels[file]!r}. Each image has one class."
             )
-    source = of_files(str(path), path.parent, packed(files), [row.label for row in kept], None)
+    texts = [row.label for row in kept]
+    source = of_files(str(path), path.parent, packed(files), texts, None, options)
     if unlabelled := skipped + len(rows) - len(kept):
         return noted(source, f"Left out {counted(unlabelled, 'image')} with no label in {path}.")
     return source
 
 
-def _rows(path: Path) -> list[Row]:
-    lines = _cells(path)
-    start, file, labels, split = _columns(path, lines)
+def _rows(path: Path, options: ReadOptions) -> list[Row]:
+    lines = list(lines_of(path))
+    start, file, labels, split = _columns(path, lines, options)
     rows, width = [], max(file, *labels, split or 0) + 1
     for line, cells in lines[start:]:
         cells = [*cells, *[""] * (width - len(cells))]
@@ -92,74 +118,113 @@ def _rows(path: Path) -> list[Row]:
             )
         label = [cells[i] for i in labels]
         if len(labels) > 1:  # A column for each class, which its heading names.
-            label = [lines[start - 1][1][i] for i in labels if cells[i] not in _NO] or [""]
+            label = [lines[start - 1].cells[i] for i in labels if cells[i] not in _NO] or [""]
         if len(label) > 1:
             raise InputError(f"Line {line} of {path} marks several classes. Each image has one.")
-        text = "" if label[0].lower() in _MISSING else label[0]
-        rows.append(Row(line, cells[file].replace("\\", "/"), text, own))
+        rows.append(Row(line, cells[file].replace("\\", "/"), label_in(label[0]), own))
     if not rows:
         raise InputError(f"{path} lists no images.")
+    if not options.guess and all(_BOXES.fullmatch(row.label) for row in rows if row.label):
+        return [row._replace(label=row.label.partition(" ")[0]) for row in rows]
     return rows
 
 
-def _cells(path: Path) -> list[tuple[int, list[str]]]:
-    """The lines that are not empty, with their numbers."""
-    try:
-        text = path.read_text("utf-8-sig")
-        head = text.lstrip().splitlines()[: 2 * _HEADING_WITHIN]
-        delimiter = max("\t;,|", key=lambda mark: sum(mark in line for line in head))
-        if 2 * sum(delimiter in line for line in head) < sum(map(bool, head)):
-            lines = [(i + 1, line.rsplit(None, 1)) for i, line in enumerate(text.splitlines())]
-        else:
-            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            lines = [(reader.line_num, cells) for cells in reader]
-    except (OSError, UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"Cannot read {path} as a table in UTF-8: {error}") from error
-    stripped = ((number, [cell.strip() for cell in cells]) for number, cells in lines)
-    return [(number, cells) for number, cells in stripped if any(cells)]
-
-
-def _columns(
-    path: Path, lines: list[tuple[int, list[str]]]
-) -> tuple[int, int, list[int], int | None]:
-    """Where the rows begin, and the columns of the file, the label and the split."""
-    known = extensions()
-
-    def image_in(cells: Sequence[str]) -> int | None:
-        named = ("." in cell and cell.rpartition(".")[2].lower() in known for cell in cells)
-        return next((i for i, is_named in enumerate(named) if is_named), None)
-
-    def column(headings: list[str], wanted: Sequence[str]) -> int | None:
-        return next((headings.index(name) for name in wanted if name in headings), None)
-
-    for start, (_, cells) in enumerate(lines[:_HEADING_WITHIN]):
-        if (file := image_in(cells)) is not None:  # There are no headings.
-            if start and sum(map(bool, lines[start - 1][1])) > 1:  # Those were headings after all.
-                break
-            # Tiny-ImageNet has a box of four numbers after the label.
-            if len(cells) in (2, 6) and file < 2 and all(map(str.isdecimal, cells[2:])):
-                return start, file, [1 - file], None
+def _columns(path: Path, lines: list[Line], options: ReadOptions) -> Columns:
+    """Find the headings below any titles, or else read a table that has none."""
+    for start, (_, cells) in enumerate(lines[:HEADING_WITHIN]):
+        if _file_names(cells):
+            if found := _without_headings(path, start, cells, options):
+                return found
             break
-        headings = [re.sub("[^a-z]", "", cell.lower()) for cell in cells]
-        below = lines[start + 1][1] if start + 1 < len(lines) else []
-        file = image_in(below)
-        file = column(headings, _FILES) if file is None else file
-        split, label = column(headings, _SPLITS), column(headings, _LABELS)
-        if split is not None and headings[split] != "split":  # `dataset` may name an origin.
-            values = {"".join(row[split : split + 1]).lower() for _, row in lines[start + 1 :]}
-            split = split if values & SPLITS.keys() else None
-        rest = [i for i, name in enumerate(cells) if name and i not in (file, split)]
-        lone = len(rest) == 1 and headings[rest[0]] not in (*_FILES, "unnamed")
-        one_hot = len(rest) > 1 and all("".join(below[i : i + 1]) in (*_NO, *_YES) for i in rest)
-        if file is not None and label not in (None, file):
-            return start + 1, file, [label or 0], split
-        if file is not None and below and (lone or one_hot):
-            return start + 1, file, rest, split
-    first = ", ".join(lines[0][1]) if lines else "nothing"
+        if _are_headings(cells, lines[start + 1 : start + 2], options):
+            return _under_headings(path, lines, start, options)
+    first = ", ".join(lines[0].cells) if lines else "nothing"
     raise InputError(
         f"{path} must have a column of file names and a column of labels, with headings such as "
-        f"'file' and 'label'. It begins with: {first[:200]}."
+        f"'file' and 'label'. It begins with: {first[:200]}. Name other columns as in "
+        f"{flag('image', 'HEADING')}, and likewise the label."
     )
+
+
+def _are_headings(cells: list[str], below: list[Line], options: ReadOptions) -> bool:
+    if sum(map(bool, cells)) < 2:
+        return False
+    named = letters(options.get("image") or "")
+    usual = with_names(tuple(cells), (*_FILES, *_IDS, named) if named else (*_FILES, *_IDS))
+    return bool(usual) or any(_file_names(line.cells) for line in below)
+
+
+def _without_headings(
+    path: Path, start: int, cells: list[str], options: ReadOptions
+) -> Columns | None:
+    places = [str(i + 1) for i in range(len(cells))]
+    file = image_column(path, places, _file_names(cells), options) or 0
+    label = options.named_column("label", path, places)
+    others = [i for i, cell in enumerate(cells) if cell and i != file]
+    # Tiny-ImageNet has a box of four numbers after the label.
+    has_box = len(others) == 5 and all(cells[i].isdecimal() for i in others[1:])
+    if label is None and (len(others) == 1 or has_box):
+        label = others[0]
+    if label is None and len(cells) == 2:
+        label = 1 - file
+    if label is None and others:
+        raise InputError(
+            f"{path} has no headings, and needs a column of labels. Give its number, as in "
+            f"{flag('label', others[0] + 1)}."
+        )
+    return None if label is None else Columns(start, file, [label], None)
+
+
+def _under_headings(path: Path, lines: list[Line], start: int, options: ReadOptions) -> Columns:
+    headings = lines[start].cells
+    rows = [[*cells, *[""] * (len(headings) - len(cells))] for _, cells in lines[start + 1 :]]
+    if not rows:
+        raise InputError(f"{path} lists no images.")
+    file = image_column(path, headings, _file_columns(headings, rows[0], options), options) or 0
+    split = next(iter(with_names(tuple(headings), _SPLITS)), None)
+    if split is not None and letters(headings[split]) != "split":  # `dataset` may name an origin.
+        split = split if any(row[split].lower() in SPLITS for row in rows) else None
+    rest = [i for i, name in enumerate(headings) if name and i not in (file, split)]
+    spare = [i for i in rest if letters(headings[i]) not in (*_FILES, *_IDS, "unnamed")]
+    judged = rows[:1] if options.guess else rows
+    is_one_hot = len(rest) > 1 and all(row[i] in (*_NO, *_YES, "") for row in judged for i in rest)
+    has_points = with_names(tuple(headings), ("x",)) and not options.guess
+    usual = tuple(name for name in _LABELS if name != "y" or not has_points)
+    label = None
+    if options.get("label") or not is_one_hot or with_names(tuple(headings), usual):
+        names = ["" if i == file else name for i, name in enumerate(headings)]
+        label = label_column(path, names, usual, options, spare=spare)
+    if label is not None:
+        return Columns(start + 1, file, [label], split)
+    if is_one_hot or len(spare) == len(rest) == 1:
+        return Columns(start + 1, file, rest, split)
+    raise InputError(
+        f"{path} must have a column of labels, with a heading such as 'label', but has: "
+        f"{', '.join(headings)[:200]}. Name one as in "
+        f"{flag('label', headings[spare[0]] if spare else 'HEADING')}."
+    )
+
+
+def _file_columns(headings: list[str], row: list[str], options: ReadOptions) -> Sequence[int]:
+    """The columns that could name the files. One that only repeats another's name is left out."""
+    files = _file_names(row[: len(headings)])
+    by_heading = with_names(tuple(headings), _FILES) or with_names(tuple(headings), _IDS)[:1]
+    if options.guess:
+        return files or by_heading
+    local = [i for i in files if "://" not in row[i]]
+    by_name: dict[str, int] = {}
+    for i in sorted(local, key=lambda i: len(row[i]), reverse=True):
+        by_name.setdefault(re.split(r"[/\\]", row[i])[-1], i)
+    if len({row[i] for i in local if re.search(r"[/\\]", row[i])}) > 1:  # As images and masks.
+        return local
+    return list(by_name.values()) or [i for i in by_heading if i not in files] or files
+
+
+def _file_names(cells: Sequence[str]) -> list[int]:
+    """The places of the cells that end as the names of images do."""
+    known = extensions()
+    ends = (cell.rpartition(".")[2].lower() if "." in cell else None for cell in cells)
+    return [i for i, end in enumerate(ends) if end in known]
 
 
 def _located(path: Path, rows: list[Row]) -> list[str]:

@@ -310,7 +310,7 @@ class Loader:
         if not np.array_equal(self.source.labels, self._stream.labels):
             raise InputError(
                 f"The labels of {self.source.name} come with its batches, so they cannot be "
-                "matched to other classes or given noise. Give a Dataset instead."
+                "given noise. Give a Dataset instead."
             )
 
     def _streamed(

@@ -3,7 +3,7 @@
 import math
 import struct
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,59 +13,84 @@ import numpy as np
 
 from .._support.errors import InputError
 from ._arrays import array_source
-from ._labels import composed
+from ._columns import image_column, label_column
+from ._labels import NoLabels, composed
 from ._names import SPLITS, split_in, words
-from ._reader import DAMAGED, File, OfRows, stamp_of
+from ._options import Ambiguous, ReadOptions, flag
+from ._reader import DAMAGED, File, OfRows, stamp_of, stamp_of_options
 from ._source import Found, Source, only
 
 _IN_MEMORY_BYTES = 2**28
 _COMPRESSED_BYTES = 2**33
 
-# In order of preference. numpy.savez numbers the arrays that it is given no names for.
+# numpy.savez numbers the arrays that it is given no names for.
 _IMAGES = ("images", "image", "x_adv", "x", "imgs", "img", "inputs", "data", "arr_0")
-_LABELS = ("labels", "label", "y", "targets", "target", "arr_1")
+_LABELS = ("labels", "label", "y", "targets", "target")
 _CLASSES = ("classes", "class_names", "label_names")
 
 
-def npz_splits(paths: list[Path]) -> Found:
+def npz_splits(paths: list[Path], options: ReadOptions) -> Found:
     """The images and labels of a file, or of each split if their names are like `x_train`."""
     path = only(paths)
     with _reading(path), zipfile.ZipFile(path) as archive:
         members = {Path(member).stem: member for member in archive.namelist()}
-    return _splits(str(path), members, partial(_open_npz, path))
+    return splits_by_name(str(path), members, partial(_open_npz, path), options)
 
 
-def npy_splits(paths: list[Path]) -> Found:
+def npy_splits(paths: list[Path], options: ReadOptions) -> Found:
     """Files such as `x_train.npy` and `y_train.npy`, which are mapped from disk."""
     if len(paths) == 1:
         raise InputError(f"{paths[0]} is one array. Name a folder with the images and the labels.")
-    return _splits(str(paths[0].parent), {path.stem: path for path in paths}, _open_npy)
+    members = {path.stem: path for path in paths}
+    return splits_by_name(str(paths[0].parent), members, _open_npy, options)
 
 
-def _splits(name: str, members: dict[str, Any], open_one: Callable[..., Source]) -> Found:
+def splits_by_name(
+    name: str, members: dict[str, Any], open_one: Callable[..., Source], options: ReadOptions
+) -> Found:
+    """The splits among some arrays. `open_one` takes the images, labels, classes and options."""
     groups: dict[str, dict[str, Any]] = {"all": {}}
     for key, member in members.items():
         split = split_in(key)
         role = "_".join(w for w in words(key) if w not in SPLITS) if split else key.lower()
         groups.setdefault(split or "all", {})[role] = member
-    classes, found = _first(groups["all"], _CLASSES), {}
+    classes = next((groups["all"].pop(key) for key in _CLASSES if key in groups["all"]), None)
+    found: Found = {}
+    errors = []
     for split, group in groups.items():
-        images, labels = _first(group, _IMAGES), _first(group, _LABELS)
-        if images is not None and labels is not None:
-            found[split] = partial(open_one, images, labels, classes)
+        try:
+            images, labels = _roles(name, list(group), options)
+        except InputError as error:
+            errors.append(error)
+        else:
+            found[split] = partial(open_one, group[images], group[labels], classes, options)
+    ambiguous = [error for error in errors if isinstance(error, Ambiguous)]
+    if ambiguous:
+        raise ambiguous[0]
     if not found:
-        raise InputError(
+        has_images = all(isinstance(error, NoLabels) for error in errors)
+        raise (NoLabels if has_images else InputError)(
             f"{name} must hold the arrays 'images' and 'labels', or 'x_train' and 'y_train', "
-            f"but holds: {', '.join(members) or 'nothing'}."
+            f"but holds: {', '.join(members) or 'nothing'}. Name others as in "
+            f"{flag('label', 'NAME')}, and likewise the image."
         )
-    return {"all": found["all"]} if "all" in found else dict(found)
+    return {"all": found["all"]} if "all" in found else found
 
 
-def _first(group: dict[str, Any], names: Iterable[str]) -> Any:
-    return next((group[name] for name in names if name in group), None)
+def _roles(name: str, keys: list[str], options: ReadOptions) -> tuple[str, str]:
+    """The names of the images and of the labels, among those of one split's arrays."""
+    images = image_column(name, keys, [keys.index(k) for k in _IMAGES if k in keys], options)
+    if images is None:
+        raise InputError(f"{name} has no images.")
+    labels = label_column(name, keys, _LABELS, options)
+    if labels is None and "arr_1" not in keys:
+        raise NoLabels(f"{name} has no labels.")
+    return keys[images], "arr_1" if labels is None else keys[labels]
 
 
-def _open_npz(path: Path, images: str, labels: str, classes: str | None) -> Source:
+def _open_npz(
+    path: Path, images: str, labels: str, classes: str | None, options: ReadOptions
+) -> Source:
     """Large uncompressed images stay on disk, and are read a few at a time."""
     with _reading(path), zipfile.ZipFile(path) as archive:
         member, stamps = archive.getinfo(images), None
@@ -78,24 +103,26 @@ def _open_npz(path: Path, images: str, labels: str, classes: str | None) -> Sour
             raise ValueError("the images are cut short")
         plain = member.compress_type == zipfile.ZIP_STORED and not fortran
         if plain and member.file_size > _IN_MEMORY_BYTES:
-            raw, stamps = _on_disk(File(path), member, header_bytes, shape, dtype)
+            raw, stamps = _on_disk(File(path), member, header_bytes, shape, dtype, options)
         else:
             raw = _whole(archive, images).__getitem__
         names = _names(_whole(archive, classes)) if classes else None
-        return array_source(str(path), shape, raw, _whole(archive, labels), names, stamps=stamps)
+        numbers = _whole(archive, labels)
+        return array_source(str(path), shape, raw, numbers, names, options, stamps=stamps)
 
 
-def _open_npy(images: Path, labels: Path, classes: Path | None) -> Source:
+def _open_npy(images: Path, labels: Path, classes: Path | None, options: ReadOptions) -> Source:
     def load(path: Path) -> np.ndarray:
         with _reading(path):
             return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
 
     def stamps(rows: np.ndarray) -> np.ndarray:
-        return rows.astype(np.uint64) + np.uint64(stamp_of(images.resolve()))
+        of_files = rows.astype(np.uint64) + np.uint64(stamp_of(images.resolve()))
+        return of_files ^ stamp_of_options(options)
 
     values, names = load(images), _names(load(classes)) if classes else None
     raw, numbers = values.__getitem__, load(labels).copy()
-    return array_source(str(images), values.shape, raw, numbers, names, stamps=stamps)
+    return array_source(str(images), values.shape, raw, numbers, names, options, stamps=stamps)
 
 
 @contextmanager
@@ -135,7 +162,12 @@ def _names(array: np.ndarray) -> list[str]:
 
 
 def _on_disk(
-    file: File, member: zipfile.ZipInfo, header_bytes: int, shape: tuple[int, ...], dtype: np.dtype
+    file: File,
+    member: zipfile.ZipInfo,
+    header_bytes: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    options: ReadOptions,
 ) -> tuple[OfRows, OfRows]:
     """Ways to read some rows, and to stamp them."""
     size = math.prod(shape[1:]) * dtype.itemsize
@@ -147,4 +179,8 @@ def _on_disk(
         data = bytearray().join(file.read(start + row * size, size) for row in rows.tolist())
         return np.frombuffer(data, dtype).reshape(len(rows), *shape[1:])
 
-    return raw, lambda rows: (start + rows * size).astype(np.uint64) + np.uint64(file.stamp)
+    def stamps(rows: np.ndarray) -> np.ndarray:
+        of_file = (start + rows * size).astype(np.uint64) + np.uint64(file.stamp)
+        return of_file ^ stamp_of_options(options)
+
+    return raw, stamps

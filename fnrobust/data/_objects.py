@@ -13,35 +13,41 @@ from torch.utils import data as torch_data
 
 from .._support.errors import InputError
 from ._arrays import arrays
+from ._decode import PEAK, check_depth
 from ._examples import Example, Generators, one_example, pair_in
+from ._options import ReadOptions
 from ._reader import Pixels, Reader, identity, is_float
 from ._source import Source, labelled, noted
-from ._streams import spooled, streamed
+from ._streams import Batches, spooled, streamed
 from ._workers import in_chunks
 
 _PROBES = 16
 
 
-def open_object(given: Any, most: int | None = None, *, stream: bool = False) -> Source:
+def open_object(
+    given: Any, options: ReadOptions, most: int | None = None, *, stream: bool = False
+) -> Source:
     """A source over anything that holds labelled images.
 
     Args:
-        most: An iterable with no random access is read no further than this many examples.
+        most: An iterable with no random access is read no further than this many examples,
+            unless they are sorted by class.
         stream: If such an iterable can be read again, leave it to be read in each epoch.
     """
     if isinstance(given, Source):
         return given
     if isinstance(given, torch_data.DataLoader):
         if (dataset := _dataset_behind(given)) is not None:
-            return _open_dataset(dataset, forks=given.num_workers > 0)
+            return _open_dataset(dataset, options, forks=given.num_workers > 0)
     elif isinstance(given, Mapping):
-        return arrays(*pair_in(given, "The dictionary"), given.get("classes"), name="the arrays")
+        images, labels = pair_in(given, "The dictionary", options)
+        return arrays(images, labels, given.get("classes"), name="the arrays", read=options)
     elif _is_pair(given):
-        return arrays(given[0], given[1], name="the arrays")
+        return arrays(given[0], given[1], name="the arrays", read=options)
     elif isinstance(given, (torch.Tensor, np.ndarray)):
         raise InputError("The images have no labels. Give the pair (images, labels).")
     elif _is_dataset(given):
-        return _open_dataset(given, forks=False)
+        return _open_dataset(given, options, forks=False)
     if not isinstance(given, Iterable) or isinstance(given, bytes):
         raise InputError(
             "The data must be a name, a path, a pair of tensors or arrays, a Dataset, or an "
@@ -49,9 +55,9 @@ def open_object(given: Any, most: int | None = None, *, stream: bool = False) ->
         )
     name, classes = f"the {type(given).__name__}", _classes(getattr(given, "dataset", given))
     if isinstance(given, Sequence):
-        return spooled(given, name, classes, None)
+        return spooled(Batches(given, name, options), classes, None)
     reread = stream and not isinstance(given, Iterator)
-    return (streamed if reread else spooled)(given, name, classes, most)
+    return (streamed if reread else spooled)(Batches(given, name, options), classes, most)
 
 
 def batch_size_of(given: Any) -> int | None:
@@ -115,17 +121,19 @@ def _dataset_behind(loader: torch_data.DataLoader) -> Any:
     return dataset if type(sampler) is torch_data.DistributedSampler else None
 
 
-def _open_dataset(dataset: Any, *, forks: bool) -> Source:
+def _open_dataset(dataset: Any, options: ReadOptions, *, forks: bool) -> Source:
     """Each example is read with the global generators seeded, so its transforms can be repeated."""
     if type(dataset) is torch_data.TensorDataset and len(dataset.tensors) >= 2:
-        return arrays(dataset.tensors[0], dataset.tensors[1], name="the TensorDataset")
+        return arrays(
+            dataset.tensors[0], dataset.tensors[1], name="the TensorDataset", read=options
+        )
     name, labels = f"the {type(_innermost(dataset)).__name__}", _stored_labels(dataset)
     if len(dataset) == 0:
         raise InputError(f"{name} is empty: it holds no images.")
 
     def example(row: int, seed: int | None = None) -> Example:
         with Generators(row if seed is None else seed).in_use(again=False):
-            return one_example(dataset[row], name)
+            return one_example(dataset[row], name, options)
 
     def survey(rows: np.ndarray) -> list[tuple[Any, int]]:
         return [(label, identity(image)) for image, label in map(example, rows.tolist())]
@@ -153,7 +161,10 @@ def _open_dataset(dataset: Any, *, forks: bool) -> Source:
         labels, found = zip(*in_chunks(survey, np.arange(len(dataset)), reader), strict=True)
         known[:] = np.array(found, np.uint64)
     reader = replace(reader, identities=partial(_remembered, reader, known))
-    source = labelled(name, labels, _classes(dataset), read=reader, locate="example {}".format)
+    locate = "example {}".format
+    source = labelled(name, labels, _classes(dataset), options, read=reader, locate=locate)
+    if isinstance(first, Image.Image) and PEAK in first.info:
+        check_depth(source)
     if reader.repeatable:
         return source
     return noted(

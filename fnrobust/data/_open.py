@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,20 +11,33 @@ import numpy as np
 
 from .._support.errors import InputError, check_range
 from . import _held_out
-from ._labels import composed
+from ._decode import check_depth
+from ._labels import NoLabels, composed
 from ._layout import find_splits
-from ._source import Found, Source, Splits, listed, match_classes, noted, read_lines
-from ._summary import darkness
+from ._limit import spread
+from ._options import Read, ReadOptions, read_options
+from ._source import (
+    Found,
+    Source,
+    Splits,
+    counted_from_one,
+    listed,
+    match_classes,
+    noted,
+    read_lines,
+    reader_of,
+)
 
 log = logging.getLogger("fnrobust")
 
 
-def open_source(source: Any, split: str = "train") -> Source:
+def open_source(source: Any, split: str = "train", *, read: Read = None) -> Source:
     """One split as it is stored: "train", "val" or "test". Data with no splits is taken whole.
 
-    `source` is anything that `open_data` takes.
+    `source` and `read` are anything that `open_data` takes.
     """
-    return announced(_one_split(source, split))
+    found = find_splits(source, read_options(read))
+    return announced(_numbered_as_in_training(_one_split(source, found, split), found))
 
 
 def open_data(
@@ -32,8 +46,9 @@ def open_data(
     val: Any = None,
     val_size: int | None = None,
     limit: int | None = None,
-    stratified: bool = False,
+    stratified: bool = True,
     hold_out: bool = False,
+    read: Read = None,
 ) -> Splits:
     """Open data for training. Validation never uses the test split.
 
@@ -48,31 +63,34 @@ def open_data(
         stratified: Hold out the same share of each class, and not a plain random sample.
         hold_out: Hold examples out even if the data has a validation split. With no test split,
             that one then becomes the test split. `val` takes precedence.
+        read: How to read data that could be read in two ways, such as `{"label": "true_label"}`.
+            The keys are `image`, `label`, `first_label`, `label_names`, `pixel_max` and `shape`.
     """
     check_range("val_size", val_size, at_least=1)
     check_range("limit", limit, at_least=1)
-    found = find_splits(source, most=limit, stream=True)
+    options = read_options(read)
+    found = find_splits(source, options, most=limit, stream=True)
     if "train" not in found and "all" not in found:
         raise InputError(f"{_name(source)} has no training split, only: {', '.join(found)}.")
-    train = whole = _opened(found, "all" if "all" in found else "train")
-    classes, counts = train.classes, np.bincount(train.labels, minlength=len(train.classes))
-    if np.count_nonzero(counts) == 1:
-        raise InputError(
-            f"Training needs at least two classes, but {train.name} has only one class, "
-            f"{classes[train.labels[0]]!r}."
-        )
-    if not counts.all() and not (train.warnings and counts[1:].all()):
-        empty = listed([classes[i] for i in np.flatnonzero(counts == 0)])
-        train = noted(train, f"These classes of {train.name} have no training images: {empty}.")
-    tested = next((name for name in ("test", "val" * hold_out) if name in found), None)
+    train = _opened(found, "all" if "all" in found else "train")
+    left_out: list[str] = []
+    held = None
     if val is not None:
-        held = match_classes(_one_split(val, "val", val_size).limit(val_size), classes)
-    elif "val" in found and not hold_out:
-        held = match_classes(_opened(found, "val").limit(val_size), classes)
-    else:
+        own = options.for_related_data() if _is_path(val) else options
+        held = _one_split(val, find_splits(val, own, most=val_size), "val")
+    elif not hold_out:
+        held = _first_labelled(found, ["val"], left_out)
+    test = _first_labelled(found, ["test", "val"] if hold_out else ["test"], left_out)
+    if all(each is None or each.named or each.least_label for each in (held, test)):
+        train = counted_from_one(train)
+    whole, classes = train, train.classes
+    train = noted(_checked_for_training(train), *left_out)
+    if held is None:
         train, held = _held_out.hold_out(train, val_size, stratified=stratified)
-    test = None if tested is None else match_classes(_opened(found, tested), classes)
-    train = train.limit(limit)
+    else:
+        held = match_classes(limited(held, val_size, options), classes)
+    test = None if test is None else match_classes(test, classes)
+    train = limited(train, limit, options)
     announced(noted(train, *held.warnings))
     return Splits(train, held, test, classes, whole)
 
@@ -85,7 +103,8 @@ def open_test(
     classes: Sequence[str] | int | None = None,
     held_out: bool = False,
     val_size: int | None = None,
-    stratified: bool = False,
+    stratified: bool = True,
+    read: Read = None,
 ) -> Source:
     """Open data for evaluation: its test split, or else its validation split, or else all of it.
 
@@ -97,11 +116,15 @@ def open_test(
         classes: The names of a model's outputs, or their number; see `match_classes`.
         held_out: The model was trained on this source. Where it has nothing but training data,
             take only the part that `open_data` held out with this `val_size` and `stratified`.
+        read: As for `open_data`.
     """
     check_range("limit", limit, at_least=1)
-    found = find_splits(source, most=None if held_out else limit)
-    split = next(name for name in ("test", "val", "all", "train") if name in found)
-    data = _opened(found, split)
+    found = find_splits(source, read_options(read), most=None if held_out else limit)
+    data = split_to_test(found)
+    split = "all" if "all" in found else data.split
+    # A caller's own labels may lack class 0 on purpose, and a model's outputs can tell better.
+    if held_out or (classes is None and (_is_path(source) or "all" not in found)):
+        data = _numbered_as_in_training(data, found)
     if held_out and split in ("all", "train"):
         data = _held_out.hold_out(data, val_size, stratified=stratified)[1]
     elif split == "train":
@@ -112,16 +135,88 @@ def open_test(
     return data if classes is None else match_classes(data, classes)
 
 
-def _one_split(source: Any, split: str, most: int | None = None) -> Source:
-    found = find_splits(source, most=most)
+def split_to_test(found: Found) -> Source:
+    """The test split, or else the validation split, or else all that there is."""
+    left_out: list[str] = []
+    source = _first_labelled(found, ["test", "val", "all", "train"], left_out)
+    if source is None:
+        raise NoLabels(" ".join(left_out))
+    return noted(source, *left_out)
+
+
+def every_split(source: Any, read: Read = None) -> dict[str, Source]:
+    """Each split that has labels, with its classes numbered as training would number them."""
+    found, left_out = find_splits(source, read_options(read)), list[str]()
+    opened = {name: _first_labelled(found, [name], left_out) for name in found}
+    splits = {name: each for name, each in opened.items() if each is not None}
+    if not splits:
+        raise NoLabels(" ".join(left_out))
+    for note in left_out:
+        log.warning("%s", note)
+    if all(each.least_label for each in splits.values()):
+        return {name: counted_from_one(each) for name, each in splits.items()}
+    return splits
+
+
+def _one_split(source: Any, found: Found, split: str) -> Source:
     if "all" not in found and split not in found:
         raise InputError(f"{_name(source)} has no {split} split, only: {', '.join(found)}.")
     return _opened(found, "all" if "all" in found else split)
 
 
+def _first_labelled(found: Found, splits: list[str], left_out: list[str]) -> Source | None:
+    """The first of these splits that is there and has labels. Others are noted in `left_out`."""
+    for split in (each for each in splits if each in found):
+        try:
+            return _opened(found, split)
+        except NoLabels as error:
+            left_out.append(
+                str(error) if len(found) == 1 else f"Left out the {split} split. {error}"
+            )
+    return None
+
+
 def _opened(found: Found, split: str) -> Source:
     source = found[split]()
-    return noted(source if split == "all" else replace(source, split=split), *darkness(source))
+    if source.take is None and reader_of(source).stamps is not None:
+        check_depth(source)
+    return source if split == "all" else replace(source, split=split)
+
+
+def _numbered_as_in_training(source: Source, found: Found) -> Source:
+    """With no empty class 0, if the labels of the training split count from 1."""
+    if not source.least_label or "train" not in found or source.split == "train":
+        return counted_from_one(source)
+    train = _first_labelled(found, ["train"], [])
+    if train is None or train.least_label != 1:
+        return source
+    return match_classes(source, counted_from_one(train).classes)
+
+
+def _checked_for_training(train: Source) -> Source:
+    counts = np.bincount(train.labels, minlength=len(train.classes))
+    if np.count_nonzero(counts) == 1:
+        raise InputError(
+            f"Training needs at least two classes, but {train.name} has only one class, "
+            f"{train.classes[train.labels[0]]!r}."
+        )
+    if counts.all():
+        return train
+    empty = listed([train.classes[i] for i in np.flatnonzero(counts == 0)])
+    return noted(train, f"These classes of {train.name} have no training images: {empty}.")
+
+
+def limited(source: Source, count: int | None, options: ReadOptions) -> Source:
+    """`Source.limit`, or for a run that was stored without `read` the examples that it had."""
+    if not options.guess or count is None or count >= len(source):
+        return source.limit(count)
+    changes = np.count_nonzero(np.diff(source.labels))
+    was_spread = source.take is None and changes < len(source.classes)
+    return source.select(spread(len(source), count) if was_spread else np.arange(count))
+
+
+def _is_path(source: Any) -> bool:
+    return isinstance(source, (str, PathLike))
 
 
 def announced(source: Source) -> Source:
@@ -131,7 +226,7 @@ def announced(source: Source) -> Source:
 
 
 def _name(source: Any) -> str:
-    return str(source) if isinstance(source, (str, Path)) else "The data"
+    return str(source) if _is_path(source) else "The data"
 
 
 def _listed_rows(source: Source, path: Path) -> list[int]:

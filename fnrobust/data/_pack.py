@@ -10,7 +10,8 @@ import torch
 from .._support.errors import InputError, check_range, choose
 from .._support.files import check_writable
 from ._beton import write_beton
-from ._layout import find_splits
+from ._open import every_split
+from ._options import Read
 from ._source import dtype_of, match_classes
 
 
@@ -21,6 +22,7 @@ def pack(
     split: str | None = None,
     max_side: int | None = None,
     jpeg_quality: int | None = None,
+    read: Read = None,
     progress: Callable[[str, int, int], object] | None = None,
 ) -> dict[str, Path]:
     """Write data as ffcv's .beton files, and return the file of each split.
@@ -33,21 +35,21 @@ def pack(
         split: Pack only this one: "train", "val" or "test".
         max_side: Shrink images to this longer side.
         jpeg_quality: Store JPEGs of this quality, from 1 to 100, and not raw pixels.
+        read: As for `open_data`. The packed files need none.
         progress: Called after each image with the split, the images done and their total.
     """
     check_range("max_side", max_side, at_least=1)
     check_range("jpeg_quality", jpeg_quality, at_least=1, at_most=100)
-    found, destination = find_splits(source), Path(destination)
-    chosen = found if split is None else {split.lower(): choose("split", split, found)}
+    found, destination = every_split(source, read), Path(destination)
+    sources = found if split is None else {split.lower(): choose("split", split, found)}
     one_file = destination.suffix.lower() == ".beton"
-    if one_file and len(chosen) > 1:
+    if one_file and len(sources) > 1:
         raise InputError(f"The data has the splits {', '.join(found)}. Give a folder, or --split.")
-    paths = {name: destination if one_file else destination / f"{name}.beton" for name in chosen}
+    paths = {name: destination if one_file else destination / f"{name}.beton" for name in sources}
     for path in paths.values():
         if path.exists():
             raise InputError(f"{path} already exists. Delete it, or choose another name.")
         check_writable(path)
-    sources = {name: opener() for name, opener in chosen.items()}
     if dtype_of(list(sources.values())) != torch.uint8 and not (max_side or jpeg_quality):
         raise InputError(
             "A .beton file holds 8-bit pixels, so these floats cannot be packed losslessly. "

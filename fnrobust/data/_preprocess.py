@@ -1,5 +1,6 @@
 """The fixed pipeline that brings an image to a model's size."""
 
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,9 @@ from PIL import Image
 
 from .._support.errors import InputError, check_range, choose
 from ._decode import UnreadableImage, load
+from ._limit import spread
 from ._reader import Pixels, as_image, is_float
-from ._source import Source, reader_of, sample_of, spread
+from ._source import Source, reader_of, sample_of
 
 RESAMPLING = {method.name.lower(): method for method in Image.Resampling}
 MAX_SIDE = 8192
@@ -31,7 +33,8 @@ class Preprocess:
     size: tuple[int, int] | None = None
     """Height and width of the result. With None, images are taken as they are."""
     crop_fraction: float = 1.0
-    """The shorter side is first resized to ⌊size / crop_fraction⌋."""
+    """The shorter side is first resized to ⌊size / crop_fraction⌋. Above 1 that is less than
+    the size, and the rest is black, as in timm."""
     interpolation: str = "bicubic"
     """bicubic, bilinear, nearest, lanczos, box or hamming."""
     squash: bool = False
@@ -53,7 +56,7 @@ class Preprocess:
             for side in size:
                 check_range("size", side, at_least=1, at_most=MAX_SIDE)
             object.__setattr__(self, "size", size)
-        check_range("crop_fraction", self.crop_fraction, at_least=0.1, at_most=1)
+        check_range("crop_fraction", self.crop_fraction, at_least=0.1, at_most=2)
         choose("interpolation", self.interpolation, RESAMPLING)
         object.__setattr__(self, "interpolation", self.interpolation.lower())
         if self.channels not in (1, 3):
@@ -112,17 +115,23 @@ def crop_mode_of(preprocess: Preprocess) -> str:
 
 
 def default_preprocess(source: Source) -> Preprocess:
-    """Keep the size of arrays, and of images that are small and all alike; else ImageNet's 224.
+    """Keep the size of arrays, and of small images that mostly share one; else ImageNet's 224.
 
-    Files are judged by an even sample of 64. If all of those are grey, so is the result.
+    Files are judged by an even sample of 64. If over nine tenths are grey, so is the result.
     """
     shapes = sample_shapes(source)
-    channels = max(shape[2] for shape in shapes)
-    sizes = {shape[:2] for shape in shapes}
+    channels = 1 if 10 * sum(shape[2] == 1 for shape in shapes) > 9 * len(shapes) else 3
+    size = usual_size(shapes)
     prepared = source.take is not None or reader_of(source).prepared
-    if len(sizes) == 1 and (prepared or max(*min(sizes)) <= _SMALL_SIDE):
-        return Preprocess(size=min(sizes), channels=channels)
+    if size is not None and (prepared or max(size) <= _SMALL_SIDE):
+        return Preprocess(size=size, channels=channels)
     return Preprocess(size=(224, 224), crop_fraction=0.875, channels=channels)
+
+
+def usual_size(shapes: list[tuple[int, int, int]]) -> tuple[int, int] | None:
+    """The height and width of over half of the images, so that a few odd files decide nothing."""
+    ((size, count),) = Counter(shape[:2] for shape in shapes).most_common(1)
+    return size if 2 * count > len(shapes) else None
 
 
 def sample_shapes(source: Source, count: int = _PROBES) -> list[tuple[int, int, int]]:
@@ -141,7 +150,7 @@ def size_of(source: Source, preprocess: Preprocess) -> tuple[int, int]:
 
 def is_ready(source: Source, preprocess: Preprocess, size: tuple[int, int]) -> bool:
     """Whether a source is an array that `preprocess` would leave as it is, at `size`."""
-    crops = preprocess.size is not None and preprocess.crop_fraction < 1
+    crops = preprocess.size is not None and preprocess.crop_fraction != 1
     if source.take is None or crops:
         return False
     return sample_shapes(source) == [(*size, preprocess.channels)]
@@ -171,7 +180,7 @@ def _fitted(preprocess: Preprocess, image: Image.Image, fill: Any) -> Image.Imag
     if preprocess.size is None:
         return image
     (height, width), resampling = preprocess.size, RESAMPLING[preprocess.interpolation]
-    tall, wide = int(height / preprocess.crop_fraction), int(width / preprocess.crop_fraction)
+    tall, wide = (max(int(side / preprocess.crop_fraction), 1) for side in preprocess.size)
     if preprocess.border:
         ratio = max(image.height / tall, image.width / wide)
         wide, tall = (max(round(side / ratio), 1) for side in image.size)
@@ -194,5 +203,12 @@ def _centre(image: Image.Image, height: int, width: int, round_down: bool = Fals
     if image.size == (width, height):
         return image
     margins = image.height - height, image.width - width
-    top, left = (margin // 2 if round_down else round(margin / 2) for margin in margins)
+    top, left = (_start(margin, round_down) for margin in margins)
     return image.crop((left, top, left + width, top + height))
+
+
+def _start(margin: int, round_down: bool) -> int:
+    """Where a centre crop begins. Before the image, Pillow fills it with black."""
+    if round_down:
+        return margin // 2
+    return round(margin / 2) if margin >= 0 else -(-margin // 2)

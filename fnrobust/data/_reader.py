@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from .._support.errors import InputError
+from ._options import ReadOptions
 
 Pixels: TypeAlias = Image.Image | np.ndarray
 """An image in Pillow's mode "L" or "RGB", or an H×W×C array: uint8, or float32 in [0, 1]."""
@@ -89,7 +90,9 @@ class File:
         return data
 
 
-def stored(read: Callable[[int], Image.Image], stamp: Callable[[int], int]) -> Reader:
+def stored(
+    read: Callable[[int], Image.Image], stamp: Callable[[int], int], options: ReadOptions
+) -> Reader:
     """A reader of encoded images, from one image and its stamp."""
 
     def stamps(rows: np.ndarray) -> np.ndarray:
@@ -97,7 +100,7 @@ def stored(read: Callable[[int], Image.Image], stamp: Callable[[int], int]) -> R
         for i, row in enumerate(rows.tolist()):
             with suppress(OSError):  # A missing image is reported when it is read.
                 found[i] = stamp(row)
-        return found
+        return found ^ stamp_of_options(options)
 
     return Reader(lambda i, _: read(i), stamps=stamps)
 
@@ -107,6 +110,12 @@ def stamp_of(path: Path | str, status: os.stat_result | None = None) -> int:
     status = status or os.stat(path)  # noqa: PTH116  A million paths are slow to build.
     times = b" %d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return short_hash(os.fsencode(path) + times) >> 1
+
+
+def stamp_of_options(options: ReadOptions) -> np.uint64:
+    """What to mix into stamps, since the same file gives other pixels under another scale."""
+    white = options.get("pixel_max")
+    return np.uint64(0 if white is None else short_hash(repr(white).encode()))
 
 
 def short_hash(data: bytes) -> int:

@@ -14,6 +14,7 @@ from PIL import Image
 from .._support.errors import InputError, require
 from .._support.files import atomic, cache_folder
 from ._decode import decode, extensions
+from ._options import ReadOptions
 from ._reader import DAMAGED, File, stored
 from ._source import Found, Source, labelled, read_lines
 
@@ -29,11 +30,11 @@ def expand(pattern: str) -> list[Path]:
     return [Path(name) for name in names]
 
 
-def shard_splits(paths: list[Path]) -> Found:
-    return {"all": partial(_open, paths)}
+def shard_splits(paths: list[Path], options: ReadOptions) -> Found:
+    return {"all": partial(_open, paths, options)}
 
 
-def _open(paths: list[Path]) -> Source:
+def _open(paths: list[Path], options: ReadOptions) -> Source:
     """Shards whose samples have an image and a class number. `classes.txt` may name the classes."""
     indexes = [_cached_index(path) for path in paths]
     shard = np.repeat(np.arange(len(paths)), [len(rows) for rows, _ in indexes])
@@ -41,14 +42,15 @@ def _open(paths: list[Path]) -> Source:
     opened = lru_cache(_OPEN_FILES)(File)
 
     def read(i: int) -> Image.Image:
-        return decode(opened(paths[shard[i]]).read(int(rows[i, 0]), int(rows[i, 1])))
+        return decode(opened(paths[shard[i]]).read(int(rows[i, 0]), int(rows[i, 1])), options)
 
     listed = paths[0].with_name("classes.txt")
     return labelled(
         str(paths[0] if len(paths) == 1 else paths[0].parent),
         rows[:, 2],
         read_lines(listed) if listed.exists() else None,
-        read=stored(read, lambda i: opened(paths[shard[i]]).stamp + int(rows[i, 0])),
+        options,
+        read=stored(read, lambda i: opened(paths[shard[i]]).stamp + int(rows[i, 0]), options),
         locate=lambda i: f"{paths[shard[i]].name}/{names[i].decode()}",
     )
 

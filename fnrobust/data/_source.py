@@ -10,7 +10,10 @@ import torch
 from PIL import Image
 
 from .._support.errors import InputError, check_range
+from .._support.words import counted
 from ._labels import composed, numerals, read_labels
+from ._limit import limited_rows, spread
+from ._options import ReadOptions, flag
 from ._reader import Reader
 
 
@@ -28,9 +31,12 @@ class Source:
         locate: The file or record that holds image i, for messages and lists of files.
         take: For arrays, the images at some positions all at once, N×H×W×C: uint8, or float32
             in [0, 1], which `read` rounds.
-        named: False when the data has class numbers only, and `classes` is "0", "1", …
+        named: False when the data has class numbers only, and `classes` is "0", "1", …, or
+            "1", "2", … where those count from 1.
         split: "train", "val", "test", "held-out" (from the training data) or "all".
         warnings: What a user should know before trusting a figure from these images.
+        least_label: If the stored labels are numbers that might count from 1, because none is 0,
+            the least of them. Otherwise 0.
     """
 
     name: str
@@ -42,6 +48,7 @@ class Source:
     named: bool = True
     split: str = "all"
     warnings: tuple[str, ...] = field(default=(), repr=False)
+    least_label: int = field(default=0, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -52,14 +59,13 @@ class Source:
         return through(self, rows.__getitem__, self.labels[rows])
 
     def limit(self, count: int | None) -> "Source":
-        """The first `count` examples, or an even spread of files that are sorted by class."""
+        """The first `count` examples if they are shuffled, and else an even spread by class."""
         check_range("limit", count, at_least=1)
         if count is None or count >= len(self):
             return self
-        few_runs = np.count_nonzero(np.diff(self.labels)) < len(self.classes)
-        by_class = self.take is None and few_runs
-        part = self.select(spread(len(self), count) if by_class else np.arange(count))
-        return noted(part, *_left_out(self, part))
+        if self.take is None and not np.ptp(self.labels):  # Files are sorted by their names.
+            return self.select(spread(len(self), count))
+        return self.select(limited_rows(self.labels, count))
 
 
 class Splits(NamedTuple):
@@ -125,36 +131,35 @@ def noted(source: Source, *warnings: str) -> Source:
     return replace(source, warnings=tuple(dict.fromkeys((*source.warnings, *warnings))))
 
 
-def _left_out(whole: Source, part: Source) -> list[str]:
-    """A warning, if a limit leaves out classes that a fair sample would have had."""
-    before, after = (np.bincount(s.labels, minlength=len(whole.classes)) for s in (whole, part))
-    shares, missing = before / len(whole), (before > 0) & (after == 0)
-    # Chance misses a class with the probability (1 − share)^n. Far more misses are no chance.
-    chances = (1 - shares[before > 0]) ** len(part)
-    by_chance = chances.sum() + 4 * np.sqrt((chances * (1 - chances)).sum())
-    is_sorted = np.count_nonzero(np.diff(whole.labels)) < np.count_nonzero(before) < len(whole)
-    if not missing.any() or not (missing.sum() > by_chance or is_sorted):
-        return []
-    names = [whole.classes[i] for i in np.flatnonzero(missing)]
-    remedy = "Raise the limit" + (", or shuffle the data." if whole.take else ".")
-    return [
-        f"The limit of {len(part):,} images leaves out {len(names)} of the "
-        f"{np.count_nonzero(before)} classes of {whole.name}: {listed(names)}. {remedy}"
-    ]
-
-
-def spread(total: int, count: int) -> np.ndarray:
-    """At most `count` positions, evenly spaced below `total`."""
-    count = min(count, total)
-    return np.arange(count) * total // count
-
-
-def labelled(name: str, labels: Any, classes: Sequence[str] | None, **reading: Any) -> Source:
+def labelled(
+    name: str, labels: Any, classes: Sequence[str] | None, options: ReadOptions, **reading: Any
+) -> Source:
     """A source whose labels have been checked. `reading` holds its other fields."""
-    numbers, names, named, warnings = read_labels(name, labels, classes)
+    numbers, names, named, least = read_labels(name, labels, classes, options)
     return Source(
-        name=name, labels=numbers, classes=names, named=named, warnings=warnings, **reading
+        name=name, labels=numbers, classes=names, named=named, least_label=least, **reading
     )
+
+
+def relabelled(source: Source, table: np.ndarray, **fields: Any) -> Source:
+    """The source with `table[i]` in place of the label i. The table has −1 for no class."""
+    reader = reader_of(source)
+    if reader.stream is not None:
+        fields["read"] = replace(reader, stream=reader.stream.relabelled(table))
+    return replace(source, labels=table.astype(np.int32)[source.labels], **fields)
+
+
+def counted_from_one(source: Source) -> Source:
+    """Labels from 1 to N as N classes. Their names, "1" to "N", keep the stored numbers."""
+    if source.least_label != 1 or source.classes[0] != "0":
+        return source
+    return relabelled(source, np.arange(len(source.classes)) - 1, classes=source.classes[1:])
+
+
+def stored_numbers(source: Source) -> np.ndarray:
+    """The stored number of each class of a source that has no names."""
+    first = int(source.classes[0]) if source.least_label else 0
+    return first + np.arange(len(source.classes))
 
 
 def only(paths: list[Path]) -> Path:
@@ -180,27 +185,25 @@ def match_classes(source: Source, classes: Sequence[str] | int) -> Source:
 
     Args:
         classes: The outputs' names, to which the source's classes are matched. With only their
-            number, named classes must be as many, and keep their order.
+            number, named classes must be as many, and keep their order. Numbers from 1 to N
+            become the outputs 0 to N − 1 if there are just N.
     """
     names = numerals(classes) if isinstance(classes, int) else tuple(map(composed, classes))
     if names == source.classes:
         return source
     number = {name: i for i, name in enumerate(names)}
     used = [source.classes[i] for i in np.flatnonzero(np.bincount(source.labels))]
+    if source.least_label == 1:  # A limit may have left out the label that tells how they count.
+        used.append(source.classes[-1])
     missing = [name for name in used if name not in number]
     if not missing and not isinstance(classes, int):
         if len(number) < len(names):
             twice = next(name for i, name in enumerate(names) if number[name] != i)
             raise InputError(f"Classes are matched by name, but {twice!r} is listed twice.")
-        table = np.array([number.get(name, -1) for name in source.classes], dtype=np.int32)
-        return replace(source, labels=table[source.labels], classes=names, named=True)
+        table = np.array([number.get(name, -1) for name in source.classes])
+        return relabelled(source, table, classes=names, named=True, least_label=0)
     if not source.named:
-        if (high := int(source.labels.max())) >= len(names):
-            raise InputError(
-                f"{source.name} has the label {high}, but there are only {len(names)} classes, "
-                f"0 to {len(names) - 1}."
-            )
-        return replace(source, classes=names, named=names != numerals(len(names)))
+        return _by_number(source, names)
     if names != numerals(len(names)):
         raise InputError(
             f"{source.name} has the unknown class {missing[0]!r}. "
@@ -208,11 +211,26 @@ def match_classes(source: Source, classes: Sequence[str] | int) -> Source:
         )
     if len(source.classes) != len(names):
         raise InputError(
-            f"{source.name} has {len(source.classes)} classes ({listed(source.classes)}), but "
-            f"must be matched to {len(names)} that have no names. For a model's outputs, "
-            "give their names with --classes."
+            f"{source.name} has {counted(len(source.classes), 'class')} "
+            f"({listed(source.classes)}), but must be matched to {len(names)} with no names. For "
+            "a model's outputs, give their names with --classes."
         )
     return source
+
+
+def _by_number(source: Source, names: tuple[str, ...]) -> Source:
+    table = stored_numbers(source)
+    if source.least_label == 1 and table[-1] == len(names):
+        table = table - 1
+    if (high := int(table[source.labels.max()])) >= len(names):
+        may_fit = source.least_label and high == len(names)
+        raise InputError(
+            f"{source.name} has the label {high}, but there are only {len(names)} classes, "
+            f"0 to {len(names) - 1}."
+            + (f" If its labels count from 1, give {flag('first_label', 1)}." if may_fit else "")
+        )
+    named = names != numerals(len(names))
+    return relabelled(source, table, classes=names, named=named, least_label=0)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ._decode import PEAK, UnreadableImage, load
+from ._decode import UnreadableImage, load
+from ._limit import spread
 from ._preprocess import Preprocess, default_preprocess, sample_shapes, size_of
-from ._source import Source, reader_of, sample_of, spread
+from ._source import Source, sample_of
 
 _SAMPLED_PIXELS = 2**24
 
@@ -33,27 +34,6 @@ def channel_stats(
     mean = shares @ levels
     std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1)).round(4)
     return tuple(mean.round(4).tolist()), tuple(np.where(std > 0, std, 1.0).tolist())
-
-
-def darkness(source: Source) -> list[str]:
-    """A warning, if files of 16 bits use so little of their range that they come out black."""
-    if source.take is not None or reader_of(source).stamps is None:
-        return []
-
-    def peaks(count: int) -> list[int]:
-        found = []
-        for row in spread(len(source), count).tolist():
-            with suppress(UnreadableImage):
-                found.append(load(source, row).info.get(PEAK))
-        return [peak for peak in found if peak is not None]
-
-    if not peaks(8) or (peak := max(peaks(64), default=2**16)) >= 2**14:
-        return []
-    return [
-        f"The 16-bit images of {source.name} reach only {peak:,} of 65,535 in a sample, as "
-        f"{max(peak.bit_length(), 1)}-bit values do, so they are nearly black. Scale them to the "
-        "whole range, or give them as floats in [0, 1]."
-    ]
 
 
 def describe(source: Source) -> dict[str, Any]:

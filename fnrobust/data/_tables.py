@@ -9,14 +9,18 @@ from typing import Any
 import numpy as np
 
 from .._support.errors import InputError, require
+from .._support.words import counted
+from ._columns import image_column, label_column, undecided
 from ._decode import decode
+from ._labels import NoLabels
+from ._options import ReadOptions, flag
 from ._reader import short_hash, stored
 from ._source import Found, Source, labelled
 
 HUB = "hf:"
 """What the name of a data set on the hub begins with: `hf:OWNER/NAME` or `hf:OWNER/NAME:CONFIG`."""
 
-_LABELS = ("label", "labels", "fine_label", "cls", "class", "target")
+_LABELS = ("label", "labels", "finelabel", "cls", "class", "target", "truelabel")
 
 
 def is_saved(folder: Path) -> bool:
@@ -26,26 +30,26 @@ def is_saved(folder: Path) -> bool:
     )
 
 
-def saved_splits(folder: Path) -> Found:
+def saved_splits(folder: Path, options: ReadOptions) -> Found:
     with _reading(str(folder)) as datasets:
-        return _splits(str(folder), datasets.load_from_disk(str(folder)))
+        return _splits(str(folder), datasets.load_from_disk(str(folder)), options)
 
 
-def from_hub(name: str) -> Found:
+def from_hub(name: str, options: ReadOptions) -> Found:
     repository, _, configuration = name.removeprefix(HUB).partition(":")
     with _reading(name) as datasets:
-        return _splits(name, datasets.load_dataset(repository, configuration or None))
+        return _splits(name, datasets.load_dataset(repository, configuration or None), options)
 
 
-def parquet_splits(paths: list[Path]) -> Found:
-    return {"all": partial(_open_parquet, paths)}
+def parquet_splits(paths: list[Path], options: ReadOptions) -> Found:
+    return {"all": partial(_open_parquet, paths, options)}
 
 
-def _open_parquet(paths: list[Path]) -> Source:
+def _open_parquet(paths: list[Path], options: ReadOptions) -> Source:
     name = str(paths[0] if len(paths) == 1 else paths[0].parent)
     with _reading(name) as datasets:
         table = datasets.Dataset.from_parquet([str(path) for path in paths])
-    return _source(name, table)
+    return _source(name, table, options)
 
 
 @contextmanager
@@ -59,38 +63,46 @@ def _reading(name: str) -> Iterator[Any]:
         raise InputError(f"Cannot read {name}: {error.__cause__ or error}") from error
 
 
-def _splits(name: str, loaded: Any) -> Found:
+def _splits(name: str, loaded: Any, options: ReadOptions) -> Found:
     tables = loaded if isinstance(loaded, dict) else {"all": loaded}
-    # A test split whose labels are withheld, as ImageNet's are, has −1 for each.
     return {
-        str(split): partial(_source, name, table)
+        str(split): partial(_source, name, table, options)
         for split, table in tables.items()
-        if len(table) and table.data[_columns(name, table)[1]][0].as_py() != -1
+        if len(table)
     }
 
 
-def _columns(name: str, table: Any) -> tuple[str, str]:
-    kinds = {column: type(feature).__name__ for column, feature in table.features.items()}
-    images = [c for c in kinds if kinds[c] == "Image"] or [
-        c for c in kinds if c.lower() in ("image", "img")
-    ]
-    labels = [c for wanted in _LABELS for c in kinds if c.lower() == wanted]
-    labels = labels or [c for c in kinds if kinds[c] == "ClassLabel"]
-    if not (images and labels):
-        raise InputError(
-            f"{name} needs the columns 'image' and 'label', but has: {', '.join(kinds)}."
+def _columns(name: str, table: Any, options: ReadOptions) -> tuple[str, str]:
+    names = list(table.features)
+    kinds = [type(feature).__name__ for feature in table.features.values()]
+    images = [i for i, kind in enumerate(kinds) if kind == "Image"]
+    images = images or [i for i, each in enumerate(names) if each.lower() in ("image", "img")]
+    image = image_column(name, names, images, options)
+    classes = [i for i, kind in enumerate(kinds) if kind == "ClassLabel"]
+    label = label_column(name, names, _LABELS, options, spare=classes)
+    if label is None and len(classes) > 1 and not options.guess:
+        raise undecided("label", name, [names[i] for i in classes])
+    if label is None and classes:
+        label = classes[0]
+    if image is None or label is None:
+        raise (InputError if image is None else NoLabels)(
+            f"{name} needs the columns 'image' and 'label', but has: {', '.join(names)}. Name "
+            f"others as in {flag('image' if image is None else 'label', names[-1])}."
         )
-    return images[0], labels[0]
+    return names[image], names[label]
 
 
-def _source(name: str, table: Any) -> Source:
-    image, label = _columns(name, table)
+def _source(name: str, table: Any, options: ReadOptions) -> Source:
+    image, label = _columns(name, table, options)
     labels, classes = table.data[label].to_numpy(), getattr(table.features[label], "names", None)
-    if table.data[label].null_count:
-        raise InputError(f"{name} has {table.data[label].null_count} images with no label.")
+    if missing := table.data[label].null_count:
+        kind = NoLabels if missing == len(table) else InputError
+        raise kind(f"{name} has {counted(missing, 'image')} with no label.")
     if labels.dtype.kind == "O":
         names, labels = np.unique(labels.astype(str), return_inverse=True)
         classes = names.tolist()
+    if classes is not None:
+        options = options.counting_from_zero()
 
     def cell(i: int) -> dict[str, Any]:
         value = table.data.fast_slice(i, 1)[image][0].as_py()
@@ -103,6 +115,9 @@ def _source(name: str, table: Any) -> Source:
         name,
         labels,
         classes,
-        read=stored(lambda i: decode(content(i)), lambda i: short_hash(content(i))),
+        options,
+        read=stored(
+            lambda i: decode(content(i), options), lambda i: short_hash(content(i)), options
+        ),
         locate=lambda i: cell(i).get("path") or f"row {i}",
     )

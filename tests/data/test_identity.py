@@ -43,7 +43,7 @@ def test_files_are_read_once_and_again_when_they_change(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder, reads, decode = toys.write_folders(tmp_path / "a"), [], data._folders.decode
     source = data.open_source(folder)
-    monkeypatch.setattr(data._folders, "decode", lambda given: reads.append(1) or decode(given))
+    monkeypatch.setattr(data._folders, "decode", lambda *given: reads.append(1) or decode(*given))
     before = data.identities(source)
     assert np.array_equal(data.identities(source.select([5, 2])), before[[5, 2]])
     assert len(reads) == 24

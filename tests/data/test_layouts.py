@@ -36,7 +36,7 @@ def write_flat(folder, images=IMAGES):
     [
         {"images": IMAGES.transpose(0, 3, 1, 2), "labels": LABELS[:, None]},
         {"X": IMAGES.astype(np.int64), "y": np.eye(3)[LABELS]},
-        {"data": IMAGES.astype(np.float32), "targets": LABELS.astype(float)},
+        {"data": IMAGES.astype(np.uint16), "targets": LABELS.astype(float)},
         {"arr_0": IMAGES, "arr_1": LABELS.astype(str)},
         {"x_train": IMAGES, "y_train": LABELS},
     ],
@@ -153,7 +153,9 @@ def test_cells_that_are_not_labels_are_reported(tmp_path):
     source = data.open_source(tmp_path)
     assert source.labels.tolist() == [2, 0] and "2 images with no label" in source.warnings[0]
     (tmp_path / "a.csv").write_text("id,label\n000,1\n001,#DIV/0!\n002,0\n")
-    assert "apart from '#DIV/0!'" in data.open_source(tmp_path).warnings[0]
+    with pytest.raises(InputError, match=r"apart from '#DIV/0!'.*label_names=true"):
+        data.open_source(tmp_path)
+    assert data.open_source(tmp_path, read="label_names=true").classes == ("#DIV/0!", "0", "1")
 
 
 def test_a_competitions_folder_loads_without_its_unlabelled_images(tmp_path):
@@ -264,28 +266,9 @@ def test_whatever_pillow_reads_loads_and_other_files_are_counted(tmp_path):
     assert "Left out 3 files" in source.warnings[0]
 
 
-@pytest.mark.parametrize(("peak", "warned"), [(4095, True), (65535, False)])
-def test_sixteen_bit_files_that_use_twelve_get_a_warning(tmp_path, peak, warned):
-    (tmp_path / "one").mkdir()
-    Image.fromarray(np.array([[0, peak]], np.uint16)).save(tmp_path / "one" / "a.png")
-    assert any("12-bit" in each for each in data.open_test(tmp_path).warnings) == warned
-
-
-def test_labels_that_count_from_one_get_a_warning(caplog):
+def test_classes_with_no_training_images_are_named():
     assert not data.open_data((IMAGES, LABELS)).train.warnings
-    assert len(data.open_data((IMAGES, LABELS + 1)).train.warnings) == 1
-    assert "run from 1 to 3" in caplog.text
     assert "no training images: 1, 3" in data.open_data((IMAGES, LABELS * 2)).train.warnings[0]
-
-
-def test_a_limit_names_the_classes_that_it_leaves_out():
-    images, labels = np.zeros((1000, 1, 1), np.uint8), np.arange(1000) // 100
-    (warning,) = data.open_test((images, labels), limit=250).warnings
-    assert "7 of the 10 classes" in warning and "3, 4, 5, 6, 7, 8, 9." in warning
-    nearly_sorted = np.where(np.arange(1000) == 5, 9, labels)
-    assert "8 of the 10" in data.open_test((images, nearly_sorted), limit=100).warnings[0]
-    shuffled = np.random.default_rng(0).permutation(labels)
-    assert not any(data.open_test((images, shuffled), limit=n).warnings for n in (1, 8, 20, 100))
 
 
 @pytest.mark.parametrize(
@@ -295,27 +278,17 @@ def test_a_limit_names_the_classes_that_it_leaves_out():
 def test_a_stratified_split_gives_each_class_its_share(counts, size, expected):
     labels = np.repeat(np.arange(len(counts)), counts)
     given = np.arange(len(labels), dtype=np.uint8).reshape(-1, 1, 1), labels
-    splits = data.open_data(given, val_size=size, stratified=True)
+    splits = data.open_data(given, val_size=size)
     assert np.bincount(splits.val.labels, minlength=len(counts)).tolist() == expected
-    again = data.open_test(given, held_out=True, val_size=size, stratified=True)
+    again = data.open_test(given, held_out=True, val_size=size)
     train, val, test = (tensors(s)[0][:, 0, 0, 0].tolist() for s in (*splits[:2], again))
     assert sorted(train + val) == list(range(len(labels))) and val == test
 
 
 def test_the_plain_split_is_the_one_that_stored_runs_have():
     given = np.arange(100, dtype=np.uint8).reshape(-1, 1, 1), np.arange(100) % 4
-    assert tensors(data.open_data(given).val)[0][:, 0, 0, 0].tolist() == [
-        18,
-        45,
-        17,
-        28,
-        95,
-        2,
-        84,
-        10,
-        24,
-        50,
-    ]
+    held = data.open_data(given, stratified=False).val
+    assert tensors(held)[0][:, 0, 0, 0].tolist() == [18, 45, 17, 28, 95, 2, 84, 10, 24, 50]
 
 
 def test_a_validation_split_can_be_kept_for_testing(tmp_path):
@@ -328,7 +301,8 @@ def test_a_validation_split_can_be_kept_for_testing(tmp_path):
 
 @pytest.mark.parametrize("mode", ["center", "squash", "border"])
 @pytest.mark.parametrize(
-    ("shape", "fraction"), [((50, 71), 0.875), ((93, 40), 1.0), ((9, 10), 0.95)]
+    ("shape", "fraction"),
+    [((50, 71), 0.875), ((93, 40), 1.0), ((9, 10), 0.95), ((50, 53), 1.15), ((71, 50), 1.3)],
 )
 def test_each_crop_mode_is_timms(mode, shape, fraction):
     from timm.data import create_transform

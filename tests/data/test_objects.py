@@ -88,7 +88,7 @@ def test_any_data_gives_its_images_exactly_and_trains(make):
     assert torch.equal(batch.x, X) and torch.equal(batch.y, Y)
     assert len(data.open_test(make(), limit=9)) == 9
     if not isinstance(given := make(), dict):
-        splits = data.open_data(given, stratified=True)
+        splits = data.open_data(given)
         seen = list(data.Loader(splits.train, 6).batches())
         rows, held = rows_of(torch.cat([b.x for b in seen])), data.LazyImages(splits.val, PLAIN)[:]
         assert sorted([*rows.tolist(), *rows_of(held).tolist()]) == list(range(40))
@@ -209,7 +209,52 @@ def test_what_an_iterable_cannot_do_is_refused():
         data.Loader(train, 8, second=data.arrays(X, Y))
     with pytest.raises(InputError, match="given noise"):
         data.Loader(data.with_label_noise(train, 0.5), 8)
-    assert "validation data of its own" in data.open_data(Flow()).val.warnings[0]
+
+
+def flipped(i):
+    return X[i].flip(2) if torch.rand(()) < 0.1 else X[i], Y[i]
+
+
+class Noisy(IterableDataset):
+    def __iter__(self):
+        return map(noisy, range(40))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        weighted,
+        Noisy,
+        lambda: DataLoader(Noisy(), 7),
+        lambda: DataLoader(Examples(flipped), 7, collate_fn=lambda b: tuple(zip(*b, strict=True))),
+    ],
+    ids=range(4),
+)
+def test_nothing_is_held_out_of_an_iterable_that_augments(make):
+    with pytest.raises(InputError, match="validation data of its own"):
+        data.open_data(make())
+    assert len(data.open_data({"train": make(), "val": (X, Y)}).val) == 40
+
+
+def test_an_iterable_that_only_samples_never_trains_on_what_is_held_out():
+    sampler = WeightedRandomSampler(torch.ones(40), 43)
+    splits = data.open_data(DataLoader(Examples(), 5, sampler=sampler, drop_last=True))
+    held = set(rows_of(data.LazyImages(splits.val, PLAIN)[:]).tolist())
+    seen = {int(row) for b in data.Loader(splits.train, 8).batches(0, 60) for row in rows_of(b.x)}
+    assert held and seen == set(range(40)) - held
+
+
+def test_an_iterable_that_begins_to_augment_later_is_stopped():
+    class Later(Flow):
+        scale = 1.0
+
+        def __iter__(self):
+            return zip(X * self.scale, Y, strict=True)
+
+    loader = data.Loader(data.open_data(given := Later()).train, 8)
+    given.scale = 0.5
+    with pytest.raises(InputError, match="validation data of its own"):
+        next(loader.batches())
 
 
 @pytest.mark.parametrize("make", [lambda: Examples(noisy), weighted], ids=["dataset", "iterable"])
@@ -217,7 +262,13 @@ def test_a_run_on_random_transforms_resumes_to_the_same_bits(tmp_path, monkeypat
     def train(out, **more):
         torch.rand(3), random.random(), np.random.rand()
         return config.train(
-            data=make(), epochs=2, batch_size=8, out=tmp_path / out, set=ON_CPU, quiet=True, **more
+            data={"train": make(), "val": (X, Y)},
+            epochs=2,
+            batch_size=8,
+            out=tmp_path / out,
+            set=ON_CPU,
+            quiet=True,
+            **more,
         )
 
     train("whole")
