@@ -30,6 +30,8 @@ MOST_BYTES = 2**35
 
 _SAMPLE = 512
 _LOOK_AHEAD = 256
+_LARGEST_CLASS = 50_000
+"""An iterable that begins with so many images of one class is taken to have no other."""
 _END = object()
 
 
@@ -185,12 +187,12 @@ def hold_out_of_stream(source: Source, rows: np.ndarray) -> tuple[Source, Source
 def _every_image(stream: Stream) -> tuple[frozenset[int], bool]:
     """The identities in a pass with another seed, and whether that was read to its end."""
     batches, loader = stream.batches, stream.batches.iterable
-    if type(loader) is DataLoader and loader.batch_size is not None:
+    if type(loader) is DataLoader and loader.batch_sampler is not None:
         # Its sampler and drop_last leave images out of a pass, but change none.
         is_iterable = isinstance(loader.dataset, IterableDataset)
         unsampled = DataLoader(
             loader.dataset,
-            loader.batch_size,
+            loader.batch_size or 1,
             collate_fn=loader.collate_fn,
             num_workers=loader.num_workers if is_iterable or loader.worker_init_fn else 0,
             worker_init_fn=loader.worker_init_fn,
@@ -249,8 +251,12 @@ def _first_pass(batches: Batches, most: int | None) -> Iterator[Example]:
     ahead = list(islice(examples, max(_LOOK_AHEAD - most, 0)))  # A few may be sorted by chance.
     if not _seem_sorted([*labels, *(label for _, label in ahead)]):
         return
-    yield from ahead
-    yield from islice(examples, MOST_EXAMPLES)
+    classes = set(labels)
+    for number, (image, label) in enumerate(islice(chain(ahead, examples), MOST_EXAMPLES)):
+        classes.add(label)
+        if len(classes) == 1 and number >= _LARGEST_CLASS:
+            return
+        yield image, label
 
 
 def _seem_sorted(labels: list[Any]) -> bool:
