@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import random
 from .._support.errors import InputError
+from .._support.words import counted
 from ..models import Admitted, admit
 from ._call import NOT_FINITE, Attack, ordinary, warn, with_ordinary_tensors
 from ._losses import cross_entropy
@@ -21,27 +22,31 @@ def perturb(
     x: Tensor,
     y: Tensor,
     *,
-    seed: int = 0,
+    seed: int | None = None,
     loss: Loss = cross_entropy,
 ) -> Tensor:
     """The images `x`, attacked so that `model` gets their labels `y` wrong.
 
-    A module is attacked in inference mode. Its own mode, its running statistics, its weights'
-    gradients and the global generator are left as they were. This also works under
-    `torch.no_grad()` and `torch.inference_mode()`.
+    A module is attacked in inference mode. Its own mode, its running statistics and its weights'
+    gradients are left as they were. This also works under `torch.no_grad()` and
+    `torch.inference_mode()`.
 
     Args:
         attack: Such as `attacks.pgd(attacks.linf(8 / 255), steps=10)`.
         model: A module or a function, from images to logits.
         x: Images as floats, on the model's device.
         y: Class numbers, or soft labels.
-        seed: Of the attack's random draws. In a loop, give each batch its own.
+        seed: Of the attack's random draws. By default it is drawn from torch's global generator,
+            so each call has new noise, and `torch.manual_seed` repeats a loop. With a seed, that
+            generator is left as it was.
         loss: `loss(logits, y)` for each example, which the attack maximises.
     """
     if isinstance(attack, torch.nn.Module) or not callable(attack) or not isinstance(x, Tensor):
         raise TypeError(RIGHT_CALL)
     if not x.is_floating_point():
         raise InputError(f"An attack needs images as floats, but these are {x.dtype}.")
+    if seed is None:
+        seed = int(torch.randint(2**63 - 1, (), device="cpu"))
     key = random.key(seed, x.device)
     with torch.inference_mode(False), torch.enable_grad(), random.forked(key, x.device):
         x, y = x.detach().clone(), ordinary(torch.as_tensor(y, device=x.device))
@@ -80,7 +85,7 @@ def _check_labels(y: Tensor, count: int, classes: int) -> None:
         return
     if y.shape not in ((count,), (count, 1)) or ((y < 0) | (y >= classes) | (y != y.long())).any():
         raise InputError(
-            f"y must hold a class number below {classes} for each of the {count} images, or soft "
-            f"labels, but has the shape {tuple(y.shape)} and values such as "
+            f"y must hold a class number below {classes}, or a soft label, for each image. It has "
+            f"the shape {tuple(y.shape)}, for {counted(count, 'image')}, and values such as "
             f"{y.flatten().unique()[-3:].tolist()}."
         )

@@ -61,7 +61,7 @@ def test_normalised_images_are_refused_and_rounding_is_not(name):
 @pytest.mark.parametrize("name", [name for name in ATTACKS if name != "square"])
 def test_perturb_reaches_the_closed_form(name):
     model, x, y = linear(classes=2)
-    z = perturb(ATTACKS[name](linf(EPS)), model, x, y)
+    z = perturb(ATTACKS[name](linf(EPS)), model, x, y, seed=0)
     assert torch.equal(standing(model, z, y), truly_robust(model, x, y, EPS))
     assert 0 < standing(model, z, y).sum() < 36 and (z - x).abs().max() <= EPS + 1e-6
 
@@ -75,7 +75,7 @@ def test_inference_mode_changes_nothing(name):
             logits = model(z)
             return logits.max(1).values - logits.gather(1, y[:, None])[:, 0] + logits[:, 0]
 
-        return attack(score, x, random.key(0)), perturb(attack, model, x, y)
+        return attack(score, x, random.key(0)), perturb(attack, model, x, y, seed=0)
 
     expected = both(*linear())
     with torch.inference_mode():
@@ -107,7 +107,7 @@ def test_perturb_leaves_a_training_loop_as_it_was():
 
 
 def test_perturb_takes_any_model_and_refuses_to_do_nothing():
-    (model, x, y), attack = linear(), ATTACKS["pgd"](linf(EPS))
+    (model, x, y), attack = linear(), pgd(linf(EPS), steps=4, start="none")
     expected = perturb(attack, model, x, y)
     for form in (
         lambda z: {"logits": model(z)},
@@ -117,9 +117,8 @@ def test_perturb_takes_any_model_and_refuses_to_do_nothing():
     with pytest.raises(InputError, match="cannot move"):
         perturb(attack, lambda z: model(z.detach()), x, y)
     blind = ATTACKS["square"](linf(EPS))
-    assert torch.equal(
-        perturb(blind, lambda z: model(z.detach()), x, y), perturb(blind, model, x, y)
-    )
+    found = perturb(blind, lambda z: model(z.detach()), x, y, seed=0)
+    assert torch.equal(found, perturb(blind, model, x, y, seed=0))
     with pytest.raises(InputError, match="below 5"):
         perturb(attack, model, x, y + 1)
 
@@ -171,3 +170,17 @@ def test_a_random_start_moves_off_a_point_with_no_gradient(name):
         assert torch.equal(attack(score, x, 0), x)
     z = attacks.with_random_start(attack)(score, x, 0)
     torch.testing.assert_close((z - x).abs(), torch.full_like(x, EPS))
+
+
+@pytest.mark.parametrize("attack", [fgsm(linf(EPS)), square(linf(EPS), queries=3)])
+def test_perturb_with_no_seed_follows_the_global_generator(attack):
+    model, x, y = linear()
+
+    def loop(seed):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(seed)
+            return [perturb(attack, model, x, y) for _ in range(2)]
+
+    (first, second), again, other = loop(0), loop(0), loop(1)
+    assert not torch.equal(first, second) and not torch.equal(first, other[0])
+    assert torch.equal(first, again[0]) and torch.equal(second, again[1])
