@@ -4,7 +4,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -102,11 +102,13 @@ def join(device: str | None = None, *, timeout: float = TIMEOUT) -> Iterator[Wor
     check_range("The timeout, in seconds,", timeout, above=0, at_most=10**8)
     size = int(os.environ.get("WORLD_SIZE", 1))
     chosen = pick_device(device, int(os.environ.get("LOCAL_RANK", 0)))
-    if chosen.type == "cuda":
-        torch.cuda.set_device(chosen)
-    if size == 1:
-        yield World(device=chosen)
-        return
+    group = _group(size, chosen, timeout) if size > 1 else nullcontext(World(device=chosen))
+    with torch.cuda.device(chosen) if chosen.type == "cuda" else nullcontext(), group as world:
+        yield world
+
+
+@contextmanager
+def _group(size: int, chosen: torch.device, timeout: float) -> Iterator[World]:
     limit = timedelta(seconds=timeout)
     store, rank, _ = next(
         dist.rendezvous(os.environ.get("FNROBUST_STORE", "env://"), timeout=limit)
