@@ -39,7 +39,7 @@ def must_spread(devices: int | None) -> bool:
     if "WORLD_SIZE" not in os.environ:
         return devices is not None and devices > 1
     if devices not in (None, started := int(os.environ["WORLD_SIZE"])):
-        raise InputError(f"--devices is {devices}, but {started} processes were started.")
+        raise InputError(f"--devices is {devices}, but the launcher started {started}.")
     return False
 
 

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,6 @@ PATIENCE = 300.0
 """Seconds for which the last upload is retried."""
 
 _LONGEST_PAUSE = 30.0
-_NOWHERE = (-1, -1)
 
 RANKED = re.compile(r"checkpoints/best-\d{4,}\.safetensors")
 """The only files that a run ever deletes."""
@@ -65,6 +64,45 @@ def read_file(location: str) -> bytes | None:
         return store.cat_file(path) if store.isfile(path) else None
 
 
+def write_file(location: str, content: bytes) -> None:
+    """Write a file at a path or URL, so that a reader finds it whole or not at all."""
+    with reached(location) as (store, path):
+        folder, _, name = path.rpartition("/")
+        partial = f"{folder}/.{name}.partial"
+        _put(store, partial, content)
+        store.mv(partial, path)
+
+
+def _put(store: Any, path: str, content: bytes) -> None:
+    folder, _, name = path.rpartition("/")
+    try:
+        store.pipe_file(path, content)
+    except Exception:
+        # Only some stores have folders. Asked to make one, the others would make the bucket, if
+        # its name is mistyped or the credentials cannot see all of it.
+        if not (path.startswith("/") or store.exists(path.partition("/")[0])):
+            raise
+        store.makedirs(folder, exist_ok=True)
+        store.pipe_file(path, content)
+    if store.size(path) != len(content):
+        raise OSError(f"{name} arrived with another size")
+
+
+def names_at(url: str) -> set[str]:
+    """The files below a URL, by their paths from it."""
+    with reached(url) as (store, root):
+        try:
+            found = store.find(root)
+        except PermissionError:
+            # Where nothing is listed, s3fs asks whether the URL is a file. Credentials that are
+            # limited to what lies below it are refused that.
+            with suppress(FileNotFoundError):
+                if store.ls(root):
+                    raise
+            found = []
+        return {name.removeprefix(root).lstrip("/") for name in found}
+
+
 @contextmanager
 def local_copy(location: str | os.PathLike[str]) -> Iterator[Path]:
     """A path as it is, or a temporary copy of the file at a URL."""
@@ -94,23 +132,20 @@ class Mirror:
         self._error: Exception | None = None
 
     def names(self) -> set[str]:
-        with reached(self.url) as (store, root):
-            return {name.removeprefix(root).lstrip("/") for name in store.find(root)}
+        return names_at(self.url)
 
     def pull(self) -> None:
         """Check that the URL can be written, and fetch its run unless the local one is newer."""
         names = self.names()
         with reached(self.url) as (store, root):
-            # Some stores need the folder to exist, but a mistyped bucket must not be made.
-            if root.startswith("/") or store.exists(root.partition("/")[0]):
-                store.makedirs(root, exist_ok=True)
-            store.pipe_file(joined(root, ".probe"), b"")
+            _put(store, joined(root, ".probe"), b"probe")
             store.rm_file(joined(root, ".probe"))
             if STATE not in names:
                 return
             theirs, ours = self.local / ".remote-state", self.local / STATE
             store.get_file(joined(root, STATE), str(theirs))
-            if _NOWHERE < _position(ours) >= _position(theirs):
+            local, remote = _position(ours), _position(theirs)
+            if local is not None and (remote is None or local >= remote):
                 theirs.unlink()
                 return
             for name in names - {STATE}:
@@ -170,12 +205,7 @@ class Mirror:
         with reached(self.url) as (store, root), (self.local / STATE).open("rb") as state:
 
             def send(name: str, content: bytes, version: tuple[int, int]) -> None:
-                partial = joined(root, ".upload.partial")
-                store.makedirs(joined(root, name).rpartition("/")[0], exist_ok=True)
-                store.pipe_file(partial, content)
-                if store.size(partial) != len(content):
-                    raise OSError(f"{name} arrived with another size")
-                store.mv(partial, joined(root, name))
+                write_file(joined(self.url, name), content)
                 self._sent[name] = version
 
             versions = self._versions()
@@ -197,10 +227,10 @@ def _version(status: os.stat_result) -> tuple[int, int]:
     return status.st_mtime_ns, status.st_size
 
 
-def _position(path: Path) -> tuple[int, int]:
-    """How far a state has come. A missing or damaged one is behind every other."""
+def _position(path: Path) -> tuple[int, int] | None:
+    """How far a state has come, or None if it is missing or damaged."""
     try:
         history = read_state(path).history
     except (InputError, OSError):
-        return _NOWHERE
+        return None
     return history.step, len(history.rows)

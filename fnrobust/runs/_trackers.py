@@ -1,14 +1,20 @@
-"""Copies of a run's metrics for other tools. A tracker that fails is dropped, with a warning."""
+"""Copies of a run's metrics for other tools.
+
+A tracker that cannot start is refused before the run. One that fails later is dropped, with a
+warning, since the run's own files are whole without it.
+"""
 
 import csv
 import io
 import json
 import logging
+import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._support.errors import InputError, require
 from .._support.files import write_text
 
 log = logging.getLogger("fnrobust")
@@ -114,6 +120,35 @@ def _wandb(tracked: Tracked) -> Tracker:
 
 
 TRACKERS = {"csv": _csv, "tensorboard": _tensorboard, "wandb": _wandb}
+
+
+def check_trackers(names: Sequence[str], project: str) -> None:
+    """Refuse the trackers that would fail, or wait at a prompt, once training has begun."""
+    wanted = {name.lower() for name in names}
+    if "tensorboard" in wanted:
+        require("torch.utils.tensorboard", "tensorboard")
+    if "wandb" in wanted:
+        _check_wandb(require("wandb", "wandb"), project)
+
+
+def _check_wandb(wandb: Any, project: str) -> None:
+    try:
+        wandb.Settings(project=project)
+    except Exception as error:
+        raise InputError(f"Weights & Biases refuses the output.project: {error}") from error
+    remedy = (
+        "Run `wandb login`, or set WANDB_API_KEY. To keep its log on this machine, set "
+        "WANDB_MODE=offline."
+    )
+    try:
+        mode = os.environ.get("WANDB_MODE") or wandb.setup().settings.mode
+        if mode in ("offline", "dryrun", "disabled") or wandb.run is not None:
+            return
+        has_key = wandb.login(prompt=False, verify=True)
+    except Exception as error:
+        raise InputError(f"Cannot log in to Weights & Biases: {error}. {remedy}") from error
+    if not has_key:
+        raise InputError(f"output.trackers has wandb, but there is no API key for it. {remedy}")
 
 
 class Trackers:
