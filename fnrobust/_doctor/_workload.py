@@ -29,8 +29,7 @@ def small_network() -> nn.Module:
 
 
 def residual_network() -> nn.Module:
-    with random.forked(random.key(0)):
-        return models.create_model(models.ModelSpec("preact_resnet18", _CLASSES))
+    return models.create_model(models.ModelSpec("preact_resnet18", _CLASSES), seed=0)
 
 
 def _batches() -> list[tuple[Tensor, Tensor]]:

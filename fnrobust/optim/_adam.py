@@ -17,7 +17,7 @@ from .. import tree
 from .._support.errors import check_range
 from ..tree._leaves import Leaves
 from ..tree._types import Scalar, Tree
-from ._arithmetic import add_scaled, average_square, compute
+from ._arithmetic import add_scaled, average_square, compute, root
 from ._decay import add_decay, decayed, is_zero
 from ._momentum import check_settings, descend
 from ._transform import Transform
@@ -125,8 +125,8 @@ def radam(
         filled = _filled(betas[1], t.double())  # ρ is a small difference of large numbers.
         rho = limit - 2 * t * (1 - filled) / filled
         factor = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) * filled
-        adaptive = torch.where(rho > 5, factor, 0.0).sqrt().to(t.dtype)
-        direction = mean / compute("add", square.apply("sqrt"), eps, reuse=True)
+        adaptive = (torch.where(rho > 5, factor, 1.0).sqrt() * (rho > 5)).to(t.dtype)
+        direction = mean / compute("add", root(square), eps, reuse=True)
         direction = compute("mul", direction, adaptive, reuse=True)
         direction = add_scaled(direction, mean, (rho <= 5).to(t.dtype), reuse=True)
         return compute("mul", direction, -lr / _filled(betas[0], t), reuse=True)
@@ -188,7 +188,8 @@ def lamb(
 
     def update(grads: Tree, state: AdamState, params: Tree) -> tuple[Tree, AdamState]:
         if max_grad_norm is not None:
-            grads = tree.scale(grads, (max_grad_norm / tree.norm(grads)).clamp(max=1))
+            norm = tree.norm(grads).clamp(min=1e-12)
+            grads = tree.scale(grads, (max_grad_norm / norm).clamp(max=1))
         mean, square, t, state = _advance(grads, state, betas)
         direction = mean / _spread(square, _filled(betas[1], t), eps)
         direction = compute("div", direction, _filled(betas[0], t), reuse=True)
@@ -197,7 +198,8 @@ def lamb(
         if is_zero(weight_decay):
             return build(direction.apply("mul", -lr).tensors), state
         w, u = Leaves(weights).norms(), direction.norms()
-        sizes = -lr * torch.where((w > 0) & (u > 0) & (weight_decay != 0), w / u, 1.0)
+        scaled = (w > 0) & (u > 0) & (weight_decay != 0)
+        sizes = -lr * torch.where(scaled, w / torch.where(scaled, u, 1.0), 1.0)
         leaves = zip(direction.tensors, sizes.unbind(), decayed(params, mask), strict=True)
         return build([leaf * (size if adapt else -lr) for leaf, size, adapt in leaves]), state
 
@@ -243,15 +245,17 @@ def _advance(
     return mean, square, state.steps.to(flat[0].dtype), state
 
 
-def _filled(beta: float, t: Tensor) -> Tensor:
+def _filled(beta: Scalar, t: Tensor) -> Tensor:
     """1 − βᵗ, accurately also in float32."""
+    if isinstance(beta, Tensor):
+        return -torch.expm1(t * beta.log())
     return -torch.expm1(t * math.log(beta)) if beta else torch.ones_like(t)
 
 
 def _spread(square: Leaves, filled: Tensor, eps: float) -> Leaves:
     """√v̂ + eps."""
-    root = compute("mul", square.apply("sqrt"), filled.rsqrt(), reuse=True)
-    return compute("add", root, eps, reuse=True)
+    spread = compute("mul", root(square), filled.rsqrt(), reuse=True)
+    return compute("add", spread, eps, reuse=True)
 
 
 def _check(lr: Scalar, weight_decay: Scalar, betas: Betas, eps: float) -> None:

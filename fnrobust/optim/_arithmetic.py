@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch.derivatives import is_differentiated
 from .._torch.tracing import foreach, is_plain_eager
 from ..tree._leaves import Leaves
 from ..tree._types import Scalar
@@ -16,7 +17,7 @@ from ..tree._types import Scalar
 
 def compute(op: str, first: Leaves, *rest: Any, reuse: bool = False, **constants: float) -> Leaves:
     """`torch.<op>` on each leaf. With `reuse`, nobody else holds `first`: it may be overwritten."""
-    if not (first.tensors and is_plain_eager()):
+    if not first.fuses(rest):
         columns = [x.tensors if isinstance(x, Leaves) else [x] * len(first.tensors) for x in rest]
         rows = zip(first.tensors, *columns, strict=True)
         return Leaves([getattr(torch, op)(*row, **constants) for row in rows])
@@ -40,9 +41,21 @@ def add_scaled(a: Leaves, b: Leaves, factor: Scalar, *, reuse: bool = False) -> 
     return compute("addcmul", a, b, Leaves([factor] * len(a.tensors)), reuse=reuse)
 
 
-def average_square(average: Leaves, values: Leaves, decay: float) -> Leaves:
+def average_square(average: Leaves, values: Leaves, decay: Scalar) -> Leaves:
     """decay·average + (1 − decay)·values²."""
+    if isinstance(decay, Tensor):
+        return lerp(average, values * values, 1 - decay)
     return compute("addcmul", average * decay, values, values, value=1 - decay, reuse=True)
+
+
+def root(squares: Leaves) -> Leaves:
+    """The square root. Its derivative at 0 is 0 and not infinite, as that of a norm is.
+
+    A weight that has had no gradient has a mean square of 0, and would make any derivative NaN.
+    """
+    if not is_differentiated(squares.tensors):
+        return squares.apply("sqrt")
+    return Leaves([torch.where(t == 0, 1, t).sqrt() * (t != 0) for t in squares.tensors])
 
 
 def row_norms(tensor: Tensor) -> Tensor:

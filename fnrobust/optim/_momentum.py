@@ -8,7 +8,7 @@ from .. import tree
 from .._support.errors import InputError, check_range
 from ..tree._leaves import Leaves
 from ..tree._types import Scalar, Tree
-from ._arithmetic import add_scaled, average_square, compute
+from ._arithmetic import add_scaled, average_square, compute, root
 from ._decay import add_decay, is_zero
 from ._transform import Transform
 
@@ -83,7 +83,7 @@ def rmsprop(
         flat, build = tree.flatten(grads)
         gradient = add_decay(Leaves(flat), params, weight_decay, mask)
         square = average_square(Leaves(tree.leaves(state.square)), gradient, alpha)
-        velocity = gradient / compute("add", square.apply("sqrt"), eps, reuse=True)
+        velocity = gradient / compute("add", root(square), eps, reuse=True)
         if momentum:
             old = Leaves(tree.leaves(state.momentum))
             velocity = add_scaled(velocity, old, momentum, reuse=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from .._support.errors import check_range, choose, unknown
+from .._support.errors import InputError, check_range, choose, unknown
 from ._precision import PRECISIONS
 
 Precision = Literal["float32", "bfloat16", "float16"]
@@ -45,11 +45,29 @@ class Execution:
     ema_on_cpu: bool = False
     """Keep the averaged weights in the host's memory. Each step then waits for a copy of the
     weights, and `state.ema` is on the CPU."""
+    part_size: int | None = None
+    """Accumulate in as many more parts as it takes for each to have at most this many examples.
+    So batch norm sees as many on one device as on several."""
 
     def __post_init__(self) -> None:
         if self.attack_precision not in get_args(AttackPrecision):
             raise unknown("attack_precision", self.attack_precision, get_args(AttackPrecision))
         choose("precision", self.precision, PRECISIONS)
         check_range("accumulate", self.accumulate, at_least=1)
+        check_range("part_size", self.part_size, at_least=1)
         if self.batch_norm not in get_args(BatchNorm):
             raise unknown("batch_norm", self.batch_norm, get_args(BatchNorm))
+
+
+def parts_for(execution: Execution, examples: int) -> int:
+    """The number of parts in which a process takes its share of a batch."""
+    most, least = execution.part_size, execution.accumulate
+    if most is None or examples <= most * least:
+        return least
+    for size in range(most, most // 2, -1):
+        if examples % size == 0:
+            return examples // size
+    raise InputError(
+        f"A device's {examples} examples cannot be cut into equal parts of about "
+        f"execution.part_size, which is {most}. Choose a batch size that gives a multiple of it."
+    )

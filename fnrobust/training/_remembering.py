@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import tree
 from .._support.errors import InputError
+from .._support.words import counted
 from ..models import Model, functional
 from ..parallel import World
 from ..tree._types import Batch, Tree, Weights
@@ -95,7 +96,8 @@ def check_rows(memory: Any, count: int) -> Memory:
         raise InputError(f"An objective's memory is a dictionary, not {type(memory).__name__}.")
     for name, value in memory.items():
         if not isinstance(value, Tensor) or value.shape[:1] != (count,):
-            raise InputError(f"The memory's {name!r} must have a row for each of {count} examples.")
+            examples = counted(count, "example")
+            raise InputError(f"The memory's {name!r} must have a row for each of {examples}.")
     return {name: value.detach() for name, value in memory.items()}
 
 

@@ -22,7 +22,7 @@ from ..tree._memory import overwrite
 from ..tree._types import Batch, Key, LocatedBatch, Scalar, Tree, Weights
 from ._forward import Call, Caller, Outputs, Passes
 from ._frozen import sharing, without
-from ._guards import check_connected, check_gradient, check_images
+from ._guards import check_connected, check_gradient, check_images, check_reached
 from ._parts import in_parts, interleaved, rejoined
 from ._precision import lowered, next_scale, scale_gradient
 from ._protocols import Metrics, StatefulObjective
@@ -75,6 +75,7 @@ class Findings:
 
     checking: bool = False
     has_gradient: bool = False
+    has_weights: bool = False
     lowers: dict[bool, bool] = field(default_factory=dict)
     teacher: Passes | None = None
 
@@ -291,6 +292,10 @@ class Stages:
                 check_gradient(Model(state.params, state.buffers, self.passes.apply), x)
                 findings.has_gradient = True
 
+        if findings.checking and not findings.has_weights:
+            model = Model(state.params, state.buffers, self.passes.apply)
+            check_reached(model, batch.x, quiet=self.world.rank > 0)
+            findings.has_weights = True
         if isinstance(objective, StatefulObjective) and objective.input_gradient:
             examine(batch.x)
         for part, part_keys in in_parts(batch, keys, self.accumulate):

@@ -14,6 +14,7 @@ from .. import random, tree
 from .._quick import PLAIN, describe
 from .._support.errors import InputError
 from .._torch.compile import compiled
+from .._torch.derivatives import is_differentiated
 from .._torch.tracing import is_plain_eager
 from ..attacks._call import checking_images
 from ..models import Model
@@ -24,7 +25,7 @@ from ..tree._memory import is_out_of_memory, with_strides_of
 from ..tree._types import Key, Weights
 from . import _remembering
 from ._cuda_graph import Graphed
-from ._execution import Execution
+from ._execution import Execution, parts_for
 from ._forward import Passes
 from ._frozen import frozen_names, sharing, without
 from ._host_average import averaging_on_host
@@ -89,7 +90,7 @@ def make_trainer(
             used again. CUDA graphs need this, and without it an objective's memory is copied
             at each step.
         stacked: `step` and `refresh` take states and batches joined by `tree.stack`, and vmap.
-        sizes: Of the data, for a `StatefulObjective`.
+        sizes: Of the data, for a `StatefulObjective` and for `execution.part_size`.
     """
     execution, world = execution or Execution(), world or World()
     if not isinstance(model, Model):
@@ -107,13 +108,16 @@ def make_trainer(
         if stacked or not isinstance(model.apply, Run):
             raise InputError("Recomputing activations needs one model that came from a module.")
         model = model._replace(apply=model.apply.checkpointed())
+    if execution.part_size is not None and sizes is None:
+        raise InputError("execution.part_size divides the batch, so make_trainer needs `sizes`.")
+    parts = parts_for(execution, sizes.batch_size // world.size) if sizes else execution.accumulate
     synced = world if execution.batch_norm == "sync" and world.size > 1 else None
     stages = Stages(
         Passes(model.apply, synced),
         (lambda: method) if isinstance(method, Method) else method,
         dtype,
         attack_dtype,
-        execution.accumulate,
+        parts,
         execution.channels_last and not stacked,
         execution.batch_norm,
         world,
@@ -185,6 +189,7 @@ class _Steps:
         return ExtendedState(*state, kept)
 
     def step(self, state: State, batches: Batches) -> tuple[State, Metrics]:
+        _refuse_derivative(state)
         if not is_plain_eager():  # Nothing can be tried out while the caller traces or vmaps.
             return (tree.vmap(self.stages.step) if self.stacked else self.stages.step)(
                 state, batches
@@ -224,6 +229,7 @@ class _Steps:
         self.checked.add(shapes)
 
     def refresh(self, state: State, batches: Batches) -> State:
+        _refuse_derivative(state)
         stages = self._stages_for(batches)
         if is_plain_eager() and isinstance(state, ExtendedState):
             self._find_teacher(tree.map(lambda t: t[0], state) if self.stacked else state)
@@ -293,6 +299,18 @@ class _Steps:
             return step
         self.pool = self.pool or torch.cuda.graph_pool_handle()
         return Graphed(step, self.pool, stages.world)
+
+
+def _refuse_derivative(state: State) -> None:
+    """It would miss what flows through the attack and the running statistics, and so be wrong."""
+    if is_differentiated([*state.settings.values(), *state.params.values()]):
+        raise InputError(
+            "A trainer's step cannot be differentiated: it keeps no graph of its attack, its "
+            "gradient or its running statistics. For the derivative with respect to a setting, "
+            "write the steps with the model's `apply`, `tree.value_and_grad` and the optimiser's "
+            "`update`, which torch.func can differentiate. To train, give it settings and weights "
+            "that do not require a gradient."
+        )
 
 
 def _to_compile(stages: Stages, traceable: bool, many_leaves: bool) -> list[str]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import optree
 import torch
 from torch import Tensor
 
+from .._torch.derivatives import derivative_transforms
 from .._torch.tracing import is_plain_eager
 from ._leaves import Leaves
 from ._types import Scalar, Tree
@@ -32,6 +34,9 @@ __all__ = [
 
 
 _PLAIN = (Tensor, dict, list, tuple, bool)
+
+_OWN_TRANSFORMS = ContextVar("own_transforms", default=0)
+"""How many of the active derivative transforms are calls of `value_and_grad`."""
 
 
 def map(function: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
@@ -127,11 +132,11 @@ def value_and_grad(
     """Evaluate `function(at) -> (value, aux)`, and differentiate the sum of `value`.
 
     Unlike `torch.func.grad`, this frees each activation as soon as the backward pass has used
-    it, so it needs no more memory than an ordinary loop. In return it gives no higher
-    derivatives. It also works under `torch.no_grad()`.
+    it, so it needs no more memory than an ordinary loop. It also works under `torch.no_grad()`.
 
     Returns:
-        The value, `aux` and the gradient, which is shaped like `at`. None carries a graph.
+        The value, `aux` and the gradient, which is shaped like `at`. None carries a graph, except
+        inside an uncompiled `torch.func.grad`, `vjp` or `jvp`, which can differentiate all three.
     """
     flat, build = flatten(at)
     if is_plain_eager():
@@ -157,9 +162,18 @@ def value_and_grad(
         return outputs[0], outputs[1:]
 
     run, rebuild = _with_flat_result(lambda inner: function(build(inner)))
-    value, pull_back, rest = torch.func.vjp(with_value, flat, has_aux=True)  # type: ignore[misc]
-    (grads,) = pull_back(torch.ones_like(value), retain_graph=False, create_graph=False)
-    value, aux = rebuild([leaf.detach() for leaf in (value, *rest)])
+    if torch.compiler.is_compiling():
+        followed = False
+        value, pull_back, rest = torch.func.vjp(with_value, flat, has_aux=True)  # type: ignore[misc]
+    else:
+        followed = derivative_transforms() > _OWN_TRANSFORMS.get()
+        token = _OWN_TRANSFORMS.set(_OWN_TRANSFORMS.get() + 1)
+        try:
+            value, pull_back, rest = torch.func.vjp(with_value, flat, has_aux=True)  # type: ignore[misc]
+        finally:
+            _OWN_TRANSFORMS.reset(token)
+    (grads,) = pull_back(torch.ones_like(value), retain_graph=followed, create_graph=followed)
+    value, aux = rebuild([leaf if followed else leaf.detach() for leaf in (value, *rest)])
     return value, aux, build(grads)
 
 

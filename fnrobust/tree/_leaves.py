@@ -25,7 +25,7 @@ class Leaves:
 
     def apply(self, op: str, *operands: Any) -> Leaves:
         """`torch.<op>(leaf, *operands)` for each leaf; `op` must have a foreach form."""
-        if self.tensors and is_plain_eager():
+        if self.fuses(operands):
             lists = [x.tensors if isinstance(x, Leaves) else x for x in operands]
             return Leaves(foreach(op)(self.tensors, *lists))
         function = getattr(torch, op)
@@ -35,6 +35,11 @@ class Leaves:
                 for i, leaf in enumerate(self.tensors)
             ]
         )
+
+    def fuses(self, operands: Sequence[Any]) -> bool:
+        """Whether a foreach kernel serves. Autograd cannot follow its 0-d operand."""
+        followed = [x for x in operands if isinstance(x, Tensor) and x.requires_grad]
+        return bool(self.tensors) and is_plain_eager() and not followed
 
     def __add__(self, other: Leaves | float) -> Leaves:
         return self.apply("add", other)

@@ -77,7 +77,7 @@ def test_recomputing_gives_the_same_step_and_keeps_less(name, options):
         layers = [copy.deepcopy(layer) for layer in block * 6]
         net = nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.2), nn.Linear(3072, 5))
     else:
-        net = models.create_model(models.ModelSpec(name, 5, options=options))
+        net = models.create_model(models.ModelSpec(name, 5, options=options), seed=0)
     batch = Batch(random.uniform(random.key(0), (7, 3, 32, 32)), tiny.batch(count=7).y)
 
     def step(**execution):

@@ -124,7 +124,7 @@ def test_each_precision_compiles_whole(precision):
     ],
 )
 def test_timm_models_compile_whole(name, options):
-    net = create_model(ModelSpec(name, 5, options={**options, "drop_path_rate": 0.1}))
+    net = create_model(ModelSpec(name, 5, options={**options, "drop_path_rate": 0.1}), seed=0)
     trainer, state = start(net=net)
     batch = Batch(random.uniform(random.key(0), (8, 3, 32, 32)), tiny.batch().y)
     fast, eager = whole(trainer.step)(state, batch), trainer.step(state, batch)

@@ -67,7 +67,7 @@ def flat(tensors, less):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_an_attack_and_a_step_match_plain_torch(name):
     spec = models.ModelSpec(name, 5, size=(64, 64), options=ARCHITECTURES[name])
-    module = without_randomness(models.create_model(spec))
+    module = without_randomness(models.create_model(spec, seed=0))
     x, y = random.uniform(random.key(0), (3, 3, 64, 64)), torch.arange(3)
     for (
         layer

@@ -97,7 +97,7 @@ def test_their_launches_do_not_grow_with_the_depth(step, simulated):
 
 
 def test_small_cnn_pools_under_deterministic():
-    module = models.create_model(models.ModelSpec(size=(44, 52)))
+    module = models.create_model(models.ModelSpec(size=(44, 52)), seed=0)
     x = random.uniform(random.key(0), (2, 3, 44, 52))
 
     def response(module, x):

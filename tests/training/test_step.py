@@ -108,6 +108,18 @@ def test_each_accumulated_part_updates_the_running_statistics():
     assert_close({**state.params, **state.buffers}, dict(net.state_dict()))
 
 
+@pytest.mark.parametrize(
+    ("part_size", "least", "parts"), [(2, 1, 4), (5, 1, 2), (64, 1, 1), (4, 4, 4)]
+)
+def test_a_part_size_sets_how_many_images_batch_norm_sees(part_size, least, parts):
+    options = {"sizes": training.Sizes(None, 5, (3, 8, 8), batch_size=8)}
+    trainer, state = start(options=options, part_size=part_size, accumulate=least)
+    expected = start(accumulate=parts)[0].step(state, tiny.batch())
+    assert_close(trainer.step(state, tiny.batch()), expected, 0)
+    with pytest.raises(InputError, match="67 examples cannot be cut"):
+        start(options={"sizes": options["sizes"]._replace(batch_size=67)}, part_size=64)
+
+
 def test_every_pass_of_every_step_draws_its_own_dropout():
     seen = []
 
