@@ -9,7 +9,7 @@ from fnrobust import attacks, optim, random, training
 METHODS = ["n-fgsm", "fgsm-pgi", "nuat", "free"]
 
 
-def method(name, world=None):
+def method(name, world=None, augment=None):
     def build(eps):
         threat, shared = attacks.linf(eps), {"smoothing": 0.4, "world": world}
         if name == "n-fgsm":
@@ -21,7 +21,7 @@ def method(name, world=None):
             objective = training.nuat(threat, progress=0.5, **shared)
         else:
             objective = training.free(threat, smoothing=0.4)
-        return training.Method(objective, optim.sgd(0.3))
+        return training.Method(objective, optim.sgd(0.3), augment=augment)
 
     return build
 
@@ -32,10 +32,10 @@ def found(state):
     return state.params, kept and (kept.memory.get("delta"), kept.shared)
 
 
-def by_torch(name, seed=0, eps=EPS):
+def by_torch(name, seed=0, eps=EPS, **options):
     """What `found` should give after the three batches."""
     module = net(seed)
-    kept = _LOOPS[name](module, eps)
+    kept = _LOOPS[name](module, eps, **options)
     return dict(module.state_dict()), kept
 
 
@@ -66,9 +66,11 @@ def _n_fgsm(module, eps):
         descend(module, _loss(module((z + eps * grad.sign()).clamp(0, 1)), y))
 
 
-def _fgsm_pgi(module, eps):
+def _fgsm_pgi(module, eps, augmented=None):
+    """As in the authors' code, only the images are augmented, and not the kept perturbations."""
     deltas, momenta, visits = torch.zeros(12, 3, 8, 8), torch.zeros(12, 3, 8, 8), torch.zeros(12)
-    for rows, x, y, noise in _batches():
+    for step, (rows, x, y, noise) in enumerate(_batches()):
+        x = x if augmented is None else augmented[step]
         delta, momentum, fresh = eps * deltas[rows], momenta[rows], visits[rows] % 2 == 0
         delta[fresh], momentum[fresh] = eps * noise[fresh].sign(), 0
         start = _project(x + delta, x, eps)

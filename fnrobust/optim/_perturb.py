@@ -204,13 +204,14 @@ def _parallel(noise: _Noise, mix: float, world: World) -> Perturbation:
             f"Parallel m-RWP needs an even number of processes, but has {world.size}. "
             "Use the sequential form, or 2, 4, … devices."
         )
-    odd, pairs = world.rank % 2, world.size // 2
+    odd = world.rank % 2
     # Clean ranks add noise of size zero, so that all ranks run the same operations.
     own = _Noise(noise.sigma * odd, noise.eta, noise.beta)
 
     def apply(
         grad_fn: GradFn, params: Tree, state: Tree, batch: Any, key: Key
     ) -> tuple[Tree, Tree, Any]:
+        pairs = world.size // 2
         moved = own.add(params, state, random.fold(key, world.rank))
         grads, aux = grad_fn(moved, batch, local=True)
         grads, energy, clean, noisy, buffers = world.sum(

@@ -15,9 +15,10 @@ from .._factories import pin
 from .._support.errors import InputError
 from ..data import Source, digest, fingerprint, identities
 from ..training import State
+from ._definitions import CODE, HOOKS, PROBED, Definitions, Facts
 from ._history import History
 from ._plan import Plan
-from ._probe import OPTIMISER, Figures, hook_numbers, method_figures, model_figures
+from ._probe import OPTIMISER, Figures, method_figures, model_figures
 from ._remote import joined
 from ._state_file import Saved
 
@@ -67,7 +68,7 @@ def identity_of(plan: Plan, contents: Contents) -> Identity:
         },
         "built": built,
         "figures": contents.figures,
-        "hooks": hook_numbers(plan.parts),
+        "hooks": {name: getattr(plan.parts, field) and [] for field, name in HOOKS.items()},
         "options": record and record.options,
         "epochs": experiment.epochs,
         "machine": _machine(plan.world.device),
@@ -103,6 +104,8 @@ def check_same(
         if not configured:
             changes += _differing(before["built"], now["built"])
             changes += _other_method(before, now, plan, tolerance, reset_optimizer)
+        if not (configured or changes) and plan.world.rank == 0:  # A part may hold its rank.
+            changes += _other_definitions(before, now, plan, reset_optimizer)
         # Another kind of device has other random draws, which a model may make in inference.
         if before["machine"][0] == now["machine"][0]:
             logits, again = model_figures(plan, state), model_figures(plan, state)
@@ -184,11 +187,26 @@ def _other_method(
     if changed:  # A method that does not repeat itself says nothing by differing.
         erratic = differing(now["figures"], method_figures(plan))
         changed = [name for name in changed if name not in erratic][:1]
-    for name, numbers in before["hooks"].items():
-        exact = before["machine"] == now["machine"]
-        if numbers != (own := now["hooks"][name]) and (exact or None in (numbers, own)):
+    for name, held in before["hooks"].items():
+        if (held is None) != (now["hooks"][name] is None):
             changed.append(name)
     return changed
+
+
+def _other_definitions(
+    before: Identity, now: Identity, plan: Plan, reset_optimizer: bool
+) -> list[str]:
+    """The parts whose code or values differ. One that the probe has run may be in other words."""
+    earlier: Facts = before.get("definitions", {})
+    probed = PROBED.values() if before["figures"] and now["figures"] else ()
+    changed: dict[str, str] = {}
+    for fact in _differing(earlier, Definitions(plan).steady()):
+        part, _, detail = fact.partition(":")
+        reworded = part in probed and CODE in detail
+        if not (reworded or (reset_optimizer and part == OPTIMISER)):
+            what = CODE if CODE in detail else detail.strip()
+            changed.setdefault(part, f"{part} ({what})" if what else part)
+    return list(changed.values())
 
 
 def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -45,7 +45,8 @@ def fgsm_pgi(
     m ← g/mean|g| + decay·m, with the mean over the batch, and δ ← Π(s + step_size·sign m) − x.
 
     Both are kept in 16 bits, which makes 4 bytes for each pixel value of the data set. δ is kept in
-    radii, so it follows a radius that changes. It does not follow crops and flips.
+    radii, so it follows a radius that changes. As in the authors' code, δ and m are not moved with
+    the image: they are added to whichever crop and flip the example has at its next visit.
 
     Args:
         step_size: By default the radius.
@@ -90,7 +91,7 @@ def fgsm_pgi(
         metrics = {"robust_accuracy": _correct(attacked, batch.y), "penalty": penalty}
         return loss_of(attacked, batch.y) + weight * penalty, metrics
 
-    return StatefulObjective(prepare, loss, memory=memory)
+    return StatefulObjective(prepare, loss, memory=memory, unaligned=True)
 
 
 def nuat(

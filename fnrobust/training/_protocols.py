@@ -91,6 +91,8 @@ class StatefulObjective(NamedTuple):
             loss with respect to its `x_adv`, from the backward pass that gives the weights'.
         replays: The loop gives each batch to this many steps in a row, so an epoch has that many
             times the steps. Steps from one multiple of it to the next augment alike.
+        unaligned: The memory has entries shaped like an image, which need not line up with it
+            after it is cropped, flipped or mixed anew. Otherwise a run refuses such augmentation.
     """
 
     prepare: Callable[[Forward, Batch, Key], Batch]
@@ -101,6 +103,7 @@ class StatefulObjective(NamedTuple):
     teacher: nn.Module | Model | Literal["initial"] | None = None
     input_gradient: bool = False
     replays: int = 1
+    unaligned: bool = False
 
 
 class LateAttack:

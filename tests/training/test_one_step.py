@@ -12,7 +12,7 @@ from remembering import SIZES, batches, net
 from tiny import assert_close, start
 from toys import assert_same_run, interrupted_at
 
-from fnrobust import InputError, attacks, config, optim, random, runs, training, tree
+from fnrobust import InputError, attacks, config, data, optim, random, runs, training, tree
 from fnrobust.parallel import World
 from fnrobust.runs import _plan
 from fnrobust.training._one_step import _nuclear_shares
@@ -31,6 +31,20 @@ def trained(name, module, device="cpu", donate=False, **execution):
 @pytest.mark.parametrize("name", METHODS)
 def test_three_steps_match_plain_pytorch(name):
     assert_close(found(trained(name, net())), by_torch(name))
+
+
+def test_fgsm_pgi_under_crops_and_flips_is_the_authors_loop():
+    crop_and_flip, seen = data.batch_augment(data.Augment(pad=2, flip=0.5), 5), []
+
+    def augment(batch, key):
+        seen.append(crop_and_flip(batch, key).x)
+        return batch._replace(x=seen[-1])
+
+    parts = method("fgsm-pgi", augment=augment)
+    trainer, state = start(parts, net(), {"eps": EPS}, options={"sizes": SIZES})
+    for batch in batches():
+        state, _ = trainer.step(state, batch)
+    assert_close(found(state), by_torch("fgsm-pgi", augmented=seen))
 
 
 @pytest.mark.parametrize("name", ["n-fgsm", "free"])
