@@ -26,6 +26,8 @@ from ..runs._remote import is_remote, local_path
 from ._foreign import foreign
 from ._library_folder import FOLDER, library_files
 from ._subject import (
+    DESCRIPTION,
+    PROGRAM,
     Choice,
     Location,
     Opened,
@@ -38,7 +40,7 @@ from ._subject import (
 
 FORMAT_VERSION = 1
 
-_FILES = ("weights.pt", "model.pt2", "model.json")
+_FILES = ("weights.pt", PROGRAM, DESCRIPTION)
 _STRIDE = 32  # That of most networks, which may need sides that it divides.
 
 

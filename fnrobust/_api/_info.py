@@ -11,13 +11,15 @@ from torch import nn
 from .. import models
 from .._support.errors import InputError, check_range, reading
 from ..data import Preprocess, describe
-from ..data._layout import find_splits, is_named
+from ..data._layout import is_named
+from ..data._open import every_split
 from ..evaluation._text import Line, Printed, columns
+from ..models._programs import program_in
 from ..runs import Checkpoint, Run
 from ..runs._folder import BEST, LAST
 from ..runs._history import summary
 from ._foreign import foreign
-from ._subject import Choice, choice_of, from_checkpoint, saved_checkpoint
+from ._subject import MODEL_SUFFIXES, PROGRAM, Choice, choice_of, from_checkpoint, saved_checkpoint
 
 _MOST_CLASSES = 20
 
@@ -70,6 +72,7 @@ def info(
     *,
     model: str | nn.Module | None = None,
     data: Any = None,
+    read: Mapping[str, Any] | Sequence[str] | None = None,
     size: int | Sequence[int] | None = None,
     channels: int | None = None,
     option: Mapping[str, Any] | Sequence[str] | None = None,
@@ -82,6 +85,7 @@ def info(
         subject: What to describe.
         model: An architecture or a module, as for `evaluate`.
         data: A data set to describe beside the model.
+        read: As for `evaluate`.
         size: The side of the images, or their height and width.
         channels: Those of the images, for a model that does not say. By default 3.
         option: Arguments of the model's constructor.
@@ -112,8 +116,8 @@ def info(
         )
     elif size or channels or option:
         raise InputError("--size, --channels and --option describe a model, and none is given.")
-    found = {} if data is None else find_splits(data)
-    splits = {split: describe(opener()) for split, opener in found.items()}
+    found = {} if data is None else every_split(data, read)
+    splits = {split: describe(source) for split, source in found.items()}
     return Info(facts=facts, counts=counts, splits=splits, depth=depth)
 
 
@@ -124,7 +128,8 @@ def _is_data(subject: Any) -> bool:
         return True
     path = Path(subject).expanduser()
     is_run = (path / LAST).is_file() or (path / BEST).is_file()
-    is_model = is_run or path.suffix.lower() in (".safetensors", ".pt", ".pth", ".py")
+    is_program = program_in(path) is not None or program_in(path / PROGRAM) is not None
+    is_model = is_run or is_program or path.suffix.lower() in (*MODEL_SUFFIXES, ".py")
     return is_named(str(subject)) or (path.exists() and not is_model)
 
 

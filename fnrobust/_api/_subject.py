@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,13 +19,16 @@ from ..models._create import full_name
 from ..models._hub import is_hub
 from ..models._libraries import hub_hint
 from ..models._loading import fit_positions
-from ..models._weight_files import CHECKPOINT_KEY, is_safetensors, read_safetensors
+from ..models._programs import refuse_program
+from ..models._weight_files import is_checkpoint
 from ..runs import Checkpoint, Run, load_checkpoint
 from ..runs._checkpoint import is_whole
 from ..runs._folder import BEST, LAST, METRICS
 from ..runs._remote import is_remote, joined, local_copy, local_path, read_file
 
 POSITION_OFFSET = 0.1  # As in Singh et al.'s evaluations at higher resolutions.
+PROGRAM, DESCRIPTION = "model.pt2", "model.json"  # In the folder of an export.
+MODEL_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".pt2", ".onnx")
 
 Location = str | PathLike[str]
 Subject = Run | Checkpoint | Location | Callable[..., Any]
@@ -155,6 +159,8 @@ def saved_checkpoint(choice: Choice) -> Saved | None:
         raise InputError("Name a run or a checkpoint, or give --model or --weights.")
     named = full_name(choice.model) if isinstance(choice.model, str) else None
     load = partial(load_checkpoint, source=named if is_hub(named) else None)
+    if target is not None and choice.given is None and not is_remote(target):
+        _refuse_export(local_path(target))
     if choice.given is not None or (target is not None and is_stored(target)):
         if choice.weights is not None:
             raise InputError(
@@ -170,11 +176,18 @@ def saved_checkpoint(choice: Choice) -> Saved | None:
         raise InputError(f"There is no run or checkpoint at {target}.")
     elif choice.weights is not None:
         with local_copy(choice.weights) as path:
-            if is_safetensors(path) and CHECKPOINT_KEY in read_safetensors(path)[1]:
+            refuse_program(path, choice.weights)
+            if is_checkpoint(path):
                 saved = Saved(load(choice.weights))
     if choice.checkpoint is not None:
         raise InputError("--checkpoint chooses within a run's folder, and none is given.")
     return saved
+
+
+def _refuse_export(path: Path) -> None:
+    """Name the format of a program, or of the one in a folder that `export` wrote."""
+    is_export = os.path.isfile(path / DESCRIPTION) and not (path / LAST).exists()  # noqa: PTH113
+    refuse_program(path / PROGRAM if is_export else path)
 
 
 def _in_run(folder: str, which: str | None) -> str:
@@ -197,7 +210,7 @@ def is_stored(target: str) -> bool:
     if is_factory(target):
         return False
     looks_like_path = "/" in target and not target.lower().startswith(("timm/", "torchvision/"))
-    if looks_like_path or target.endswith((".safetensors", ".pt", ".pth")):
+    if looks_like_path or target.endswith(MODEL_SUFFIXES):
         hint = "" if local_path(target).parent.exists() else hub_hint(target)
         raise InputError(f"There is no run or checkpoint at {target}.{hint}")
     return False
@@ -222,7 +235,7 @@ def from_checkpoint(choice: Choice, saved: Saved) -> Opened:
     if choice.size is not None:
         preprocess = replace(preprocess, size=choice.size)
         if spec and model is None and not is_hub(spec.name) and models.model_defaults(spec.name):
-            resized = models.create_model(replace(spec, size=choice.size, lora=0))
+            resized = models.create_model(replace(spec, size=choice.size, lora=0), seed=0)
             weights = fit_positions(module.state_dict(), resized, offset=POSITION_OFFSET)
             module = models.load_weights(resized, weights).eval()
     kind, epoch = "EMA" if checkpoint.uses_ema(choice.ema) else "live", checkpoint.info.get("epoch")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import random
 from .._support.errors import InputError
+from .._support.words import counted
 from ..tree._memory import is_out_of_memory
 from ..tree._types import Weights
 from ._copies import named_tensors
@@ -25,6 +26,21 @@ _FLAT = (
     "the gradient of its logits with respect to the image is zero although they change, as "
     "happens when it rounds its input or saturates"
 )
+
+
+class OtherChannels(InputError):
+    """The model failed on the images, but takes them with this number of channels."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels)
+        self.channels = channels
+
+    def __str__(self) -> str:
+        wanted, given = ("RGB", "grey") if self.channels == 3 else ("grey", "RGB")
+        return (
+            f"The model takes {wanted} images, but these are {given}. Convert them: in training, "
+            f"with --set data.channels={self.channels}."
+        )
 
 
 @dataclass(frozen=True)
@@ -95,11 +111,31 @@ def admit(
         return Admitted(result, logits.shape[1], *input_gradient(result, x))
 
 
-def count_logits(module: nn.Module, x: Tensor) -> int:
-    """`admit(module, x).classes`, from a single pass."""
+def count_logits(model: Callable[[Tensor], Any], x: Tensor) -> int:
+    """`admit(model, x).classes`, from a single pass.
+
+    Raises:
+        OtherChannels: If the images are grey and the model takes RGB ones, or the reverse.
+    """
+    module = model if isinstance(model, nn.Module) else _Function(model)
     run = Run(module, copy=False, logits=True)
-    with _explained(x, train=False), torch.no_grad(), random.forked(random.key(0, "cpu"), x.device):
-        return run(dict(named_tensors(module)), {}, x)[0].shape[1]
+
+    def count(x: Tensor) -> int:
+        forked = random.forked(random.key(0, "cpu"), x.device)
+        with _explained(x, train=False), torch.no_grad(), forked:
+            return run(dict(named_tensors(module)), {}, x)[0].shape[1]
+
+    try:
+        return count(x)
+    except InputError as error:
+        if x.ndim != 4 or x.shape[1] not in (1, 3):
+            raise
+        channels = 1 if x.shape[1] == 3 else 3
+        try:
+            count(x[:, :1].repeat(1, channels, 1, 1))
+        except InputError:
+            raise error from error.__cause__
+        raise OtherChannels(channels) from error
 
 
 class _Function(nn.Module):
@@ -144,7 +180,7 @@ def _explained(x: Tensor, *, train: bool) -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         size = "×".join(map(str, x.shape[1:]))
-        what = f"train on {len(x)} image{'s' * (len(x) > 1)} at a time" if train else None
+        what = f"train on {counted(len(x), 'image')} at a time" if train else None
         raise InputError(
             f"The model cannot {what or f'take images of {size} (C×H×W)'}: {error}"
         ) from error

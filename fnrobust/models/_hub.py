@@ -1,6 +1,11 @@
-"""The files of `hf:OWNER/NAME[@REVISION]` on the Hugging Face Hub, or of `hf:FOLDER`."""
+"""The files of `hf:OWNER/NAME[@REVISION]` on the Hugging Face Hub, or of `hf:FOLDER`.
+
+The Hub's client takes a lock on each file, times out, and deletes what it could not finish.
+"""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -62,10 +67,26 @@ def _downloaded(name: str, file: str) -> Path:
     try:
         return Path(hf_hub_download(repository, file, revision=revision or None))
     except Exception as error:  # Its errors, and those of its HTTP client, share no other base.
-        raise InputError(
-            f"Cannot fetch {file} of {name} from the Hugging Face Hub ({type(error).__name__}). "
-            "Check the name and the connection. A private or gated model needs `hf auth login`."
-        ) from error
+        raise _not_fetched(f"{file} of {name}", error) from error
+
+
+@contextmanager
+def fetching(what: str) -> Iterator[None]:
+    """Name a failed download from the Hub, in a block that does other work too."""
+    try:
+        yield
+    except Exception as error:
+        from_client = type(error).__module__.startswith(("http", "requests", "huggingface_hub"))
+        if from_client or isinstance(error, OSError):
+            raise _not_fetched(what, error) from error
+        raise
+
+
+def _not_fetched(what: str, error: Exception) -> InputError:
+    return InputError(
+        f"Cannot fetch {what} from the Hugging Face Hub ({type(error).__name__}). "
+        "Check the name and the connection. A private or gated model needs `hf auth login`."
+    )
 
 
 def first_of(name: str, *files: str) -> Path:

@@ -1,13 +1,19 @@
 """Models by name from timm and torchvision. Each library is imported only when it is asked for."""
 
+import os
 import re
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from .._support.errors import InputError, unknown
+from ._hub import fetching
 from ._loading import finetune_from
+from ._programs import refuse_program
 from ._spec import SMALL_CNN, ModelSpec
+from ._torch_cache import fetch
 
 TORCHVISION = "torchvision/"
 
@@ -17,8 +23,16 @@ _WIDE = re.compile(r"(dm_)?wrn_([1-9]\d{1,2})_([1-9]\d?)")
 class ModelDefaults(NamedTuple):
     """What a named model expects, as its published weights were evaluated.
 
-    The shorter side is resized to ⌊size/crop_ratio⌋, and the centre is cropped to `size`.
-    `mean` and `std` are None for a model that takes [0, 1] images as they are.
+    The shorter side is resized to ⌊size/crop_ratio⌋, and the centre is cropped to `size`. A ratio
+    above 1 leaves a border. `mean` and `std` are None for a model that takes [0, 1] images as
+    they are.
+
+    Attributes:
+        crop_mode: How an image is fitted. Beside "center", "center-floor" rounds the crop's corner
+            down, as transformers does. "squash" resizes both sides whatever the aspect, and
+            "border" resizes the longer side and pads the other with the mean colour. An image
+            processor has "none" if it leaves the size alone, and "other" if it does none of these.
+        knows_normalization: False if trained weights for this model may need any normalisation.
     """
 
     classes: int
@@ -28,28 +42,26 @@ class ModelDefaults(NamedTuple):
     interpolation: str
     mean: tuple[float, ...] | None
     std: tuple[float, ...] | None
+    crop_mode: str = "center"
+    knows_normalization: bool = True
 
-    @property
-    def crop_mode(self) -> str:
-        """How an image is fitted: "center", "center-floor", or timm's "squash" or "border".
-
-        "squash" resizes both sides whatever the aspect, and "border" resizes the longer side and
-        pads the other with the mean colour. "center-floor" rounds the crop's corner down, as
-        transformers does.
-        """
-        return "center"
-
-
-class FlooredDefaults(ModelDefaults):
-    crop_mode = "center-floor"
-
-
-class SquashedDefaults(ModelDefaults):
-    crop_mode = "squash"
+    def check_resizing(self) -> None:
+        """Refuse to bring images to `size`, unless that is what the model's publishers do."""
+        causes = {
+            "none": "does not resize images, so it gives no size for these",
+            "other": "resizes or crops images in a way that fnrobust cannot reproduce",
+        }
+        if self.crop_mode in causes:
+            raise InputError(
+                f"The model's image processor {causes[self.crop_mode]}. Choose a size with --size "
+                "(in training, --set data.size), to which the shorter side is resized before the "
+                "centre is cropped. Images that you have brought to that size stay as they are."
+            )
 
 
-class _Bordered(ModelDefaults):
-    crop_mode = "border"
+def crop_ratio(crop: int, resized: int) -> float:
+    """The ratio for which ⌊crop/ratio⌋ is `resized`: a hair less than their quotient."""
+    return 1.0 if crop == resized else crop / resized - 1e-9
 
 
 def model_names() -> list[str]:
@@ -65,9 +77,19 @@ def timm_defaults(name: str) -> ModelDefaults:
     channels, height, width = config.input_size
     plain = set(config.mean) == {0} and set(config.std) == {1}
     mean, std = (None, None) if plain else (tuple(config.mean), tuple(config.std))
-    ratio, interpolation = config.crop_pct, config.interpolation
-    kind = {"squash": SquashedDefaults, "border": _Bordered}.get(config.crop_mode, ModelDefaults)
-    return kind(config.num_classes, channels, (height, width), ratio, interpolation, mean, std)
+    # Every paper on CIFAR trains these networks, each with a normalisation of its own choice.
+    is_generic = plain and not config.has_weights and (height, width) == (32, 32)
+    return ModelDefaults(
+        config.num_classes,
+        channels,
+        (height, width),
+        config.crop_pct,
+        config.interpolation,
+        mean,
+        std,
+        crop_mode=config.crop_mode if config.crop_mode in ("squash", "border") else "center",
+        knows_normalization=not is_generic,
+    )
 
 
 def timm_repository(name: str) -> str | None:
@@ -93,7 +115,10 @@ def timm_model(spec: ModelSpec, *, pretrained: bool) -> nn.Module:
     reserved = {"pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
     if clash := spec.options.keys() & (reserved | arguments.keys()):
         raise InputError(f"{', '.join(sorted(clash))} cannot be set among a model's options.")
-    network = timm.create_model(name, pretrained=pretrained, **arguments, **spec.options)
+    if pretrained and not config.hf_hub_id and isinstance(config.url, str):
+        fetch(config.url, check_hash=False)
+    with fetching(f"the weights of {name}") if pretrained else nullcontext():
+        network = timm.create_model(name, pretrained=pretrained, **arguments, **spec.options)
     if isinstance(network, (timm.models.ResNet, timm.models.EfficientNet)) and network.drop_rate:
         # These call F.dropout after pooling, and only a module can be given keys.
         network.global_pool = nn.Sequential(network.global_pool, nn.Dropout(network.drop_rate))
@@ -106,9 +131,7 @@ def torchvision_defaults(name: str) -> ModelDefaults:
     steps = weights.transforms()
     crop, resize = steps.crop_size[0], steps.resize_size[0]
     classes, interpolation = len(weights.meta["categories"]), steps.interpolation.value
-    # A hair less than the quotient, so that ⌊crop/ratio⌋ is `resize` whatever the rounding.
-    ratio = 1.0 if crop >= resize else crop / resize - 1e-9
-    mean, std = tuple(steps.mean), tuple(steps.std)
+    ratio, mean, std = crop_ratio(crop, resize), tuple(steps.mean), tuple(steps.std)
     return ModelDefaults(classes, 3, (crop, crop), ratio, interpolation, mean, std)
 
 
@@ -132,6 +155,7 @@ def torchvision_model(spec: ModelSpec, *, pretrained: bool) -> nn.Module:
         first.weight = nn.Parameter(grey.repeat(1, spec.channels, 1, 1))
         first.in_channels = spec.channels
     if pretrained:
+        fetch(weights.url, check_hash=True)
         finetune_from(network, get_model(name, weights=weights).state_dict())
     return network
 
@@ -165,6 +189,7 @@ def _timm_config(given: str) -> tuple[str, Any]:
     timm, architecture = _timm(), _architecture(given)
     _, dot, tag = given.partition(".")
     if not timm.is_model(architecture):
+        refuse_program(Path(os.path.expanduser(given)))  # noqa: PTH111
         if hint := hub_hint(given):
             raise InputError(f"Unknown model {given!r}.{hint}")
         if TORCHVISION + architecture in model_names():

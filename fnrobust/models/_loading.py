@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._support.errors import InputError
+from .._support.words import counted
 from ..tree._types import Weights
 from ._normalize import Normalized, Statistics, network_of
 from ._surgery import classifier_names
@@ -42,7 +43,7 @@ class FinetuneReport(NamedTuple):
     def __str__(self) -> str:
         parts = {"Resized": self.resized, "Not loaded": self.fresh, "Unused": self.unused}
         details = "".join(f" {what}: {_some(names)}." for what, names in parts.items() if names)
-        return f"Loaded {len(self.loaded)} tensors.{details}"
+        return f"Loaded {counted(len(self.loaded), 'tensor')}.{details}"
 
 
 def load_weights(

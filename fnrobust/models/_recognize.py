@@ -2,13 +2,29 @@
 
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._support.errors import InputError
+from ._hub import is_hub
+from ._libraries import ModelDefaults
+from ._loading import statistics_in
 from ._normalize import DEEPMIND
+from ._weight_files import is_checkpoint, read_weights
 
 Shapes = dict[str, tuple[int, ...]]
+
+_ON_CIFAR = (
+    "none (TRADES, Carmon2019 and others), cifar10 (Rice2020, Wong2020), half (Hendrycks2019), "
+    "0.491,0.482,0.447/0.247,0.243,0.262 (Rony2019), cifar-li (Engstrom2019), cifar100"
+)
+_FOR_XCIT = (
+    "none (Debenedetti2022 on ImageNet), half (on Flowers and Caltech), cifar10, cifar100, "
+    "imagenet (timm's and Facebook's weights)"
+)
+_ON_THE_HUB = "imagenet, half, none"
 
 
 class Recognized(NamedTuple):
@@ -16,19 +32,25 @@ class Recognized(NamedTuple):
 
     Attributes:
         options: For its constructor.
-        normalization: As `--normalization` takes it.
+        normalization: As `--normalization` takes it, or None if published weights differ in it.
         size: The side of the images.
         assumed: What else was guessed, in words, each with the option that overrides it.
     """
 
     name: str
     options: dict[str, Any]
-    normalization: str
+    normalization: str | None
     size: int
     assumed: dict[str, str]
 
     def assumptions(self, given: Mapping[str, Any]) -> str:
-        """In words, those guesses that `given` leaves open: options, normalization and size."""
+        """In words, those guesses that `given` leaves open: options, normalization and size.
+
+        Raises:
+            InputError: If it leaves open a normalisation for which there is no guess.
+        """
+        if self.normalization is None and given.get("normalization") is None:
+            raise _unstated(self.name)
         plain = self.normalization == "none"
         guesses = {
             **self.assumed,
@@ -38,7 +60,48 @@ class Recognized(NamedTuple):
             "size": f"images of {self.size} pixels",
         }
         left = [words for key, words in guesses.items() if given.get(key) is None]
-        return f"recognised as {self.name}" + f", assuming {', '.join(left)}" * bool(left)
+        recognised = f"recognised as {self.name}"
+        return f"{recognised}, assuming {', '.join(left)}" if left else recognised
+
+
+def check_normalization(name: str, own: ModelDefaults | None, weights: Path | None) -> None:
+    """Ask for the normalisation of trained weights, where neither they nor their model tell it.
+
+    Args:
+        own: The defaults of the model that has this name.
+        weights: Their file, or None for the named model's own.
+    """
+    if own is None:
+        return
+    if weights is None:
+        if is_hub(name) and not own.knows_normalization:
+            raise InputError(
+                f"{name} has no image processor (preprocessor_config.json), so nothing says how "
+                f"it normalises its input. {_how_to_give(_ON_THE_HUB)}"
+            )
+        return
+    is_xcit = name.startswith("xcit_") and own.mean is None  # That default is for ImageNet alone.
+    if (own.knows_normalization and not is_xcit) or is_checkpoint(weights):
+        return
+    tensors = read_weights(weights)
+    heads = [len(t) for key, t in tensors.items() if key.endswith("head.weight")]
+    if statistics_in(tensors) is None and not (is_xcit and own.classes in heads):
+        raise _unstated(name)
+
+
+def _unstated(name: str) -> InputError:
+    choices = _ON_THE_HUB if is_hub(name) else _FOR_XCIT if "xcit" in name else _ON_CIFAR
+    return InputError(
+        f"These weights do not say how their input was normalised, and those published for {name} "
+        f"differ in that. {_how_to_give(choices)}"
+    )
+
+
+def _how_to_give(choices: str) -> str:
+    return (
+        "Say so with --normalization (in training, --set model.normalization), as one of: "
+        f"{choices}, or any MEAN/STD."
+    )
 
 
 def recognize(weights: Mapping[str, Tensor]) -> Recognized | None:
@@ -68,9 +131,9 @@ def _wide(shapes: Shapes, blocks: str, head: str) -> str:
 
 
 def _deepmind(name: str, shapes: Shapes) -> Recognized:
-    statistics = DEEPMIND.get(shapes["logits.weight"][0], DEEPMIND[10])
+    statistics = DEEPMIND.get(shapes["logits.weight"][0], ())
     written = "/".join(",".join(map(str, values)) for values in statistics)
-    return Recognized(f"dm_{name}", {}, written, 32, {"act_layer": "SiLU"})
+    return Recognized(f"dm_{name}", {}, written or None, 32, {"act_layer": "SiLU"})
 
 
 def _deepmind_wide(shapes: Shapes) -> Recognized:
@@ -83,7 +146,7 @@ def _deepmind_preact(shapes: Shapes) -> Recognized:
 
 def _trades(shapes: Shapes) -> Recognized:
     name = _wide(shapes, "block1.layer", "fc.weight")
-    return Recognized(name, {}, "none", 32, {"act_layer": "ReLU"})
+    return Recognized(name, {}, None, 32, {"act_layer": "ReLU"})
 
 
 def _convnext(shapes: Shapes) -> Recognized:
@@ -111,8 +174,7 @@ def _xcit(shapes: Shapes) -> Recognized:
     if classes in (10, 100):
         assumed = {"patch_size": "patches of 4 pixels"}
         return Recognized(name, {"patch_size": 4}, f"cifar{classes}", 32, assumed)
-    normalization = "none" if classes == 1000 else "half"
-    return Recognized(name, {}, normalization, 224, {"patch_size": "patches of 16 pixels"})
+    return Recognized(name, {}, None, 224, {"patch_size": "patches of 16 pixels"})
 
 
 _LAYOUTS: dict[str, Callable[[Shapes], Recognized]] = {

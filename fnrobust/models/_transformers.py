@@ -7,23 +7,21 @@ that a repository or a checkpoint says can make it fetch or run code.
 import copy
 import inspect
 import json
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._support.errors import InputError, check_range, require, unknown
 from . import _hub as hub
-from ._libraries import FlooredDefaults, ModelDefaults, SquashedDefaults
+from ._libraries import ModelDefaults
 from ._loading import _some
+from ._processors import following
 from ._spec import ModelSpec
 
 RESIZE = "resize"
@@ -38,12 +36,11 @@ _DROPPED = re.compile(
     r"id2label|label2id|num_labels"
 )
 _UNSUPPORTED = ("quantization_config", "backbone", "backbone_config")
+_MAE = "vit_mae"
 _TWO_TOWERS = ("clip", "siglip")
 _MAY_BE_NEW = re.compile(r"classifier|pooler\.dense|mask_token|num_batches_tracked")
-_PROBE_COLOUR = (51, 102, 204)
 _MAX_RESIZE = 2048
-
-_warn_once = cache(logging.getLogger("fnrobust").warning)
+_MOST_LABELS = 100_000
 
 
 class Network(nn.Module):
@@ -57,6 +54,7 @@ class Network(nn.Module):
         self.keywords = {"interpolate_pos_encoding": True} if adapts else {}
         # A dense pooler belongs to the pretraining of text models, and is often left untrained.
         self.pools = not hasattr(getattr(net, "pooler", None), "dense")
+        self.keeps_patches = net.config.model_type == _MAE and net.config.mask_ratio == 0
         self.classifier: nn.Module | None = None
         if not _classifies(type(net).__name__):
             with torch.no_grad():
@@ -85,13 +83,23 @@ class Network(nn.Module):
         if self.resize:
             x = F.interpolate(x, (self.resize, self.resize), mode="bilinear")
         x = x.expand(-1, self.channels, -1, -1) if x.shape[1] == 1 else x
+        if self.keeps_patches:
+            return self.net(pixel_values=x, noise=self._patch_order(x), **self.keywords)
         return self.net(pixel_values=x, **self.keywords)
+
+    def _patch_order(self, x: Tensor) -> Tensor:
+        """MAE sorts its patches by random numbers, even if it drops none. These keep the order."""
+        height, width = self.net.embeddings.patch_embeddings.patch_size
+        patches = (x.shape[2] // height) * (x.shape[3] // width)
+        return torch.arange(patches, device=x.device).expand(x.shape[0], -1)
 
 
 def config_of(name: str) -> dict[str, Any]:
     """The configuration to store, so that a checkpoint can be rebuilt without its source."""
     settings = _plain(hub.table_in(hub.file_of(name, hub.CONFIG)))
     _architecture(name, settings)
+    if settings["model_type"] == _MAE:
+        settings["mask_ratio"] = 0.0  # It is for pretraining, but would act in inference too.
     return {**settings, "transformers_version": _library().__version__}
 
 
@@ -100,62 +108,38 @@ def labels_of(name: str) -> tuple[str, ...]:
     settings = hub.table_in(hub.file_of(name, hub.CONFIG))
     if not _classifies(settings.get("architectures")):
         return ()
-    labels = settings.get("id2label") or {
-        "0": "LABEL_0",
-        "1": "LABEL_1",
-    }  # The default is not saved.
+    labels = settings.get("id2label")
+    if not labels:
+        count = settings.get("num_labels", 2)  # The library's default is not saved.
+        if not isinstance(count, int) or not 0 <= count <= _MOST_LABELS:
+            raise InputError(f"num_labels in {hub.CONFIG} of {name} is {count!r}.")
+        return tuple(f"LABEL_{i}" for i in range(count))
     if not isinstance(labels, dict) or labels.keys() != set(map(str, range(len(labels)))):
         raise InputError(f"The labels in {hub.CONFIG} of {name} are not numbered from 0.")
     return tuple(str(labels[str(i)]) for i in range(len(labels)))
 
 
 def defaults(name: str) -> ModelDefaults:
-    """What the model's image processor does, unless that is more than we can follow."""
-    settings = config_of(name)
+    """What the model's image processor does, or what its configuration says if it has none."""
+    settings, classes = config_of(name), len(labels_of(name))
+    vision = settings.get("vision_config") or settings
+    channels = 1 if vision.get("num_channels") == 1 else 3
+    side = vision["image_size"] if isinstance(vision.get("image_size"), int) else 224
+    bare = ModelDefaults(classes, channels, (side, side), 1.0, "bilinear", None, None)
     try:
         folder = hub.first_of(name, PROCESSOR, "processor_config.json").parent
-    except InputError as error:
+    except InputError:
         if hub.folder_of(name) is None:
             raise
-        _warn_once(f"{error} So no normalisation is known for that model.")
-        side = settings.get("image_size")
-        side = side if isinstance(side, int) else 224
-        return ModelDefaults(len(labels_of(name)), 3, (side, side), 1.0, "bilinear", None, None)
-    probe = Image.new("RGB", (96, 64), _PROBE_COLOUR)
+        return bare._replace(knows_normalization=False)
     with _quietly():
         try:
             processor = _library().AutoImageProcessor.from_pretrained(
-                folder, trust_remote_code=False
+                folder, trust_remote_code=False, use_fast=False
             )
-            pixels = processor(images=probe, return_tensors="pt")["pixel_values"][0]
-            _, height, width = pixels.shape
-            sides, pct = dict(processor.size), getattr(processor, "crop_pct", None)
-            side = sides.get("shortest_edge") or sides["height"]
+            return following(processor, bare)
         except Exception as error:
             raise InputError(f"Cannot use the image processor of {name}: {error}") from error
-    squashed = not sides.get("shortest_edge") or bool(pct and side >= 384)  # As ConvNeXt's does.
-    side = int(side / pct) if pct and not squashed else side
-    mean, std = torch.zeros(3).double(), torch.ones(3).double()
-    if normalizes := getattr(processor, "do_normalize", False):
-        mean, std = (
-            mean + mean.new_tensor(processor.image_mean),
-            std * std.new_tensor(processor.image_std),
-        )
-    expected = (torch.tensor(_PROBE_COLOUR) / 255 - mean) / std
-    if len(pixels) != 3 or (pixels - expected[:, None, None]).abs().max() > 1e-3:
-        raise InputError(
-            f"The image processor of {name} does more than resize, crop and normalise RGB images. "
-            "Write a FILE.py:FACTORY that wraps the model."
-        )
-    return (SquashedDefaults if squashed else FlooredDefaults)(
-        len(labels_of(name)),
-        3,
-        (height, width if squashed else height),
-        1.0 if height >= side else height / side - 1e-9,  # ⌊height/ratio⌋ must be the side.
-        Image.Resampling(int(processor.resample)).name.lower(),
-        tuple(mean.tolist()) if normalizes else None,
-        tuple(std.tolist()) if normalizes else None,
-    )
 
 
 def build(spec: ModelSpec, *, pretrained: bool) -> Network:

@@ -1,9 +1,7 @@
 """Reading tensors from files that anyone may have written. No code in a file is ever run."""
 
 import json
-import pickle
 import re
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
@@ -15,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from .._support.errors import InputError
 from ..tree._types import Weights
+from ._pickles import SAVE_WEIGHTS, PassedOver, unpickle
+from ._programs import refuse_program
 
 CHECKPOINT_KEY = "fnrobust.checkpoint"
 """The entry of a safetensors header that holds a checkpoint's description, as JSON."""
@@ -25,42 +25,9 @@ EMA_PREFIX = "ema/"
 _LIVE_KEYS = ("model_state_dict", "model", "state_dict", "net")
 _EMA_KEYS = ("state_dict_ema", "model_ema")
 _AVERAGED = re.compile("(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
-_NOT_WEIGHTS = re.compile("optim|sched|scaler|rng|random|loss|criterion|metric|callback|loop")
-
-_NUMPY = ("multiarray._reconstruct", "multiarray.scalar")
-_PATHS = ("Path", "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
-_PLAIN_VALUES = {
-    "argparse": ("Namespace",),
-    "builtins": ("bool", "bytes", "float", "frozenset", "int", "range", "slice", "str", "tuple"),
-    "datetime": ("date", "datetime", "time", "timedelta", "timezone"),
-    "decimal": ("Decimal",),
-    "dill._dill": ("_create_array", "_create_dtypemeta", "_load_type"),
-    "fractions": ("Fraction",),
-    "numpy": ("dtype", "ndarray"),
-    "numpy.core": _NUMPY,
-    "numpy._core": _NUMPY,
-    "omegaconf": ("base.ContainerMetadata", "base.Metadata", "nodes.AnyNode"),
-    "omegaconf.dictconfig": ("DictConfig",),
-    "omegaconf.listconfig": ("ListConfig",),
-    "pathlib": _PATHS,
-    "pathlib._local": _PATHS,
-    "torch.torch_version": ("TorchVersion",),
-    "types": ("SimpleNamespace",),
-    "typing": ("Any",),
-    "uuid": ("UUID",),
-}
-_PLAIN_LISTS = ("builtins.list", "collections.deque")
-_PLAIN_DICTIONARIES = (
-    "builtins.dict",
-    "collections.defaultdict",
-    "easydict.EasyDict",
-    "lightning.fabric.utilities.data.AttributeDict",
-    "lightning.pytorch.utilities.parsing.AttributeDict",
-    "lightning_fabric.utilities.data.AttributeDict",
-    "pytorch_lightning.utilities.parsing.AttributeDict",
-    "yacs.config.CfgNode",
+_NOT_WEIGHTS = re.compile(
+    "optim|sched|scaler|rng|random|loss|criterion|metric|callback|loop|hyper_?param|hparams"
 )
-"""Training scripts save such data beside the weights. A stand-in takes the place of each."""
 
 
 def read_weights(path: str | PathLike[str], *, ema: bool | None = None) -> Weights:
@@ -68,8 +35,8 @@ def read_weights(path: str | PathLike[str], *, ema: bool | None = None) -> Weigh
 
     A pickle may be a flat dictionary, or hold one under `model_state_dict`, `model`,
     `state_dict`, `net`, `state_dict_ema` or `model_ema`, or under any other key if there is only
-    one. It is read with `weights_only=True`. Plain data beside the weights, such as NumPy values,
-    paths and a `Namespace`, is passed over without being built. A checkpoint of fnrobust comes
+    one. It is read with `weights_only=True`. Objects beside the weights, such as a loss, a
+    `partial` or NumPy values, are passed over without being built. A checkpoint of fnrobust comes
     with the frozen tensors that it refers to, and with its adapters merged.
 
     Args:
@@ -79,6 +46,7 @@ def read_weights(path: str | PathLike[str], *, ema: bool | None = None) -> Weigh
     path = Path(path)
     live: Weights | None
     averaged: Weights | None
+    refuse_program(path)
     if is_safetensors(path):
         tensors, metadata = read_safetensors(path)
         saved = read_description(path, metadata) if CHECKPOINT_KEY in metadata else {}
@@ -86,7 +54,10 @@ def read_weights(path: str | PathLike[str], *, ema: bool | None = None) -> Weigh
         if ema is None and saved:
             ema = bool(saved.get("prefer_ema") and averaged)
     else:
-        held = dict(_dictionaries(_unpickle(path), "", 3))
+        content = unpickle(path)
+        held = dict(_dictionaries(content, "", 3))
+        if not (ema and held):
+            _check_not_whole_model(path, content, held)
         averages = {key: each for key, each in held.items() if _AVERAGED.search(key)}
         others = {key: each for key, each in held.items() if key not in averages}
         live = None if ema else _chosen(path, others, _LIVE_KEYS)
@@ -107,9 +78,10 @@ def _usable(tensors: Weights, saved: dict[str, Any], path: Path) -> Weights:
     from ._lora import merged
     from ._references import references_in  # It reads files of weights itself.
 
-    tensors = references_in(saved, path).completed(tensors, path)
-    spec = saved.get("spec")
-    return merged(tensors) if isinstance(spec, dict) and spec.get("lora") else tensors
+    tensors, references = references_in(saved, path).taken_from_run(tensors, path)
+    tensors = references.completed(tensors, path)
+    described = saved.get("spec") or saved.get("info")
+    return merged(tensors) if isinstance(described, dict) and described.get("lora") else tensors
 
 
 def is_safetensors(path: Path) -> bool:
@@ -121,12 +93,26 @@ def is_safetensors(path: Path) -> bool:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Whether a file is one of fnrobust's own checkpoints, by its header."""
+    if not is_safetensors(path):
+        return False
+    with _opened(path) as file:
+        return CHECKPOINT_KEY in (file.metadata() or {})
+
+
 def read_safetensors(path: Path) -> tuple[Weights, dict[str, str]]:
+    with _opened(path) as file:
+        # Copies, because the file may be replaced or deleted while they are in use.
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return tensors, file.metadata() or {}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
-            # Copies, because the file may be replaced or deleted while they are in use.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            return tensors, file.metadata() or {}
+            yield file
     except SafetensorError as error:
         raise InputError(f"{path} is truncated or damaged ({error}).") from error
 
@@ -144,57 +130,16 @@ def split_ema(tensors: Weights) -> tuple[Weights, Weights | None]:
     return live, averaged or None
 
 
-def _unpickle(path: Path) -> object:
-    try:
-        with _plain_data_allowed():
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except MemoryError:
-        raise
-    except Exception as error:  # A damaged pickle can fail in almost any way.
-        wanted = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and wanted:
-            raise InputError(
-                f"{path} is a pickle that would run code ({wanted[1]}), so it was not loaded. "
-                "Save the weights alone: torch.save(model.state_dict(), FILE)."
-            ) from error
+def _check_not_whole_model(path: Path, content: object, held: dict[str, Weights]) -> None:
+    """Refuse a file whose model was passed over, since its other tensors are not the weights."""
+    usual = [content.get(key) for key in _LIVE_KEYS] if isinstance(content, Mapping) else [content]
+    objects = [each for each in usual if isinstance(each, PassedOver)]
+    is_whole_model = any(each.is_module or not held for each in objects)
+    if is_whole_model and held.keys().isdisjoint(_LIVE_KEYS):
         raise InputError(
-            f"{path} is truncated, damaged, or not a safetensors or torch.save file of weights."
-        ) from error
-
-
-class _Value:
-    """Stands in for any plain value, and keeps nothing of it."""
-
-    def __init__(self, *arguments: object) -> None: ...
-
-    def __setstate__(self, state: object) -> None: ...
-
-
-# torch's unpickler fills only the real types, so these make one of those.
-class _List:
-    def __new__(cls, *arguments: object) -> Any:
-        return []
-
-
-class _Dictionary:
-    def __new__(cls, *arguments: object) -> Any:
-        return OrderedDict()
-
-
-@contextmanager
-def _plain_data_allowed() -> Iterator[None]:
-    values = [f"{module}.{name}" for module, names in _PLAIN_VALUES.items() for name in names]
-    kinds = {_Value: values, _List: _PLAIN_LISTS, _Dictionary: _PLAIN_DICTIONARIES}
-    stand_ins = [(kind, name) for kind, names in kinds.items() for name in names]
-    # The caller may have allowed some of NumPy's own functions, which cannot take stand-ins.
-    theirs = torch.serialization.get_safe_globals()
-    kept = [each for each in theirs if "numpy" not in repr([each, getattr(each, "__module__", "")])]
-    torch.serialization.clear_safe_globals()
-    try:
-        with torch.serialization.safe_globals([*kept, *stand_ins]):
-            yield
-    finally:
-        torch.serialization.add_safe_globals(theirs)
+            f"{path} holds its model as a pickled object, and loading that would run code. "
+            f"{SAVE_WEIGHTS}"
+        )
 
 
 def _dictionaries(content: object, where: str, depth: int) -> Iterator[tuple[str, Weights]]:

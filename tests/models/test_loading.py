@@ -1,6 +1,11 @@
 import argparse
 import datetime
+import enum
+import importlib
+import os
+import sys
 from collections import OrderedDict, defaultdict, deque
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from types import SimpleNamespace
 
@@ -172,13 +177,78 @@ def test_live_and_averaged_weights_are_told_apart(tmp_path):
         read_weights(path, ema=True)
 
 
-def test_a_pickle_that_would_run_code_is_refused_unrun(tmp_path):
-    class Touch:
-        def __reduce__(self):
-            return Path.touch, (tmp_path / "ran",)
+class Touch:
+    """Unpickling one makes a file."""
 
-    torch.save({"model": Touch()}, tmp_path / "w.pt")
-    with pytest.raises(InputError, match="would run code"):
+    def __init__(self, path, function=Path.touch):
+        self.path, self.function = path, function
+
+    def __reduce__(self):
+        return self.function, (self.path,)
+
+
+class Settings(dict):
+    pass
+
+
+class History(list):
+    pass
+
+
+class Mode(enum.Enum):
+    MAX = 1
+
+    @classmethod
+    def of(cls, value):
+        return cls(value)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_objects_among_lightnings_hyperparameters_are_passed_over_unrun(tmp_path, zipped):
+    settings = Settings(
+        loss=nn.CrossEntropyLoss(torch.ones(10)),
+        optimizer=partial(torch.optim.AdamW, lr=0.1),
+        schedule=torch.optim.lr_scheduler.StepLR,
+        activation=F.gelu,
+        backbone=cnn(2),
+        history=History([Mode.MAX, {Mode.MAX}, b"bytes"]),
+        made=Touch(1, Mode.of),
+        touch=Touch(tmp_path / "ran"),
+        code=Touch(f"open({str(tmp_path / 'ran')!r}, 'w')", exec),
+        class_weights={"of.cats": torch.ones(1)},
+    )
+    settings.note = "An attribute beside the items"
+    weights = {**prefixed("net.", cnn(1).state_dict()), "loss.weight": torch.ones(10)}
+    content = {"state_dict": weights, "hyper_parameters": settings, "callbacks": {Mode: {}}}
+    torch.save(content, tmp_path / "w.ckpt", _use_new_zipfile_serialization=zipped)
+    with torch.serialization.safe_globals([exec]):  # What the caller allows is not called either.
+        assert torch.equal(load_weights(cnn(), tmp_path / "w.ckpt")(X), cnn(1)(X))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_module_that_a_pickle_names_is_not_imported(tmp_path, monkeypatch):
+    (tmp_path / "named_in_pickle.py").write_text("class Loss: ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    loss = importlib.import_module("named_in_pickle").Loss()
+    torch.save({"weights": cnn(1).state_dict(), "model": loss}, tmp_path / "w.pt")
+    del sys.modules["named_in_pickle"]
+    assert read_weights(tmp_path / "w.pt").keys() == cnn().state_dict().keys()
+    assert "named_in_pickle" not in sys.modules
+
+
+def test_a_pickle_that_would_run_code_is_refused_unrun(tmp_path):
+    weights = cnn().state_dict()
+    for content in (
+        cnn(),
+        {"model": Touch(tmp_path / "ran")},
+        {"model": cnn(1), "teacher": weights},
+        {"model": weights, "other": Touch(str(tmp_path / "ran"), os.mkdir)},
+    ):
+        torch.save(content, tmp_path / "w.pt")
+        with pytest.raises(InputError, match="would run code"):
+            read_weights(tmp_path / "w.pt")
+    torch.save(weights, tmp_path / "w.pt", pickle_protocol=4)
+    with pytest.raises(InputError, match="protocol above 2"):
         read_weights(tmp_path / "w.pt")
     assert not (tmp_path / "ran").exists()
 

@@ -52,11 +52,12 @@ def shapes_of(name, classes, size):
     [
         ("deepmind-wrn-16-2", "dm_wrn_16_2", "SiLU, the normalisation 0.4914"),
         ("deepmind-preact-resnet-18", "dm_preact_resnet18", "SiLU, the normalisation 0.4914"),
-        ("trades-wrn-16-2", "wrn_16_2", "ReLU, no normalisation"),
+        ("trades-wrn-16-2", "wrn_16_2", "ReLU"),
     ],
 )
 def test_weights_alone_give_the_logits_of_robustbench(tmp_path, entry, name, assumed):
-    model = opened(saved(entry, tmp_path / "w.pt", "module."))
+    given = {"normalization": "none"} if entry.startswith("trades") else {}
+    model = opened(saved(entry, tmp_path / "w.pt", "module."), **given)
     assert model.name == name and f"assuming {assumed}" in model.weights
     logits = model.module.double()(0.5 + wave("x", (2, 3, 32, 32)) / 2)
     torch.testing.assert_close(logits, logits.new_tensor(ZOO[entry]["logits"]), rtol=0, atol=1e-5)
@@ -70,6 +71,31 @@ def test_what_the_user_or_the_file_says_is_not_assumed(tmp_path):
     torch.save(model.module.state_dict(), path)
     again = opened(path)
     assert again.normalization == "0.5,0.5,0.5/0.5,0.5,0.5" and "normalis" not in again.weights
+
+
+def test_a_normalisation_that_the_file_cannot_tell_is_asked_for(cli, train, toy, tmp_path):
+    path = saved("trades-wrn-16-2", tmp_path / "w.pt")
+    for named in ([], ["--model=wrn_16_2"]):
+        for result in (
+            cli("evaluate", "--weights", path, "--data", toy, *named),
+            cli("export", "--weights", path, "--out", tmp_path / "export", *named),
+            train("--weights", path, *named),
+        ):
+            assert result.status == 2 and "--normalization" in result.err
+            assert all(paper in result.err for paper in ("Rice2020", "Hendrycks2019", "Rony2019"))
+    x, plain = wave("x", (2, 3, 32, 32)).float().abs(), opened(path, normalization="none").module
+    torch.testing.assert_close(opened(path, normalization="half").module(x), plain(2 * x - 1))
+    statistics = {"mu": torch.full((1, 3, 1, 1), 0.5), "sigma": torch.full((1, 3, 1, 1), 0.5)}
+    torch.save({**torch.load(path), **statistics}, path)  # As RobustBench's classes hold them.
+    torch.testing.assert_close(opened(path, model="wrn_16_2").module(x), plain(2 * x - 1))
+
+
+def test_other_layouts_with_no_one_normalisation_ask_too(tmp_path):
+    path = tmp_path / "w.pt"
+    torch.save(models.create_model(models.ModelSpec("dm_wrn_10_1", 200)).state_dict(), path)
+    for model in (None, "preact_resnet18", "resnet50_32", "xcit_s12"):
+        with pytest.raises(InputError, match="do not say how their input was normalised"):
+            opened(path, model=model)
 
 
 def test_deepminds_networks_for_cifar100_get_its_normalisation(tmp_path):
@@ -95,7 +121,7 @@ def test_deepminds_wide_resnet_has_the_published_size():
         ("convnext_iso_small_convstem", 1000, 224, "none", {}),
         ("vit_small_convstem", 1000, 224, "imagenet", {}),
         ("vit_medium_convstem", 1000, 256, "none", {}),
-        ("xcit_s12", 1000, 224, "none", {}),
+        ("xcit_s12", 1000, 224, None, {}),
         ("xcit_l12_h8", 100, 32, "cifar100", {"patch_size": 4}),
     ],
 )
