@@ -104,7 +104,9 @@ def check_same(
         if not configured:
             changes += _differing(before["built"], now["built"])
             changes += _other_method(before, now, plan, tolerance, reset_optimizer)
-        if not (configured or changes) and plan.world.rank == 0:  # A part may hold its rank.
+        # A factory's file is among the exact facts, but the modules that it imports are not.
+        has_own_code = not configured or bool(record and record.factories)
+        if has_own_code and not changes and plan.world.rank == 0:  # A part may hold its rank.
             changes += _other_definitions(before, now, plan, reset_optimizer)
         # Another kind of device has other random draws, which a model may make in inference.
         if before["machine"][0] == now["machine"][0]:
@@ -198,7 +200,8 @@ def _other_definitions(
 ) -> list[str]:
     """The parts whose code or values differ. One that the probe has run may be in other words."""
     earlier: Facts = before.get("definitions", {})
-    probed = PROBED.values() if before["figures"] and now["figures"] else ()
+    was_probed = before["figures"] and now["figures"] and not (before["options"] and now["options"])
+    probed = PROBED.values() if was_probed else ()
     changed: dict[str, str] = {}
     for fact in _differing(earlier, Definitions(plan).steady()):
         part, _, detail = fact.partition(":")

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import tiny
@@ -123,6 +123,22 @@ def test_a_global_that_a_hook_reads_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(globals(), "LIMIT", 2)
     with pytest.raises(InputError, match=r"the gradient hook \(function LIMIT\)"):
         fit(tmp_path, epochs=2, **clipped)
+
+
+def test_a_change_in_what_a_factorys_file_imports_is_refused(train, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "my_rates", helper := ModuleType("my_rates"))
+    monkeypatch.setattr(helper, "__file__", str(tmp_path / "my_rates.py"), raising=False)
+    helper.FACTOR = 2
+    (tmp_path / "parts.py").write_text(
+        "import my_rates\nfrom fnrobust import optim\n"
+        "def quick(lr):\n    return optim.sgd(lr * my_rates.FACTOR)\n"
+    )
+    settings = {"optimizer__name": f"{tmp_path}/parts.py:quick", "attack__name": "none"}
+    assert train(**settings, train__epochs=1).status == 0
+    helper.FACTOR = 3
+    assert "the optimiser (" in train("--resume", **settings).err
+    helper.FACTOR = 2
+    assert train("--resume", **settings).status == 0
 
 
 def test_what_cannot_change_the_steps_may_differ(tmp_path):
