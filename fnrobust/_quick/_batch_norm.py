@@ -3,13 +3,16 @@
 Inductor fuses its own.
 """
 
-from typing import Any
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._kernels import call, channels_last, empty
+from ._kernels import call
+from ._layout import channels_last, empty
+from ._prepared import Prepared
+from ._steps import Gradients, Step, pulled_back
 
 _MOST_CHANNELS = 2**14  # The kernels keep a few numbers for each on the stack.
 _ACTIVATIONS = {None: lambda y: y, "relu": F.relu, "silu": F.silu}  # In the kernels' order.
@@ -17,11 +20,10 @@ _ACTIVATIONS = {None: lambda y: y, "relu": F.relu, "silu": F.silu}  # In the ker
 
 def suits(x: Tensor, *statistics: Tensor | None) -> bool:
     """Whether the kernels can take these. What torch would refuse is left for it to refuse."""
-    if x.ndim != 4 or not x.is_contiguous(memory_format=torch.channels_last):
+    if x.ndim != 4 or not 0 < x.shape[1] <= _MOST_CHANNELS or x.numel() <= x.shape[1]:
         return False
     given = [each for each in statistics if each is not None]
-    alike = all(t.shape == x.shape[1:2] and t.is_contiguous() for t in given)
-    return alike and x.shape[1] <= _MOST_CHANNELS and x.numel() > x.shape[1]
+    return all(t.shape == x.shape[1:2] and t.is_contiguous() for t in given)
 
 
 def batch_statistics(
@@ -30,49 +32,87 @@ def batch_statistics(
     """The mean and the biased variance of each channel. The running ones are moved in place."""
     rows, channels = _matrix(x)
     mean, variance = x.new_empty(channels), x.new_empty(channels)
-    call("moments", x, mean, variance, rows, channels)
+    call("moments", channels_last(x), mean, variance, rows, channels)
     if running_mean is not None and running_var is not None:
-        running_mean.lerp_(mean, momentum)
-        running_var.lerp_(variance * (rows / (rows - 1)), momentum)
+        # Torch's own hides these writes from autograd too.
+        running_mean.data.lerp_(mean, momentum)
+        running_var.data.lerp_(variance * (rows / (rows - 1)), momentum)
     return mean, variance
 
 
-class Normalize(torch.autograd.Function):
-    """`apply` takes the fields of a `Normalization`."""
+class Normalization(NamedTuple):
+    """avg_pool2d(activation(batch_norm(x, …)), 2), where x has even sides if it is `pooled`.
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *layer: Any) -> Tensor:
-        weight, bias, mean, variance, *ctx.settings = layer
-        eps, _, activation, pooled = ctx.settings
-        ctx.save_for_backward(x, weight, bias, mean, variance)
-        ctx.finish = float(eps), list(_ACTIVATIONS).index(activation), x.shape[3] * pooled
-        y = empty(x, *output_shape(x, pooled))
-        call("normalize", x, mean, variance, weight, bias, *ctx.finish, y, *_matrix(x))
+    `own` says that the statistics are x's, and so depend on it.
+    """
+
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    mean: Tensor
+    variance: Tensor
+    eps: float
+    own: bool
+    activation: Literal["relu", "silu"] | None = None
+    pooled: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sides = [side // 2 if self.pooled else side for side in self.x.shape[2:]]
+        return *self.x.shape[:2], *sides
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether no later call could join it."""
+        return self.pooled or self.activation == "relu"
+
+    def compute(self, prepared: Prepared) -> Tensor:
+        y = empty(self.x, *self.shape)
+        call("normalize", channels_last(self.x), *self._settings(), y, *_matrix(self.x))
         return y
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, mean, variance = ctx.saved_tensors
-        (eps, own, activation, pooled), wanted = ctx.settings, ctx.needs_input_grad[:3]
-        found: list[Any]
-        if torch.is_grad_enabled():  # A higher derivative will be taken, which torch's allows.
-            first, second = (None, None) if own else (mean, variance)
-            y = _ACTIVATIONS[activation](F.batch_norm(x, first, second, weight, bias, own, 0, eps))
-            y = F.avg_pool2d(y, 2) if pooled else y
-            inputs = [t for t, needed in zip((x, weight, bias), wanted, strict=True) if needed]
-            grads = iter(torch.autograd.grad(y, inputs, grad, True, True))
-            found = [next(grads) if needed else None for needed in wanted]
-        else:
-            sums = own or wanted[1] or wanted[2]
-            found = [empty(x, *x.shape), *(torch.empty_like(mean) if sums else None for _ in "wb")]
-            layer = mean, variance, weight, bias, *ctx.finish, own
-            call("normalize_gradient", channels_last(grad), x, *layer, *found, *_matrix(x))
-        given = [t if needed else None for t, needed in zip(found, wanted, strict=True)]
-        return *given, *[None] * 6
+    def to_save(self, output: Tensor) -> dict[str, Tensor | None]:
+        """The tensors that its gradients need."""
+        return {name: getattr(self, name) for name in ("x", "weight", "bias", "mean", "variance")}
 
+    def gradients(
+        self, grad: Tensor, output: None, wanted: set[str], prepared: Prepared
+    ) -> Gradients:
+        """Those of the whole layer."""
+        if grad.shape != self.shape or self.x.dtype != torch.float32:
+            raise RuntimeError("The input of a batch norm was replaced before its backward pass.")
+        x, dx = channels_last(self.x), empty(self.x, *self.x.shape)
+        dweight = dbias = None
+        if self.own or "weight" in wanted or "bias" in wanted:
+            dweight, dbias = torch.empty_like(self.mean), torch.empty_like(self.mean)
+        layer = x, *self._settings(), self.own
+        call("normalize_gradient", channels_last(grad), *layer, dx, dweight, dbias, *_matrix(x))
+        return {"x": dx, "weight": dweight, "bias": dbias}
 
-def output_shape(x: Tensor, pooled: bool) -> tuple[int, ...]:
-    return *x.shape[:2], *(side // 2 if pooled else side for side in x.shape[2:])
+    def step_gradients(
+        self, step: Step, grad: Tensor, output: Tensor | None, wanted: set[str]
+    ) -> Gradients:
+        """Those of its last step alone, by torch's operations."""
+        if step == "normalization":
+            inputs = {"x": self.x, "weight": self.weight, "bias": self.bias}
+            return pulled_back(self._activated, inputs, grad, wanted)
+        if step == "pool":
+            return {"previous": F.interpolate(grad / 4, scale_factor=2)}
+        before = output
+        if step == "silu" or before is None:  # A ReLU's output is positive where its input is.
+            before = self._replace(activation=None)._activated(self.x, self.weight, self.bias)
+        activation = _ACTIVATIONS[self.activation]
+        return pulled_back(activation, {"previous": before}, grad, wanted)
+
+    def _activated(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        mean, variance = (None, None) if self.own else (self.mean, self.variance)
+        y = F.batch_norm(x, mean, variance, weight, bias, self.own, 0, self.eps)
+        return _ACTIVATIONS[self.activation](y)
+
+    def _settings(self) -> tuple[Tensor | float | None, ...]:
+        activation = list(_ACTIVATIONS).index(self.activation)
+        width = self.x.shape[3] if self.pooled else 0
+        return self.mean, self.variance, self.weight, self.bias, float(self.eps), activation, width
 
 
 def _matrix(x: Tensor) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Choosing a model's quick form, and checking it against the model itself."""
+"""A model's quick form, and the trial that fits it to the model."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import tree
 from .._torch.tracing import is_plain_eager, never_compiled
+from ._fusing import Fusing
 from ._kernels import library
-from ._mode import Fusing, Place, Replacing
+from ._prepared import Prepared
+from ._replacing import Replacing
 from ._survey import Survey
+from ._unseen import Place
 
 log = logging.getLogger("fnrobust")
 
@@ -33,24 +35,23 @@ class Form(NamedTuple):
     Attributes:
         replaces: Without this the function is simply called.
         kernels: Use the C++ kernels.
-        shared: The layers whose outputs must stand alone, or None to fuse nothing.
+        shared: The layers whose outputs are read twice, so that fusing would waste work, or None
+            to fuse nothing.
         prepared: What has been made of fixed weights.
     """
 
     replaces: bool = False
     kernels: bool = False
     shared: frozenset[Place] | set[Place] | None = None
-    prepared: WeakIdKeyDictionary | None = None
+    prepared: Prepared | None = None
 
     def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
         if not self.replaces:
             return function(*arguments)
-        if self.shared is None or not is_plain_eager() or torch.is_inference_mode_enabled():
-            with Replacing(self.kernels, self.prepared is not None):
+        if not is_plain_eager() or torch.is_inference_mode_enabled():
+            with Replacing(self.kernels):
                 return function(*arguments)
-        with Fusing(self.kernels, self.prepared, self.shared) as mode:
-            result = function(*arguments)
-        return mode.finish(result)
+        return Fusing(self.kernels, self.prepared, self.shared).run(function, *arguments)
 
     @property
     def beats_compiler(self) -> bool:
@@ -58,14 +59,14 @@ class Form(NamedTuple):
         return self.kernels and self.shared is not None
 
     def unfused(self) -> Form:
-        """For a pass that keeps the outputs of its layers."""
+        """For a pass whose layers' outputs are all read."""
         return Form(self.replaces, self.kernels, None, self.prepared)
 
     def fixed(self) -> Form:
         """For many passes at the same weights, which get no gradient. They are prepared once."""
         if not (self.replaces and is_plain_eager()):
             return self
-        return self._replace(prepared=WeakIdKeyDictionary())
+        return self._replace(prepared=Prepared())
 
 
 PLAIN = Form()
@@ -75,36 +76,33 @@ Response = tuple[Sequence[Tensor], Sequence[Tensor]]
 
 
 def quicken(respond: Callable[[Form], Response], *, kernels: bool) -> Form:
-    """The quickest form in which a model gives the values and gradients that it gives by itself.
+    """A model's quick form, or `PLAIN` if that fails its trial.
+
+    The form is exact whatever the model does later, and does not rest on the trial. That finds the
+    layers which it would not pay to fuse, and guards against kernels that a compiler built wrongly.
 
     Args:
         respond: Makes, on a few images, each kind of pass that the form will be used for.
         kernels: Use the C++ kernels, if they can be built.
     """
     kernels = kernels and library() is not None
-    expected: list[Response] = []
     shared = set[Place]()
-
-    def fusing() -> Form:
+    try:
+        expected = respond(PLAIN)
         respond(Form(True, kernels, shared))
-        return Form(True, kernels, frozenset(shared))
-
-    for candidate in (fusing, lambda: Form(True, kernels)):
-        try:
-            expected = expected or [respond(PLAIN)]
-            if _agree(expected[0], respond(form := candidate())):
-                return form
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # The model is anyone's code. Its own faults show later.
-            log.debug("A quick form of the model failed: %r", error)
-    return PLAIN
+        form = Form(True, kernels, frozenset(shared))
+        return form if _agree(expected, respond(form)) else PLAIN
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # The model is anyone's code. Its own faults show later.
+        log.debug("The quick form of the model failed: %r", error)
+        return PLAIN
 
 
 def for_attacks(model: Logits, x: Tensor, *, fused: bool = True) -> Logits:
-    """A quick form of a module or function in inference mode, checked on some of the images `x`.
+    """A quick form of a module or function in inference mode, tried on some of the images `x`.
 
-    Its weights must not change while the result is in use, and get no gradient from it.
+    Its parameters get no gradient from it. Between calls, they must not be changed through `.data`.
 
     Args:
         fused: Without this, the caller's own `TorchFunctionMode` sees every activation.

@@ -91,29 +91,17 @@ def _build(command: list[str], sources: list[Path], folder: Path) -> Path:
     return run(folder / "kernels.so", "-shared", *objects)
 
 
-def call(name: str, *arguments: Tensor | float | None) -> None:
-    """Run a kernel on torch's threads. The caller answers for each tensor's type and layout."""
+def call(name: str, *arguments: Tensor | float | None) -> bool:
+    """Run a kernel on torch's threads. The caller answers for each tensor's type and layout.
+
+    Returns:
+        True if the kernel met values for which its result must not be used.
+    """
     kernel = getattr(library(), name)
     kernel.restype = ctypes.c_int64
     values = [_for_c(each) for each in (*arguments, torch.get_num_threads())]
     scratch = torch.empty(kernel(*values, None) + 1, dtype=torch.float32, device="cpu")
-    kernel(*values, _for_c(scratch))
-
-
-def channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
-
-
-def laid_out(x: Tensor) -> Tensor:
-    """`channels_last` for a tensor that may be under vmap, which takes no memory format."""
-    return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
-
-
-def empty(like: Tensor, *shape: int) -> Tensor:
-    """A new tensor in the kernels' layout."""
-    return torch.empty(
-        shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
-    )
+    return bool(kernel(*values, _for_c(scratch)))
 
 
 def _for_c(value: Tensor | float | None) -> object:

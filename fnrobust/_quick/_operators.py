@@ -30,8 +30,7 @@ def operator(shape: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], 
                 pairs = zip(arguments, axes, strict=False)
                 return registered(*[a.select(d, i) if isinstance(d, int) else a for a, d in pairs])
 
-            results = [member(i).movedim(1, -1) for i in range(info.batch_size)]
-            return torch.stack(results).movedim(-1, 2), 0
+            return torch.stack([member(i) for i in range(info.batch_size)]), 0
 
         torch.library.register_fake(registered, shape, lib=_LIBRARY)
         torch.library.register_vmap(registered, each, lib=_LIBRARY)

@@ -13,10 +13,12 @@ from torch.nn.grad import conv2d_input
 
 from ._operators import operator
 
+MOST_CHANNELS = 3
+
 
 def suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))
-    return frozen and x.requires_grad and x.shape[1] <= 3
+    return frozen and x.requires_grad and x.shape[1] <= MOST_CHANNELS
 
 
 def _input(grad: Tensor, weight: Tensor, size: list[int], *_: list[int]) -> Tensor:
@@ -25,7 +27,7 @@ def _input(grad: Tensor, weight: Tensor, size: list[int], *_: list[int]) -> Tens
 
 # An operator of its own, because inductor would turn `fold` into a slow scatter.
 @operator(_input)
-def _stem_input_gradient(
+def stem_input_gradient(
     grad: Tensor, weight: Tensor, size: list[int], stride: list[int], padding: list[int]
 ) -> Tensor:
     patches = weight.flatten(1).T @ grad.flatten(2)
@@ -52,7 +54,7 @@ class _Convolution(torch.autograd.Function):
             shape = (grad.shape[0], weight.shape[1], *ctx.size)
             dx = conv2d_input(shape, weight, grad, *geometry)
         else:
-            dx = _stem_input_gradient(grad, weight, ctx.size, *geometry)
+            dx = stem_input_gradient(grad, weight, ctx.size, *geometry)
         return dx, None, None, None, None
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ._mode import convolution
+from ._calls import convolution
 
 _WORTHWHILE = 2**20  # Multiplications for each image. A smaller model waits on Python instead.
 _LEAST_SHARE = 0.15
@@ -51,5 +51,5 @@ class Survey(TorchFunctionMode):
         elif func is F.conv2d and (layer := convolution(True, *args, **(kwargs or {}))):
             count = result.numel() * layer.weight[0].numel() / self._images
             self.total += count
-            self.winograd += count * layer.suits_winograd
+            self.winograd += count * layer.is_tuned
         return result

@@ -1,26 +1,32 @@
-"""The tuned 3×3 convolution and its gradients, as operators."""
+"""The tuned 3×3 convolution and its gradients, as operators.
+
+Where a result is not finite, each gives torch's own, in which only the true neighbours of an
+infinity or a NaN are affected.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.grad import conv2d_input, conv2d_weight
 
-from ._kernels import call, channels_last, empty, laid_out
+from ._kernels import call
+from ._layout import channels_last, empty, laid_out
 from ._operators import operator
 
 _FEWEST_FILTERS = 192  # Inputs times outputs. Below this the transforms cost more than they save.
 _SMALLEST_SIDE = 3  # Of the output. A tile is 4×4, and on a smaller map most of it is waste.
 
 
-def suits(x: Tensor, weight: Tensor, stride: int) -> bool:
+def suits(size: tuple[int, ...], weight: Tensor, stride: int) -> bool:
     """Whether the kernel beats oneDNN on a plain convolution with a padding of one.
 
     The batch plays no part, so an image gives the same bits in any batch.
     """
-    fits = weight.shape[2:] == (3, 3) and stride in (1, 2) and x.shape[0] > 0
+    fits = weight.shape[2:] == (3, 3) and stride in (1, 2)
     large = weight.shape[0] * weight.shape[1] >= _FEWEST_FILTERS
-    return fits and large and min(_output_size(x.shape[2:], stride)) >= _SMALLEST_SIDE
+    return fits and large and min(_output_size(size[2:], stride)) >= _SMALLEST_SIDE
 
 
 def _output_size(size: Any, stride: int) -> list[int]:
@@ -51,7 +57,10 @@ def _conv3x3(
     sizes = _sizes(x, weight, y, stride, bias, residual)
     bias = None if bias is None else bias.expand(y.shape[1]).contiguous()
     residual = None if residual is None else channels_last(residual.expand_as(y))
-    call("forward", channels_last(x), channels_last(weight), bias, residual, relu, y, *sizes)
+    if call("forward", channels_last(x), channels_last(weight), bias, residual, relu, y, *sizes):
+        y.copy_(F.conv2d(x, weight, bias, stride, 1))
+        y = y if residual is None else y.add_(residual)
+        return y.relu_() if relu else y
     return y
 
 
@@ -60,10 +69,11 @@ def _input(grad: Tensor, weight: Tensor, stride: int, size: list[int]) -> Tensor
 
 
 @operator(_input)
-def _conv3x3_input_gradient(grad: Tensor, weight: Tensor, stride: int, size: list[int]) -> Tensor:
+def conv3x3_input_gradient(grad: Tensor, weight: Tensor, stride: int, size: list[int]) -> Tensor:
     dx = _input(grad, weight, stride, size)
     sizes = _sizes(dx, weight, grad, stride)
-    call("input_gradient", channels_last(grad), channels_last(weight), dx, *sizes)
+    if call("input_gradient", channels_last(grad), channels_last(weight), dx, *sizes):
+        dx.copy_(conv2d_input(dx.shape, weight, grad, stride, 1))
     return dx
 
 
@@ -72,9 +82,11 @@ def _weight(grad: Tensor, x: Tensor, stride: int) -> Tensor:
 
 
 @operator(_weight)
-def _conv3x3_weight_gradient(grad: Tensor, x: Tensor, stride: int) -> Tensor:
+def conv3x3_weight_gradient(grad: Tensor, x: Tensor, stride: int) -> Tensor:
     dw = _weight(grad, x, stride)
-    call("weight_gradient", channels_last(x), channels_last(grad), dw, *_sizes(x, dw, grad, stride))
+    sizes = _sizes(x, dw, grad, stride)
+    if call("weight_gradient", channels_last(x), channels_last(grad), dw, *sizes):
+        dw.copy_(conv2d_weight(x, dw.shape, grad, stride, 1))
     return dw
 
 
@@ -110,8 +122,8 @@ class _Convolution(torch.autograd.Function):
             if wanted[1]:
                 dw = conv2d_weight(x, weight.shape, grad, stride, 1)
         else:
-            dx = _conv3x3_input_gradient(grad, weight, stride, ctx.size) if wanted[0] else None
-            dw = _conv3x3_weight_gradient(grad, x, stride) if wanted[1] else None
+            dx = conv3x3_input_gradient(grad, weight, stride, ctx.size) if wanted[0] else None
+            dw = conv3x3_weight_gradient(grad, x, stride) if wanted[1] else None
         bias = grad.sum((0, 2, 3)) if wanted[3] else None
         return dx, dw, None, bias, grad if wanted[4] else None, None
 

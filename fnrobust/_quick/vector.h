@@ -53,6 +53,12 @@ INLINE Vec gated(Vec v, Vec gate) {
   return (Vec)((decltype(shut))v & ~shut);
 }
 
+INLINE bool has_nan(Vec v) {
+  bool found = false;
+  UNROLLED for (int i = 0; i < LANES; i++) found |= v[i] != v[i];
+  return found;
+}
+
 // 1/(1 + exp(−v)). The exponential is 2ⁿ·exp(rest) for the nearest n, with a series for the rest.
 INLINE Vec sigmoid(Vec v) {
   constexpr float FARTHEST = 80, ROUNDER = 3 << 22;  // Adding this leaves n in the lowest bits.
@@ -62,7 +68,7 @@ INLINE Vec sigmoid(Vec v) {
   Vec sum = rest * (1.f / 720) + 1.f / 120;
   sum = (((sum * rest + 1.f / 24) * rest + 1.f / 6) * rest + 0.5f) * rest + 1;
   typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
-  return 1 / (1 + (Vec)((Bits)(sum * rest + 1) + ((Bits)shifted << 23)));
+  return gated(1 / (1 + (Vec)((Bits)(sum * rest + 1) + ((Bits)shifted << 23))), far - t);
 }
 
 #ifdef __clang__

@@ -159,9 +159,11 @@ struct Finish {
   bool relu;
 };
 
+// Returns the sum of what the convolution gave, which is finite only if all of that is.
 template <class F>
-void collect(const float* sums, Int plane, float* const (&pixels)[F::OUT][F::OUT], const Image& y,
-             Int panel, const Finish finish) {
+Vec collect(const float* sums, Int plane, float* const (&pixels)[F::OUT][F::OUT], const Image& y,
+            Int panel, const Finish finish) {
+  Vec total = {};
   for (Int c = panel; c < least(panel + COLS, y.c); c += LANES) {
     const Int count = y.c - c;
     const Vec bias = finish.bias ? load(finish.bias + c, count) : Vec{};
@@ -169,11 +171,13 @@ void collect(const float* sums, Int plane, float* const (&pixels)[F::OUT][F::OUT
         [=](int i, int j) { return at(sums + (i * F::P + j) * plane + c - panel); },
         [&](int i, int j, Vec v) {
           if (!pixels[i][j]) return;
+          total += v;
           v += bias;
           if (finish.residual) v += load(finish.residual + (pixels[i][j] - y.data) + c, count);
           store(pixels[i][j] + c, count, finish.relu ? gated(v, v) : v);
         });
   }
+  return total;
 }
 
 template <class F>
@@ -209,11 +213,13 @@ Int convolve(const Image& x, const Filters& filters, const Image& y, Finish fini
   ask_for_huge_pages(y.data, y.n * y.h * y.w * y.c);
   ask_for_huge_pages(arena.base, arena.used);
 
-#pragma omp parallel num_threads(threads)
+  Int spoiled = 0;
+#pragma omp parallel num_threads(threads) reduction(| : spoiled)
   {
     const Int thread = omp_get_thread_num();
     float *v = all_v + thread * layers * PP * v_plane, *m = all_m + thread * PP * m_plane;
     Pixels* places = all_places + thread * block;
+    Vec zero_if_finite = {};
     if (kept) {
 #pragma omp for schedule(static)
       for (Int i = 0; i < panels * layers; i++)
@@ -248,11 +254,15 @@ Int convolve(const Image& x, const Filters& filters, const Image& y, Finish fini
                               least(DEPTH, x.c - layer * DEPTH), layer > 0);
           }
         }
-        for (Int t = 0; t < count; t++) collect<F>(m + t * COLS, m_plane, places[t], y, panel * COLS, finish);
+        for (Int t = 0; t < count; t++) {
+          const Vec total = collect<F>(m + t * COLS, m_plane, places[t], y, panel * COLS, finish);
+          zero_if_finite += total * 0;
+        }
       }
     }
+    spoiled = has_nan(zero_if_finite);
   }
-  return arena.used;
+  return spoiled;
 }
 
 // dw = Gᵀ·(Σ over tiles of (Aᵀ·dy) ⊙ (B·x)), a span of tiles at a time.
@@ -270,10 +280,12 @@ Int correlate(const Image& x, const Image& dy, float* dw, Int threads, Arena are
   for (Int c = 0; c < channels; c++) zeros[c] = 0;
   ask_for_huge_pages(arena.base, arena.used);
 
-#pragma omp parallel num_threads(threads)
+  Int spoiled = 0;
+#pragma omp parallel num_threads(threads) reduction(| : spoiled)
   for (Int start = 0; start < tiles.count; start += span) {
     const Int count = least(span, tiles.count - start);
     float* m = all_m + omp_get_thread_num() * PP * m_plane;
+    Vec zero_if_finite = {};
 #pragma omp for schedule(static)
     for (Int t = 0; t < count; t++) {
       float *inputs[F::IN][F::IN], *outputs[F::OUT][F::OUT];
@@ -298,13 +310,16 @@ Int correlate(const Image& x, const Image& dy, float* dw, Int threads, Arena are
               [&](int i, int j, Vec sum) {
                 float* to = dw + ((group * GROUP + r) * 9 + i * 3 + j) * x.c + c;
                 store(to, x.c - c, start ? sum + load(to, x.c - c) : sum);
+                zero_if_finite += sum * 0;
               });
     }
+    spoiled |= has_nan(zero_if_finite);
   }
-  return arena.used;
+  return spoiled;
 }
 
-// Each returns the floats of scratch memory that it needs, and with no scratch does nothing else.
+// With no scratch, each only returns the floats of scratch memory that it needs. Otherwise it
+// returns 1 if a result is not finite, because a tile spreads that further than a convolution does.
 // The sizes are those of the forward convolution's input, and its output channels.
 #define SIZES Int n, Int h, Int w, Int inputs, Int outputs, Int stride, Int threads, float* scratch
 #define INPUT(data) Image{data, n, h, w, inputs}

@@ -1,7 +1,6 @@
 """Living with the compiler and with torch.func. Only this package uses torch's private names."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -57,11 +56,6 @@ def tensor_tables(layer: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 def active_modes() -> list[TorchFunctionMode]:
     """The modes that this thread has entered, the outermost first."""
     return torch.overrides._get_current_function_mode_stack()
-
-
-def as_plain_tensors() -> AbstractContextManager[Any]:
-    """Inside, a subclass of Tensor does not see the calls that are made on it."""
-    return torch._C.DisableTorchFunctionSubclass()
 
 
 def writes_to(tensor: Tensor) -> int:

@@ -122,7 +122,7 @@ def calls(monkeypatch):
 
     def counted(name, *arguments):
         counts[name + " relu" * (name == "forward" and bool(arguments[4]))] += 1
-        _kernels.call(name, *arguments)
+        return _kernels.call(name, *arguments)
 
     for module in (_winograd, _batch_norm):
         monkeypatch.setattr(module, "call", counted)

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 from fnrobust import tree
 from fnrobust._quick import _kernels
-from fnrobust._quick._batch_norm import Normalize, batch_statistics
+from fnrobust._quick._batch_norm import Normalization, batch_statistics
+from fnrobust._quick._layout import channels_last, is_channels_last
 from fnrobust._quick._winograd import conv3x3
 
 pytestmark = pytest.mark.skipif(not _kernels.cpp_compiler(), reason="needs a C++ compiler")
@@ -108,6 +109,27 @@ def test_the_fused_relu_gates_the_output_and_the_gradient_and_passes_nan():
     assert conv3x3(x * torch.nan, weight, relu=True).isnan().all()
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("spoiled", [0, 4], ids=["image", "gradient"])
+def test_what_is_not_finite_reaches_only_its_true_neighbours(stride, value, spoiled):
+    tensors = drawn(2, 9, 20, 7, 7, stride)
+    tensors[spoiled][1, 8, 0, 0] = value
+
+    def plain(x, weight, stride, bias, residual):
+        return F.conv2d(x, weight, bias, stride, 1) + residual
+
+    found, expected = (response(each, stride, *tensors) for each in (conv3x3, plain))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.lists(st.integers(1, 2), min_size=4, max_size=4), st.permutations(range(4)))
+def test_a_layout_is_read_as_torch_reads_it(shape, order):
+    x = torch.empty(shape).permute(order)
+    assert is_channels_last(x) == torch.ops.aten.is_strides_like_format(x, torch.channels_last)
+
+
 def test_second_derivatives_match_torch():
     x, weight, *_ = (t.requires_grad_() for t in drawn(2, 9, 20, 7, 7, 1))
 
@@ -144,38 +166,39 @@ def test_what_the_kernel_would_misread_is_refused(spoil):
 def test_batch_norm_matches_float64(shape, train, activation, pooled, affine):
     height, width = (side + side % 2 * pooled for side in shape[3:5])
     x, _, _, _, _ = drawn(shape[0] + 3, shape[1], 1, height, width, 1)
-    x = _kernels.channels_last(2 * x + 30)
+    x = channels_last(2 * x + 30)
     wave = torch.arange(4.0 * shape[1]).sin().view(4, -1)
     running = [30 + wave[0], 2 + wave[1]]
     inputs = [x, 1 + wave[2] / 2, wave[3].clone()] if affine else [x, None, None]
     doubled, moved = tree.map(torch.Tensor.double, (inputs, running))
-    leaves, double_leaves = (
-        [t.requires_grad_() for t in tree.leaves(e)] for e in (inputs, doubled)
-    )
+    leaves = [t.requires_grad_() for t in tree.leaves(doubled)]
 
-    with torch.no_grad():
-        statistics = batch_statistics(x, *running, 0.1) if train else running
-    y = Normalize.apply(*inputs, *statistics, 1e-5, train, activation, pooled)
+    statistics = batch_statistics(x, *running, 0.1) if train else running
+    layer = Normalization(*inputs, *statistics, 1e-5, train, activation, pooled)
+    y = layer.compute(None)
     truth = F.batch_norm(doubled[0], *moved, *doubled[1:], train, 0.1, 1e-5)
     if activation == "relu":  # Rounding decides the side of the kink.
-        truth = truth * (Normalize.apply(*inputs, *statistics, 1e-5, train, None, False) > 0)
+        truth = truth * (layer._replace(activation=None, pooled=False).compute(None) > 0)
     truth = F.silu(truth) if activation == "silu" else truth
     truth = F.avg_pool2d(truth, 2) if pooled else truth
     assert_near([y, *running], [truth, *moved])
     grad = x.detach().flip(0).cos()[..., : y.shape[2], : y.shape[3]]
-    found = torch.autograd.grad(y, leaves, grad)
-    assert_near(found, torch.autograd.grad(truth, double_leaves, grad.double()), 3e-4)
+    names = ["x", "weight", "bias"] if affine else ["x"]
+    found = layer.gradients(grad, None, set(names), None)
+    expected = torch.autograd.grad(truth, leaves, grad.double())
+    assert_near([found[name] for name in names], expected, 3e-4)
 
 
 def test_silu_is_as_exact_as_float32_and_passes_on_what_is_no_number():
-    ends = torch.tensor([-1e4, 1e4, 1e30, torch.nan])
-    x = torch.cat([torch.linspace(-100, 100, 19996), ends]).view(-1, 1, 1, 10).permute(0, 3, 1, 2)
+    ends = torch.tensor([-torch.inf, -3e38, -1e4, 1e4, 1e30, torch.nan])
+    x = torch.cat([torch.linspace(-100, 100, 19994), ends]).view(-1, 1, 1, 10).permute(0, 3, 1, 2)
     plain = None, None, torch.zeros(10), torch.ones(10), 0.0, False
-    y = Normalize.apply(x.requires_grad_(), *plain, "silu", False)
-    truth = F.silu(x.double())
+    layer = Normalization(x, *plain, "silu")
+    y, truth = layer.compute(None), F.silu(x.requires_grad_().double())
     torch.testing.assert_close(y.double(), truth, rtol=6e-7, atol=1e-29, equal_nan=True)
-    slopes = [torch.autograd.grad(each.sum(), x)[0] for each in (y, truth)]
-    torch.testing.assert_close(*slopes, rtol=0, atol=3e-6, equal_nan=True)
+    slope = layer.gradients(torch.ones_like(y), None, {"x"}, None)["x"]
+    (expected,) = torch.autograd.grad(truth.sum(), x)
+    torch.testing.assert_close(slope, expected, rtol=0, atol=3e-6, equal_nan=True)
 
 
 @pytest.mark.slow
