@@ -157,6 +157,9 @@ def build(spec: ModelSpec, *, pretrained: bool) -> Network:
     config.num_labels = spec.classes
     with _quietly():
         net = _loaded(spec.name, kind, config) if pretrained else kind(config)
+    # Loading makes fixed parameters trainable, such as MAE's positions. A resumed run must agree.
+    for parameter in net.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
     try:
         return Network(net, spec)
     except RuntimeError as error:  # The first pass failed, as it does on too small an image.

@@ -140,7 +140,7 @@ def test_dropout_follows_each_examples_key_and_the_pass_is_one_graph(name):
 
 @pytest.mark.parametrize(("channels", "size"), [(1, (28, 28)), (3, (5, 9)), (3, (70, 64))])
 def test_quick_cnn_takes_any_size_and_sees_its_last_pixel(channels, size):
-    network = create_model(ModelSpec("quick_cnn", 7, channels, size)).eval()
+    network = create_model(ModelSpec("quick_cnn", 7, channels, size), seed=0).eval()
     x = random.uniform(random.key(0), (2, channels, *size)).requires_grad_()
     (logits := network(x))[:, 0].sum().backward()
     assert logits.shape == (2, 7) and x.grad[..., -1, -1].all()
@@ -175,7 +175,7 @@ def test_other_xcit_patches_are_refused(patch):
     ],
 )
 def test_pre_activation_shortcuts_take_the_published_input(name, options, activated):
-    network = create_model(ModelSpec(name, options=options)).eval()
+    network = create_model(ModelSpec(name, options=options), seed=0).eval()
     block = network.block2.layer[0] if "wrn" in name else network.layer2[0]
     x = random.normal(random.key(0), (2, 64, 4, 4))
     a = F.relu(block.bn1(x))
@@ -187,8 +187,9 @@ def test_pre_activation_shortcuts_take_the_published_input(name, options, activa
 @pytest.mark.parametrize("name", ["vit_small_convstem", "vit_medium_convstem", "vit_small_cifar"])
 def test_vits_train_under_a_resolution_ramp(name):
     options = {"depth": 1, "embed_dim": 24}
-    fixed = create_model(ModelSpec(name, 5, 3, 64, options=options)).eval()
-    ramped = create_model(ModelSpec(name, 5, 3, 64, options=options, variable_size=True)).eval()
+    fixed = create_model(ModelSpec(name, 5, 3, 64, options=options), seed=0).eval()
+    spec = ModelSpec(name, 5, 3, 64, options=options, variable_size=True)
+    ramped = create_model(spec, seed=0).eval()
     x = random.uniform(random.key(0), (2, 3, 64, 64))
     torch.testing.assert_close(ramped(x), fixed(x))
     ramped(x[..., :32, :32]).square().sum().backward()

@@ -189,7 +189,7 @@ def test_a_buffer_that_inference_writes_is_left_alone():
 
 @pytest.mark.parametrize("name", ["levit_128s", "tiny_vit_5m_224"])
 def test_timms_cached_attention_biases_follow_the_weights(name):
-    module = models.create_model(models.ModelSpec(name, size=(64, 64)))
+    module = models.create_model(models.ModelSpec(name, size=(64, 64)), seed=0)
     x = random.uniform(random.key(0), (1, 3, 64, 64))
     with torch.no_grad():
         module.eval()(x)

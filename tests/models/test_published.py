@@ -140,6 +140,9 @@ def test_a_masked_autoencoder_sees_every_patch_in_order(hf, tmp_path):
     state = torch.get_rng_state()
     assert network(X.repeat(1, 1, 2, 3)).shape == (3, 10)
     assert torch.equal(state, torch.get_rng_state())
+    rebuilt = models.create_model(spec)  # As a run that resumes builds it.
+    trainable = [[p.requires_grad for p in each.parameters()] for each in (network, rebuilt)]
+    assert trainable[0] == trainable[1]
     # A checkpoint that recorded the masking keeps it.
     recorded = replace(spec, config=json.loads((tmp_path / "config.json").read_text()))
     assert models.create_model(recorded).net.config.mask_ratio == 0.75
