@@ -95,7 +95,9 @@ def test_images_are_converted_for_a_model_of_the_other_channels(channels, train,
     settings.update(model__name=f"{file}:make", attack__name="none", data__val_size=3)
     refused = train(**settings, data__channels=4 - channels)
     assert refused.status == 2 and f"data.channels={channels}" in refused.err
-    assert f"channels = {channels}" in (train(**settings).path / "config.toml").read_text()
+    result = train(**settings)
+    assert result.status == 0, result.err
+    assert f"channels = {channels}" in (result.path / "config.toml").read_text()
 
 
 def test_grey_images_get_each_channels_own_normalisation(tmp_path):
