@@ -22,10 +22,11 @@ from ..runs import Checkpoint, Run, Sweep
 from ..runs._remote import joined
 from ..runs._summary import read_settings
 from ._attacks import Norm, Radius, Suite, Tests, tests_of
-from ._case import Case, case_of, device_for, is_pair
-from ._images import open_for_test
+from ._case import Case, case_of, device_for
+from ._images import shared_data
 from ._measure import measure
 from ._outputs import checked, figure_kind, saving, spare_inputs
+from ._progress import silenced
 from ._subject import Location, Subject, choice_of, name_of
 
 _MOST_PAIRS = 15
@@ -45,6 +46,7 @@ def compare(
     transfer_from: Subject | None = None,
     corruptions: Location | None = None,
     limit: int | None = None,
+    read: Mapping[str, Any] | Sequence[str] | None = None,
     names: str | Sequence[str] | None = None,
     device: str | torch.device | None = None,
     json: Location | None = None,
@@ -64,7 +66,7 @@ def compare(
             rows, and a list as one of its values is averaged. A saved comparison, given alone,
             is opened.
         data: As for `evaluate`. By default each run's own.
-        suite: As for `evaluate`. By default "pgd".
+        suite: As for `evaluate`, and so by default "standard".
         norm: As for `evaluate`.
         eps: As for `evaluate`.
         threats: As for `evaluate`. Each gets a column, and so does their union.
@@ -74,18 +76,16 @@ def compare(
         transfer_from: As for `evaluate`.
         corruptions: As for `evaluate`.
         limit: Take only so many images.
+        read: As for `evaluate`.
         names: A name for each subject. Those that share one are averaged in one row.
         device: By default where your own model is, and else CUDA if there is one.
         json: Write all the figures to this file.
         table: Write the table to this .csv, .md or .tex file.
         figure: Write the curves of accuracy by radius to this .pdf or .svg file.
         trust_code: Run the Python code that someone else's run names.
-        quiet: Show no progress.
+        quiet: Print nothing.
     """
-    arguments = {
-        **locals(),
-        "suite": suite or ("standard" if minimum and eps is None and not radii else "pgd"),
-    }
+    arguments = {**locals(), "suite": suite or "standard"}
     items = _named(subjects) if names is None else _gathered(_named(subjects), names)
     groups = _groups(items)
     members = [member for group in groups.values() for member in group]
@@ -95,7 +95,19 @@ def compare(
         raise InputError(f"{table} must end in one of {', '.join(FORMS)}.")
     outputs = checked(json, table, figure)
     spare_inputs(outputs, [*(item for _, item in items), *members, data, transfer_from])
-    options = (data, suite, norm, eps, threats, radii, transfer_from, corruptions, limit, device)
+    options = (
+        data,
+        read,
+        suite,
+        norm,
+        eps,
+        threats,
+        radii,
+        transfer_from,
+        corruptions,
+        limit,
+        device,
+    )
     asked = minimum or budget != 1 or any(option is not None for option in options)
     if all(map(_is_report, members)) and asked:
         raise InputError("These options say how to evaluate a run, but only reports were given.")
@@ -106,15 +118,20 @@ def compare(
     else:
         documents = {_key(m): _report(m).to_dict() for m in members if _is_report(m)}
         tests = tests_of(arguments, figure=figure is not None)
-        source = data if data is None or is_pair(data) else open_for_test(data, limit)
         cases: dict[object, tuple[Case, parallel.World]] = {}
-        for key, member in {_key(m): m for m in members if not _is_report(m)}.items():
-            choice = choice_of(member, trust_code=trust_code)
-            world = parallel.World(device=parallel.pick_device(device_for(device, choice, data)))
-            cases[key] = case_of(choice, source, tests, world.device, limit=limit), world
-            tests = _under(cases[key][0], tests)
-        for key, (case, world) in cases.items():
-            documents[key] = measure(case, tests, world, whole=False, quiet=quiet).to_dict()
+        with silenced(quiet):
+            source = shared_data(data, limit, read)
+            for key, member in {_key(m): m for m in members if not _is_report(m)}.items():
+                choice = choice_of(member, trust_code=trust_code)
+                place = parallel.pick_device(device_for(device, choice, data))
+                world = parallel.World(device=place)
+                cases[key] = (
+                    case_of(choice, source, tests, world.device, limit=limit, read=read),
+                    world,
+                )
+                tests = _under(cases[key][0], tests)
+            for key, (case, world) in cases.items():
+                documents[key] = measure(case, tests, world, whole=False, quiet=quiet).to_dict()
         keys = {label: [*map(_key, group)] for label, group in groups.items()}
         comparison = _comparison(keys, documents, cases)
     for path, write in zip(outputs, writers, strict=True):
@@ -168,7 +185,7 @@ def _gathered(
     """The subjects under these names. Several that share a name become a list."""
     labels = [name.strip() for name in names.split(",")] if isinstance(names, str) else names
     if len(labels) != len(items) or not all(labels):
-        raise InputError(f"--names must give a name to each of the {len(items)} subjects.")
+        raise InputError(f"--names must give a name to each subject, {len(items)} in all.")
     shared: dict[str, list[Any]] = {}
     for label, (_, item) in zip(labels, items, strict=True):
         shared.setdefault(str(label), []).append(item)

@@ -10,6 +10,7 @@ from .._support.files import cache_folder
 from ..attacks._pixels import Pixels
 from ..data._labels import numerals
 from ..evaluation._document import Document, document_of, union_fields
+from ..evaluation._images import attacked_images
 from ..evaluation._journal import Shelf
 from ..evaluation._page import SHOWN, pictures_of
 from ..evaluation._report import Report
@@ -93,10 +94,10 @@ def measure(
         document |= union_fields(document, [*results.values()], threats)
     if inputs.identities is not None:
         document["examples"]["images"] = inputs.identities
-    images = result.nearest if result.suite == "minimum" else result.adversarial
+    keeps_images = whole and world.rank == 0 and case.threats
     return Report(
         document,
-        images=(inputs.x, images) if whole and world.rank == 0 and case.threats else None,
+        images=attacked_images(inputs.x, result) if keeps_images else None,
         pictures=pictures_of(document, classes, inputs.x, result.adversarial),
         history=model.history,
     )

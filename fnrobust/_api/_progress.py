@@ -1,5 +1,6 @@
 """What an evaluation shows while it runs."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -32,3 +33,18 @@ def progress(*, shown: bool, prefix: str = "") -> Iterator[Callable[[evaluation.
             previous = now.done
 
         yield update
+
+
+@contextmanager
+def silenced(quiet: bool) -> Iterator[None]:
+    """If `quiet`, hold back the library's log. What bears on a figure is in its report."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        return not quiet
+
+    log = logging.getLogger("fnrobust")
+    log.addFilter(passes)
+    try:
+        yield
+    finally:
+        log.removeFilter(passes)

@@ -48,7 +48,7 @@ def source_of(
     opened = (
         from_checkpoint(choice, saved)
         if saved
-        else foreign(choice, given or data.Preprocess(), names)
+        else foreign(choice, given or data.Preprocess(), names, resize=False, device=device)
     )
     size = opened.preprocess.size if opened.preprocess and given else None
 

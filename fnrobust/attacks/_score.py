@@ -94,7 +94,8 @@ def raw_reading(score: ModelScore, z: Tensor, gradient: bool) -> Reading:
         return one_each(score._of(logits), z), logits
 
     if gradient:
-        loss, logits, grad = tree.value_and_grad(value, z)
+        # To a caller's own derivative, what an attack reads is a constant.
+        loss, logits, grad = (part.detach() for part in tree.value_and_grad(value, z))
     else:
         with torch.no_grad():
             (loss, logits), grad = value(z), None
@@ -126,7 +127,7 @@ def read(score: Score, z: Tensor, gradient: bool, passes: int = 1, *, summed: bo
 def _read_once(score: Score, z: Tensor, gradient: bool, summed: bool) -> tuple[Tensor, Any]:
     if gradient:
         loss, _, grad = tree.value_and_grad(lambda at: (one_each(score(at), z, summed), None), z)
-        return loss, without_nan(grad)
+        return loss.detach(), without_nan(grad.detach())
     with torch.no_grad():
         return one_each(score(z), z, summed), None
 

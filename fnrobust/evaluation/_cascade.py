@@ -9,6 +9,7 @@ from ..attacks import ThreatModel
 from ..attacks._call import NOT_FINITE
 from . import _checks as checks
 from ._engine import Engine
+from ._gradients import Gradients, survey
 from ._group import Tally, Work
 from ._identity import attack_digest
 from ._result import Progress, StageResult
@@ -28,10 +29,11 @@ class Cascade:
         individual: Run each stage on all the correct examples.
 
     Attributes:
-        families: That of each stage's attack.
+        families: That of each stage's attack, if it is to be compared with the others.
         nearest: The smallest find of each example at any radius, shared by a curve's cascades.
-        lineage: A digest of the user's own attacks and losses so far. It is part of the name under
-            which a stage is recorded, so a change in one repeats its stage and all after it.
+        lineage: A digest of what the suite's description leaves open so far, such as the user's own
+            attacks and losses. It is part of the name under which a stage is recorded, so a change
+            in one repeats its stage and all after it.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class Cascade:
         self.nearest: dict[int, Find] = {} if earlier is None else earlier.nearest
         self.finds: dict[int, Find] = {} if earlier is None else dict(earlier.finds)
         self.finds = self._within(self.nearest) | self.finds
-        self.lineage: str = "" if earlier is None else earlier.lineage
+        self.lineage: str = _first_lineage(engine) if earlier is None else earlier.lineage
         self.broken_by = torch.full((engine.examples.n,), -1)
         self.broken_by[list(self.finds)] = 0
         self.stages: list[StageResult] = []
@@ -61,6 +63,12 @@ class Cascade:
 
     def survivors(self) -> Tensor:
         return (self.correct & (self.broken_by < 0)).nonzero().flatten()
+
+    def gradients(self, examples: Tensor, threat: ThreatModel | None = None) -> Gradients:
+        """What is wrong with the gradients of these examples, by default at this radius."""
+        engine = self.engine
+        threat = threat or self.threat
+        return survey(engine.exact, engine.examples, examples, threat, engine.batching)
 
     def _within(self, finds: dict[int, Find]) -> dict[int, Find]:
         return {i: find for i, find in finds.items() if find.norm <= self.radius}
@@ -80,16 +88,18 @@ class Cascade:
         *,
         measure: bool = False,
         budget: str = "",
+        threat: ThreatModel | None = None,
     ) -> Work:
         """Some runs of a plan, in this order, as one stage.
 
         Args:
             measure: Record the margin that each run reaches.
+            threat: For a search for minimum radii, the radii from which it starts.
         """
         engine, world = self.engine, self.engine.batching.world
         if self.radius == 0 and not plan.minimal:
             example, attempt = example[:0], attempt[:0]
-        threat = on_device(self.threat, world.device)
+        threat = on_device(threat or self.threat, world.device)
         work = Work(
             name=self._name(plan, threat),
             plan=plan,
@@ -122,7 +132,7 @@ class Cascade:
         costs = tally[Tally.SECONDS], int(tally[Tally.FORWARD]), int(tally[Tally.BACKWARD])
         left = standing - len(new if plan.minimal else work.finds)
         self.stages.append(StageResult(plan.name, budget or plan.budget, left, *costs))
-        self.families.append(plan.kind.family)
+        self.families.append("" if plan.shrinks else plan.kind.family)
         if tally[Tally.REFUSED] and plan.own:
             self.warnings.append(checks.of_refusals(plan.name, int(tally[Tally.REFUSED])))
         if plan.own and len(example) and not (tally[Tally.MOVED] or work.finds):
@@ -143,3 +153,11 @@ class Cascade:
                     self.lineage = digest(self.lineage + found, [])
         name = f"{self.radius!r}/{len(self.stages)}/{plan.name}"
         return f"{name}/{self.lineage}" if self.lineage else name
+
+
+def _first_lineage(engine: Engine) -> str:
+    """How the searches were adapted to the model. What was recorded without that is done again."""
+    adaptations = ["votes"] if engine.judge.randomised else []
+    if engine.outputs.squashed_by is not None:
+        adaptations.append(engine.outputs.squashed_by)
+    return ",".join(adaptations)

@@ -1,19 +1,17 @@
 """Signs that a robustness figure cannot be trusted (Croce & Hein 2020), as warnings."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..attacks import ModelScore, cross_entropy, margin
+from .._support.words import counted
 from ..attacks._call import NOT_FINITE
-from ..attacks._score import raw_reading
+from ._gradients import Gradients
 from ._result import StageResult
-from ._subject import Examples, Logits, true_float32
-from ._verdicts import Judge
+from ._subject import Logits
 
 MASKING = 0.002
 """The share of all examples that Square may break after other attacks, before it is a sign."""
@@ -27,16 +25,6 @@ class Traits(NamedTuple):
     logits: Tensor
     randomised: bool
     dynamic: bool
-    squashed: bool
-
-
-class Gradients(NamedTuple):
-    """Of `examples`, how many have no gradient of the margin, none of the cross-entropy, or NaN."""
-
-    examples: int
-    flat: int
-    saturated: int
-    not_finite: int
 
 
 class _AutogradWatch(TorchFunctionMode):
@@ -59,49 +47,11 @@ def inspect(model: Logits, x: Tensor) -> Traits:
     spread = (directions[:, None] - directions).norm(dim=-1).max()
     varied = (passes.argmax(-1) != passes[0].argmax(-1)).any()
     randomised = bool(varied | (spread > 1e-4))
-    return Traits(logits.float().cpu(), randomised, watch.seen, _squashed(model, x, logits))
+    return Traits(logits.float().cpu(), randomised, watch.seen)
 
 
-def _squashed(model: Logits, x: Tensor, logits: Tensor) -> bool:
-    """Whether outputs lie in [0, 1] by construction, as they still do for absurd images."""
-
-    def inside(outputs: Tensor) -> bool:
-        return not ((outputs - 0.5).abs() > 0.5 + 1e-5).any()
-
-    if not inside(logits):
-        return False
-    with suppress(Exception):  # The model may refuse them.
-        return inside(model(1000 * x - 500)) and inside(model(500 - 1000 * x))
-    return True
-
-
-def count_gradients(examples: Examples, rows: Tensor, judge: Judge) -> Gradients:
-    device, counts = judge.batching.world.device, torch.zeros(3, dtype=torch.int64)
-    for part in judge.batching.split(rows):
-        x, y = examples.images(part, device), examples.y[part].to(device)
-        with true_float32(device):
-            grads = [
-                raw_reading(ModelScore(judge.model, y, loss=loss), x, True).grad.flatten(1)
-                for loss in (margin, cross_entropy)
-            ]
-        signs = [(grad.nan_to_num(0.0) == 0).all(1) for grad in grads]
-        counts += torch.stack([*signs, ~grads[0].isfinite().all(1)]).sum(1).cpu()
-    return Gradients(len(rows), *counts.tolist())
-
-
-def of_model(traits: Traits, uses_eot: bool) -> list[str]:
-    warnings, outputs = [], traits.logits
-    if traits.randomised and not uses_eot:
-        warnings.append(
-            "The model is randomised: the same images gave different outputs. These attacks "
-            "overrate such models. Use the rand suite."
-        )
-    if traits.squashed:
-        layer = "softmax" if ((outputs.sum(1) - 1).abs() < 1e-3).all() else "sigmoid"
-        warnings.append(
-            "The model's outputs look like probabilities, not logits, which weakens the "
-            f"attacks. Remove the final {layer}."
-        )
+def of_model(traits: Traits) -> list[str]:
+    warnings = []
     if traits.dynamic:
         warnings.append(
             "The model is a dynamic defence: its forward pass takes gradients. These attacks "
@@ -120,40 +70,31 @@ def of_accuracy(correct: int, n: int, classes: int) -> list[str]:
     ]
 
 
-def of_gradients(counts: Gradients, cause: str | None) -> list[str]:
-    """`cause` says why the model's input has no gradient, if it has none."""
-    warnings, correct = [NOT_FINITE] * bool(counts.not_finite), counts.examples
-    if counts.flat:
-        advice = "Look for rounding or another step with no derivative."
-        if counts.flat == correct:
-            advice = f"The cause is that {cause}." if cause else advice
-            advice = (
-                "They could not move these images, so what they leave standing is no measure of "
-                f"robustness. {advice} Square needs no gradient."
-            )
+def of_gradients(gradients: Gradients) -> list[str]:
+    warnings = [NOT_FINITE] if gradients.not_finite.any() else []
+    if gradients.stuck.any():
         warnings.append(
-            f"Gradient masking is likely: {counts.flat} of the first {correct} correct examples "
-            f"have a zero gradient. Gradient attacks overrate such a model. {advice}"
-        )
-    elif counts.saturated:
-        warnings.append(
-            f"Gradient masking is likely: the logits are so large that {counts.saturated} of the "
-            f"first {correct} correct examples have a zero gradient of the cross-entropy. PGD and "
-            "APGD-CE overrate such a model."
+            f"Gradient masking is likely: there is a zero gradient at {int(gradients.stuck.sum())} "
+            f"of the first {counted(len(gradients.stuck), 'correct example')}. Searches without a "
+            "gradient are weaker, so the true robustness may be lower still."
         )
     return warnings
 
 
 def of_logits(nan_count: int) -> list[str]:
-    message = (
-        f"The model gave NaN or infinite logits for {nan_count} attacked images. They name no "
-        "class, so those images do not count as robust."
-    )
-    return [message] * bool(nan_count)
+    if not nan_count:
+        return []
+    return [
+        f"The model gave NaN or infinite logits for {counted(nan_count, 'attacked image')}. Such "
+        "logits name no class, so such an image does not count as robust."
+    ]
 
 
 def of_refusals(name: str, count: int) -> str:
-    return f"{name} returned {count} images outside the ball or the box. They were not counted."
+    return (
+        f"{name} returned {counted(count, 'image')} outside the ball or the box. Such images do "
+        "not count."
+    )
 
 
 def of_idleness(name: str) -> str:

@@ -4,7 +4,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .._support.words import counted
 from ._document import IN_MEMORY, Document, threats_of
+from ._result import ADDED
 from ._statistics import holm, mcnemar, paired_interval, welch
 
 _PREDICTIONS = {"clean": "clean_predictions", "robust": "predictions"}
@@ -64,7 +66,8 @@ def _attack(report: Document) -> tuple[Any, ...] | None:
     """A named suite is one attack, even where it ran other stages for another model."""
     if report["suite"] == "clean":
         return None
-    stages = [(s["name"], s["budget"]) for s in report["stages"] if report["suite"] == "custom"]
+    listed = report["stages"] if report["suite"] == "custom" else []
+    stages = [(s["name"], s["budget"]) for s in listed if ADDED not in s["budget"]]
     threats = [identity_of(each["threat"]) for each in threats_of(report)]
     return report["suite"], stages, threats, report.get("transfer_from"), report.get("budget", 1)
 
@@ -83,7 +86,7 @@ def _paired(labels: Sequence[int], a: Sequence[int], b: Sequence[int]) -> dict[s
     outcomes = [(u == y, v == y) for y, u, v in zip(labels, a, b, strict=False)]
     gained, lost = outcomes.count((False, True)), outcomes.count((True, False))
     return {
-        "test": f"McNemar on {len(labels)} shared examples",
+        "test": f"McNemar on {counted(len(labels), 'shared example')}",
         "difference": (gained - lost) / len(labels),
         "interval": list(paired_interval(gained, lost, len(labels))),
         "p": mcnemar(gained, lost),

@@ -12,6 +12,7 @@ import torch
 
 from .. import __version__
 from .._support.errors import check_format
+from .._support.words import counted
 from ._result import Result
 from ._statistics import wilson_interval
 
@@ -158,7 +159,7 @@ def corruption_note(report: Document) -> str:
     found = report["corruptions"]
     count, extra = sum(not row["extra"] for row in found["rows"]), found["extra_mean_accuracy"]
     apart = "" if extra is None else f"; {extra:.1%} on the extra ones"
-    return f"the mean of {count} corruption{'s' * (count != 1)} over their severities{apart}"
+    return f"the mean of {counted(count, 'corruption')} over the severities{apart}"
 
 
 def median_radius(report: Document) -> str:
@@ -185,7 +186,7 @@ def describe(report: Document) -> dict[str, str]:
     budget = report.get("budget", 1)
     facts = {
         "Model": f"{model['name']} ({model['weights']}); normalisation: {model['normalization']}",
-        "Data": f"{data['name']}, {data['split']} split, {report['n']:,} images",
+        "Data": f"{data['name']}, {data['split']} split, {counted(report['n'], 'image')}",
         "Preprocessing": report["preprocessing"]["description"]
         + "; flip averaging" * report["flip"],
         "Threat model": threat_name(report)
@@ -195,7 +196,7 @@ def describe(report: Document) -> dict[str, str]:
         + f", budget {budget:g}" * (budget != 1),
         "Source": source and f"{source['name']} ({source['weights']})",
         "Corruptions": corruptions and f"{corruptions['name']}; {corruptions['preprocessing']}",
-        "Audit": f"largest perturbation {largest}, {audit['nan_count']} NaNs, "
+        "Audit": f"largest perturbation {largest}, {counted(audit['nan_count'], 'NaN')}, "
         f"pixels from {audit['min_pixel']:.6g} to {audit['max_pixel']:.6g}",
         "Hashes": ", ".join(f"{k} {(v or 'none')[:12]}" for k, v in report["hashes"].items()),
     }

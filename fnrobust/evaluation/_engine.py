@@ -16,6 +16,7 @@ from torch import Tensor
 from ._batching import GROUP, Batching
 from ._group import Group, Tally, Work
 from ._journal import Journal, Record
+from ._outputs import Outputs
 from ._runner import Runner
 from ._subject import Examples
 from ._verdicts import Find, Judge, Store
@@ -36,6 +37,8 @@ class Engine:
         clean: The largest logits of each clean image, in falling order.
         ranked: Their classes.
         suspect: The model is known to mask its gradients, or to be random.
+        outputs: What the judge's outputs are. The runners and `clean` have them as logits.
+        refusal: What to say to a function of the user's that asks for a gradient, if there is none.
         budget: Scales the passes of the suites that choose how to spend them.
     """
 
@@ -52,6 +55,8 @@ class Engine:
     clean: Tensor = field(repr=False)
     ranked: Tensor = field(repr=False)
     suspect: bool
+    outputs: Outputs
+    refusal: str | None
     budget: float
 
     def finish(self, work: Work, report: Report) -> None:

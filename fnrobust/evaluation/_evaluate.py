@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import random
 from .._support.errors import InputError, check_range, choose
+from .._support.words import counted
 from .._torch.compile import cannot_compile
 from ..attacks import THREAT_MODELS, ThreatModel
 from ..attacks._pixels import Pixels
@@ -21,17 +22,22 @@ from . import _checks as checks
 from ._batching import Batching, fitting_batch_size
 from ._cascade import Cascade
 from ._engine import Engine
+from ._follow_up import follow_up
+from ._gradients import SAMPLE, check_can_move, survey
 from ._identity import behaviour, content_digest
 from ._journal import Cached, Journal, Record
-from ._result import Audit, Progress, Result
+from ._outputs import inspect_outputs
+from ._randomised import averaged
+from ._result import ADDED, THEN, Audit, Progress, Result
 from ._setup import PRECISIONS, runners
-from ._subject import Examples, Logits, device_of, entered, true_float32, weights_hash
+from ._subject import Examples, Logits, device_of, entered, true_float32, weights_hash, with_flip
 from ._suites import Choice, Suite, check_abilities, fit, qualified, suite_of, with_minimum
 from ._threats import check_threat, for_examples, is_usual, largest_radius, on_device, threats_for
 from ._verdicts import Judge, Store
 
 _INSPECTED = 32
 _PROBED = 4
+_RANKED = 10  # The true class, and the targets of an attack that is added to a suite.
 
 
 def evaluate(
@@ -59,7 +65,9 @@ def evaluate(
 ) -> Result:
     """Attack a model, and count the examples that withstand every attack.
 
-    The model, the inputs and the global generator are left as they were.
+    The suite adapts to a model that is randomised, masks its gradients or ends in a softmax. If
+    none of its attacks could move the images, it is refused. The model, the inputs and the global
+    generator are left as they were.
 
     Args:
         model: A module or a function, from images to logits. A module is run in float32 and in
@@ -126,21 +134,30 @@ def evaluate(
         if not is_usual(threat):
             check_threat(*first(_PROBED))
         with true_float32(device):
-            gradients_only = all(
-                plan.kind.family in ("gradient", "boundary") for plan in asked.plans
-            )
-            needed = gradients_only and bool(asked.plans)
-            admitted, no_gradient = batching.locally(lambda: entered(model, few(), needed))
+            admitted, no_gradient = batching.locally(lambda: entered(model, few()))
             if batch_size is None:
                 size = batching.locally(lambda: fitting_batch_size(admitted, few()))
                 size = size if batching.size == _INSPECTED else min(size, batching.size)
                 batching.size = min(world.gather(size))
             traits = world.first(batching.locally(lambda: checks.inspect(admitted, few())))
+
+            def in_batches(z: Tensor) -> Tensor:
+                return torch.cat([admitted(part) for part in batching.split(z)])
+
+            outputs = world.first(
+                batching.locally(lambda: inspect_outputs(in_batches, first(_INSPECTED)[1]))
+            )
+        _check_searchable(asked, outputs.fault)
+        if minimum and traits.randomised:
+            raise InputError(
+                "The model is randomised, and at a minimum radius its vote is too close to call. "
+                "For a curve, give --radii in place of --minimum."
+            )
         classes = traits.logits.shape[1]
         if not 0 <= int(examples.y.min()) <= int(examples.y.max()) < classes:
             raise InputError(
-                f"The model has {classes} classes, but the labels run from {int(examples.y.min())} "
-                f"to {int(examples.y.max())}."
+                f"The model has {counted(classes, 'class')}, but the labels run from "
+                f"{int(examples.y.min())} to {int(examples.y.max())}."
             )
         fitted, weights = fit(asked, classes), weights_hash(model)
         identity: dict[str, object] = {
@@ -157,31 +174,49 @@ def evaluate(
         }
         if fitted.budgeted:
             identity |= {"budget": float(budget), "minimum": bool(minimum)}
+        if traits.randomised:
+            fitted = averaged(fitted, threat, classes)
+        how: dict[str, Any] = {"flip": flip, "dtype": dtype, "compile": compile}
+        how |= {"count": budget * (examples.n // world.size), "structure": str(model)}
+        exact, quick = batching.locally(
+            lambda: runners(admitted, few(), traits, outputs, fitted, **how)
+        )
+        batching.release.append(quick.release)
+        refusal = None
+        if fitted.plans and (minimum or largest_radius(threats[-1])) and not outputs.constant:
+            rows = torch.arange(min(examples.n, _INSPECTED))
+            gradients = survey(exact, examples, rows, threats[-1], batching)
+            refusal = check_can_move(
+                fitted.plans,
+                threat,
+                examples.shape,
+                gradients,
+                cause=no_gradient,
+                randomised=traits.randomised,
+            )
         with world.together():
             if cache is not None and world.rank == 0:
                 journal: Journal = Cached(cache, identity)
             else:
                 journal = Journal(None if state is None or world.rank else Path(state), identity)
         with closing(journal):
-            how: dict[str, Any] = {"flip": flip, "dtype": dtype, "compile": compile}
-            how |= {"count": budget * (examples.n // world.size), "structure": str(model)}
-            exact, quick = batching.locally(lambda: runners(admitted, few(), traits, fitted, **how))
-            batching.release.append(quick.release)
-            judge = Judge(exact.model, traits.randomised, batching)
-            top = min(max(5, *(1 + plan.targets for plan in fitted.plans), 0), classes)
+            judge = Judge(with_flip(admitted) if flip else admitted, traits.randomised, batching)
+            top = min(max([_RANKED, *(1 + plan.targets for plan in fitted.plans)]), classes)
 
             def probed() -> dict[str, Record]:
-                found = behaviour(exact.model, *first(_PROBED), traits.randomised)
+                found = behaviour(judge.model, *first(_PROBED), traits.randomised)
                 sample = {} if traits.randomised else {"logits": traits.logits[:1]}
                 return {"model": sample, "behaviour": found}
 
             clean = _clean_record(examples, judge, top, journal, probed, report)
+            if not traits.randomised:
+                _check_searchable(asked, outputs.fault_in(clean["logits"]))
             correct = (clean["classes"][:, 0] == examples.y).nonzero().flatten()
-            masking: list[str] = []
-            if any(plan.kind.family not in ("random", "transfer") for plan in fitted.plans):
-                rows = correct[: 4 * _INSPECTED]
-                counts = batching.locally(lambda: checks.count_gradients(examples, rows, judge))
-                masking = checks.of_gradients(world.first(counts), no_gradient)
+            follows = any(plan.kind.family not in ("random", "transfer") for plan in fitted.plans)
+            gradients = survey(
+                exact, examples, correct[: SAMPLE if follows else 0], threat, batching
+            )
+            faulty = gradients.flat | gradients.saturated | gradients.not_finite
             engine = Engine(
                 examples=examples,
                 judge=judge,
@@ -193,9 +228,11 @@ def evaluate(
                 journal=journal,
                 store=Store(examples.shape[1:]),
                 keep=keep_images,
-                clean=clean["logits"],
+                clean=outputs.as_logits(clean["logits"]),
                 ranked=clean["classes"],
-                suspect=bool(masking) or traits.randomised or traits.dynamic,
+                suspect=bool(faulty.any()) or traits.randomised or traits.dynamic,
+                outputs=outputs,
+                refusal=refusal,
                 budget=budget,
             )
             cascades: list[Cascade] = []
@@ -203,12 +240,13 @@ def evaluate(
                 cascade = Cascade(engine, each, next(reversed(cascades), None), individual, report)
                 for kind, plans in fitted.parts:
                     kind.run(cascade, plans)
+                follow_up(cascade, fitted)
                 cascades.append(cascade)
             journal.finish()
     warnings = [
         *checks.of_accuracy(len(correct), examples.n, classes),
-        *checks.of_model(traits, any(plan.eot > 1 for plan in fitted.plans)),
-        *masking,
+        *checks.of_model(traits),
+        *checks.of_gradients(gradients),
         *fitted.warnings,
     ]
     facts = {"classes": classes, "seed": seed, "precision": precision, "flip": flip}
@@ -216,6 +254,13 @@ def evaluate(
     results = [_result(each, fitted, warnings, weights_hash=weights, **facts) for each in cascades]
     main = next(result for result in results if result.threat is threat)
     return replace(main, curve=tuple(results)) if len(results) > 1 else main
+
+
+def _check_searchable(suite: Suite, fault: str | None) -> None:
+    """Refuse outputs that no search can follow. Transfer, or the user's function, may need none."""
+    searches = [plan for plan in suite.plans if plan.kind.family != "transfer"]
+    if fault and any(plan.steps or plan.packaged for plan in searches):
+        raise InputError(fault)
 
 
 def _suited(
@@ -237,7 +282,7 @@ def _suited(
         if for_examples(threat, torch.arange(1), examples.shape) is not threat:
             raise InputError(f"{name} cannot know the threat model of each batch. {remedy}")
         if radii > 1:
-            suite.warnings.append(f"{name} was the same attack at every radius. {remedy}")
+            raise InputError(f"{name} would be the same attack at every radius. {remedy}")
     if suite.plans and threat.norm in THREAT_MODELS and not is_usual(threat):
         suite = qualified(suite, f"under a variant of {threat.norm}")
     elif suite.autoattack and not is_usual(threat):
@@ -281,7 +326,10 @@ def _clean_record(
             logits = judge.logits(examples.images(mine[places], world.device)).cpu()
             if not logits.isfinite().all():
                 example = int(mine[places][(~logits.isfinite()).any(1)][0])
-                raise InputError(f"The model's logits are not finite, first for image {example}.")
+                raise InputError(
+                    f"The model's logits are not finite, first for image {example}. If it ends in "
+                    "the logarithm of a softmax, have it return the logits instead."
+                )
             ordered = logits.sort(dim=1, descending=True, stable=True)
             values[places], classes[places] = ordered.values[:, :top], ordered.indices[:, :top]
             if not resuming:
@@ -294,10 +342,14 @@ def _clean_record(
     clean = {"logits": values[rows.argsort()], "classes": classes[rows.argsort()]}
     with world.together():
         if journal.active:
-            journal.check_model({**probed(), **({} if judge.randomised else {"clean": clean})})
+            # A record of an earlier version may rank fewer classes.
+            width = (journal.saved("clean") or clean)["logits"].shape[1]
+            compared = {name: values[:, :width] for name, values in clean.items()}
+            journal.check_model({**probed(), **({} if judge.randomised else {"clean": compared})})
             if (saved := journal.saved("clean")) is None:
                 journal.add("clean", clean)
-            clean = saved or clean
+            for name, values in (saved or {}).items():
+                clean[name][:, : values.shape[1]] = values
     return world.first(clean)
 
 
@@ -316,10 +368,11 @@ def _result(cascade: Cascade, suite: Suite, warnings: list[str], **facts: Any) -
     if isinstance(cascade.threat, Pixels):  # There random search leads even on ordinary models.
         signs = []
     every = [*warnings, *cascade.warnings, *checks.of_logits(nan_count), *signs]
+    added = dict.fromkeys(stage.name for stage in cascade.stages if ADDED in stage.budget)
     return Result(
         suite=suite.name,
-        title=suite.title,
-        autoattack=suite.autoattack,
+        title=f"{suite.title}{THEN}{' and '.join(added)}" if added else suite.title,
+        autoattack=suite.autoattack and not added,
         threat=cascade.threat,
         labels=examples.y,
         clean_top5=engine.ranked[:, :5],

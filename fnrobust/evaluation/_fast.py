@@ -8,8 +8,10 @@ and Square then probe the closest survivors, and if they do better the whole of 
 import torch
 from torch import Tensor
 
+from .._support.words import counted
 from ._cascade import Cascade
 from ._checks import MASKING
+from ._gradients import SAMPLE
 from ._stages import Plan
 
 _DENSE, _SPARSE = (10, 0.2), (25, 0.5)
@@ -61,19 +63,21 @@ def _shortcut(cascade: Cascade, standard: list[Plan]) -> bool:
     chosen = (gaps < hope).T
     runs = hopeful.expand(targets, -1)[chosen], order.T[chosen]
     cascade.run(
-        apgd_t, *runs, budget=f"{apgd_t.steps} steps, {len(runs[0])} hopeful targets in all"
+        apgd_t,
+        *runs,
+        budget=f"{apgd_t.steps} steps, {counted(len(runs[0]), 'hopeful target')} in all",
     )
     hopeful = closest()
     cascade.run(
         apgd_ce,
         hopeful.repeat(apgd_ce.restarts),
         torch.arange(apgd_ce.restarts).repeat_interleave(len(hopeful)),
-        budget=f"{apgd_ce.budget}, on {len(hopeful)} hopeful examples",
+        budget=f"{apgd_ce.budget}, on {counted(len(hopeful), 'hopeful example')}",
     )
 
     count = max(_PROBED, len(cascade.survivors()) // 10)
     probed = closest(count)
-    budget = f"{fab_t.steps} steps, the nearest target of {len(probed)} examples"
+    budget = f"{fab_t.steps} steps, the nearest target of {counted(len(probed), 'example')}"
     by_fab = cascade.run(fab_t, probed, gap[rows[probed]].argmin(1), budget=budget)
     probed = closest(count)[:count]
     by_square = cascade.run(
@@ -81,9 +85,11 @@ def _shortcut(cascade: Cascade, standard: list[Plan]) -> bool:
         probed,
         torch.zeros_like(probed),
         measure=True,
-        budget=f"{_PROBE_QUERIES} queries, on {len(probed)} examples",
+        budget=f"{_PROBE_QUERIES} queries, on {counted(len(probed), 'example')}",
     )
     assert by_square.margin is not None
     outdone = int((by_square.margin > margins[rows[probed]].amax(1)).sum())
     misled = by_square.finds or len(by_fab.finds) > max(MASKING * len(clean), 1)
-    return not misled and outdone <= _OUTDONE * len(probed)
+    if misled or outdone > _OUTDONE * len(probed):
+        return False
+    return not cascade.gradients(cascade.survivors()[:SAMPLE]).masked

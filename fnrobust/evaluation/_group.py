@@ -26,6 +26,7 @@ from ._runner import Batch, Runner, Task, padded_size
 from ._stages import Plan
 from ._threats import for_examples
 from ._verdicts import Find, Finds
+from ._votes import MOST_VOTES, QUICK_VOTES
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -151,7 +152,7 @@ class Group:
                 tally[Tally.NOT_FINITE] += not_finite.sum()
                 if len(places := claimed.nonzero().flatten()):
                     points = batch.state.best[places.to(self.world.device)]
-                    finds += self._confirm(own[places], points, tally)
+                    finds += self._confirm(own[places], points, tally, votes=QUICK_VOTES)
                     if runner is not self.engine.exact:
                         doubtful = torch.cat([doubtful, own[places]])
             return finds
@@ -167,7 +168,13 @@ class Group:
                     unconfirmed = self._confirm_near(own[moved.cpu()], best[moved], finds, tally)
                     doubtful = torch.cat([doubtful, unconfirmed])
                 elif self.work.margin is not None:
-                    self.margin[own] = margin(self.engine.judge.logits(best), y, target).cpu()
+                    logits = self.engine.outputs.as_logits(self.engine.judge.logits(best))
+                    self.margin[own] = margin(logits, y, target).cpu()
+                if self.engine.judge.randomised:
+                    # Noise chose the best point, so a gradient attack offers its last instead.
+                    climbed = self.work.plan.kind.family == "gradient"
+                    offered = batch.state.point[: len(own)] if climbed else best
+                    finds += self._confirm(own, offered, tally)
             return finds
 
         for start, stop in _chunks(length):
@@ -177,7 +184,8 @@ class Group:
             report(stop / length)
             if self.tally[Tally.FORWARD] == before:  # No process has a run left.
                 break
-        if self.work.margin is not None or self.work.plan.own is not None:
+        measured_or_own = self.work.margin is not None or self.work.plan.own is not None
+        if measured_or_own or self.engine.judge.randomised:
             self._share(conclude)
         if self.work.margin is not None:
             for measured, values in self.world.gather((rows, self.margin[rows])):
@@ -194,6 +202,8 @@ class Group:
 
         def model(z: Tensor) -> Tensor:
             differentiated = z.requires_grad and torch.is_grad_enabled()
+            if differentiated and self.engine.refusal:
+                raise InputError(self.engine.refusal)
             tally[Tally.FORWARD] += len(z)
             tally[Tally.BACKWARD] += len(z) * differentiated
             if differentiated and is_plain_eager():
@@ -243,11 +253,16 @@ class Group:
         return rows
 
     def _confirm(
-        self, rows: Tensor, points: Tensor, tally: Tensor, threat: ThreatModel | None = None
+        self,
+        rows: Tensor,
+        points: Tensor,
+        tally: Tensor,
+        threat: ThreatModel | None = None,
+        votes: int = MOST_VOTES,
     ) -> list[Find]:
         x, y, _, _ = self._inputs(rows)
         finds, refused = self.engine.judge.confirm(
-            threat or self._threat(rows), x, y, points, self.runs[rows], self.example[rows]
+            threat or self._threat(rows), x, y, points, self.runs[rows], self.example[rows], votes
         )
         tally[Tally.REFUSED] += refused
         return finds if self.engine.keep != 0 else [find._replace(image=None) for find in finds]

@@ -10,21 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .._support.errors import InputError, choose, reading
 from .._support.files import atomic, check_writable, write_bytes, write_text, writing
+from .._support.words import counted
 from . import _document as fields
 from ._charts import as_figure
 from ._curves import curves_of, grid_for, panels_of
 from ._document import FORMAT_VERSION, Document, describe, read_json, threat_name, with_interval
-from ._page import as_floats, page
+from ._images import AttackedImages
+from ._page import page
 from ._text import Line, Printed, columns
 
 _IMAGES_FORMAT = 1
 _MOST_CLASSES = 20
-_ROWS_AT_ONCE = 64
 
 
 class Report(Printed):
@@ -52,7 +52,7 @@ class Report(Printed):
         self,
         document: Document,
         *,
-        images: tuple[Any, Mapping[int, Tensor]] | None = None,
+        images: AttackedImages | None = None,
         pictures: Sequence[Mapping[str, Any]] = (),
         history: Sequence[Mapping[str, Any]] = (),
     ) -> None:
@@ -78,11 +78,11 @@ class Report(Printed):
 
         After a search for minimum radii alone, it is the image of each minimum radius.
         The tensor is put together on the CPU when it is first asked for.
+
+        Raises:
+            InputError: If the clean images were too large to copy, and have changed since.
         """
-        x = torch.empty(tuple(self._kept()[0].shape), dtype=torch.float32)
-        for part, rows in zip(x.split(_ROWS_AT_ONCE), self._attacked(), strict=True):
-            part.copy_(rows)
-        return x
+        return self._kept().whole()
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the figures to .json, the page to .html, or the attacked images to .npz.
@@ -109,32 +109,23 @@ class Report(Printed):
 
     def __getstate__(self) -> dict[str, Any]:
         """Images that are read on demand cannot travel, so the finished rows do."""
-        return {**vars(self), "_images": self._images and (self.x_adv, {})}
+        return {**vars(self), "_images": self._images and AttackedImages(self.x_adv, {})}
 
     def __repr__(self) -> str:
         robust = f", robust_correct={self.robust_correct}" * (self.suite != "clean")
         counts = f"n={self.n}, clean_correct={self.clean_correct}{robust}"
-        return f"<Report of {self.title}: {counts}, {len(self.warnings)} warnings>"
+        return f"<Report of {self.title}: {counts}, {counted(len(self.warnings), 'warning')}>"
 
     def _repr_html_(self) -> str:
         return page(self._document, self._pictures, self._history, whole=False)
 
-    def _kept(self) -> tuple[Any, Mapping[int, Tensor]]:
+    def _kept(self) -> AttackedImages:
         if self._images is None:
             raise InputError(
                 "This report holds no images: it was read from a file, made with "
                 "keep_images=False, or had only corruptions."
             )
         return self._images
-
-    def _attacked(self) -> Iterator[Tensor]:
-        clean, adversarial = self._kept()
-        for start in range(0, self.n, _ROWS_AT_ONCE):
-            rows = as_floats(clean[start : start + _ROWS_AT_ONCE])
-            for i in range(len(rows)):
-                if start + i in adversarial:
-                    rows[i] = adversarial[start + i]
-            yield rows
 
     def _lines(self) -> Iterator[Line]:
         report, attacked = self._document, self.suite != "clean"
@@ -201,7 +192,7 @@ def _write_figure(report: Report, path: Path) -> None:
 
 def _write_images(report: Report, path: Path) -> None:
     """What `numpy.savez` would write, but a few images at a time."""
-    header = {"descr": "<f4", "fortran_order": False, "shape": tuple(report._kept()[0].shape)}
+    header = {"descr": "<f4", "fortran_order": False, "shape": tuple(report._kept().clean.shape)}
     others = {name: report.examples[name] for name in ("labels", "predictions")}
     if report.suite == "minimum":  # The images are then not those that the predictions are of.
         radii = [np.inf if radius is None else radius for radius in report.minimum_radii]
@@ -214,7 +205,7 @@ def _write_images(report: Report, path: Path) -> None:
             archive.open("images.npy", "w", force_zip64=True) as entry,
         ):
             np.lib.format.write_array_header_1_0(entry, header)
-            for rows in report._attacked():
+            for rows in report._kept().parts():
                 entry.write(rows.numpy().astype("<f4", copy=False).tobytes())
 
 

@@ -9,6 +9,12 @@ from torch import Tensor
 from ..attacks import ThreatModel
 from ._threats import largest_radius
 
+ADDED = "; added as "
+"""In the budget of a stage that the suite did not have, this comes before the reason."""
+
+THEN = ", then "
+"""In a title, this comes before the names of such stages."""
+
 
 class StageResult(NamedTuple):
     """One attack's part in an evaluation.

@@ -7,6 +7,7 @@ from typing import Any
 from ._curves import curves_of, grid_for
 from ._differences import alike, identity_of
 from ._document import Document, has_clean_images, threat_name, threats_of
+from ._result import THEN
 from ._statistics import mean_interval
 
 CLEAN, UNION, MEDIAN, CORRUPTIONS = "Clean", "Union", "Median radius", "Corruptions"
@@ -37,6 +38,12 @@ def _row(name: str, reports: Sequence[Document]) -> dict[str, Any]:
     return {**row, "title": first["title"]}
 
 
+def _asked(figures: Document) -> str:
+    """The title without the attacks that were added for this model."""
+    title: str = figures["title"]
+    return title.partition(THEN)[0]
+
+
 def _warnings(reports: Sequence[Document]) -> list[str]:
     return list(dict.fromkeys(text for report in reports for text in report["warnings"]))
 
@@ -46,8 +53,8 @@ def _columns(reports: Sequence[Document], names: Mapping[Any, str]) -> dict[str,
     titles: dict[str, str] = {}
 
     def add(name: str, report: Document, figures: Document) -> None:
-        if titles.setdefault(name, figures["title"]) != figures["title"]:  # Not to be averaged.
-            name = f"{name}, {figures['title']}"
+        if titles.setdefault(name, _asked(figures)) != _asked(figures):  # Not to be averaged.
+            name = f"{name}, {_asked(figures)}"
         found.setdefault(name, []).append((report, figures, "robust"))
 
     found[CLEAN] = [(r, r, "clean") for r in alike(reports) if has_clean_images(r)]
@@ -89,7 +96,7 @@ def _curves(reports: Sequence[Document], grid: Sequence[float]) -> dict[str, lis
     titles: dict[str, str] = {}
     for report in reports:
         for norm, counts in curves_of(report, grid).items():
-            if titles.setdefault(norm, report["title"]) == report["title"]:
+            if titles.setdefault(norm, _asked(report)) == _asked(report):
                 for radius, count in counts.items():
                     found.setdefault(norm, {}).setdefault(radius, []).append(count / report["n"])
     return {

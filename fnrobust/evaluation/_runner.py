@@ -121,7 +121,8 @@ class Runner:
                 batch = self._stepped(task, batch, moves)  # A fault of the model's shows here.
                 log.warning("CUDA graphs failed (%s), so the attacks run without them.", problem)
                 return batch
-            if self.looks_ahead and 2 * len(batch.y) <= room:
+            # Guesses add rows, which a threat model with a value for each row would not fit.
+            if self.looks_ahead and task.lasting and 2 * len(batch.y) <= room:
                 return self._ahead(task, batch, moves, room)
             return self._stepped(task, batch, moves)
 

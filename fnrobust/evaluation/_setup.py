@@ -10,6 +10,7 @@ from .._torch.compile import cannot_compile, tf32_products
 from ..attacks._soften import can_soften
 from ._checks import Traits
 from ._graphs import can_capture
+from ._outputs import Outputs
 from ._runner import Runner
 from ._subject import Logits, true_float32, with_flip
 from ._suites import Suite
@@ -25,6 +26,7 @@ def runners(
     model: Logits,
     x: Tensor,
     traits: Traits,
+    outputs: Outputs,
     suite: Suite,
     *,
     count: float,
@@ -41,10 +43,14 @@ def runners(
         structure: Describes the model, so that others like it share its compiled code.
     """
     device, required = x.device, bool(compile)
-    wrap = with_flip if flip else lambda given: given
     plain = not (traits.randomised or traits.dynamic)
+
+    def wrap(form: Logits) -> Logits:
+        whole = with_flip(form) if flip else form
+        return (lambda z: outputs.as_logits(whole(z))) if outputs.squashed_by else whole
+
     with true_float32(device):
-        softens = plain and any(plan.softens for plan in suite.plans) and can_soften(model, x)
+        softens = plain and bool(suite.plans) and can_soften(model, x)
     exact = Runner(
         wrap(model),
         context=partial(true_float32, device),
@@ -54,7 +60,9 @@ def runners(
         return exact, exact
     with true_float32(device):
         form = for_attacks(model, x) if plain else model
-        unfused = for_attacks(model, x, fused=False) if softens else None
+        unfused = model if softens else None  # That serves if annealing is only added later.
+        if softens and any(plan.softens for plan in suite.plans):
+            unfused = for_attacks(model, x, fused=False)
     if compile is None:
         passes = sum(kind.share * plan.passes for kind, plans in suite.parts for plan in plans)
         compile = plain and _repays(model, x[:1], count * passes) and cannot_compile(device) is None
@@ -70,7 +78,7 @@ def runners(
     return exact, Runner(
         searched,
         compile=compile,
-        kind=f"{structure} {flip} {dtype} {x.shape[1:]} {device}",
+        kind=f"{structure} {flip} {outputs.squashed_by} {dtype} {x.shape[1:]} {device}",
         required=required,
         repeatable=plain,
         capture=device.type == "cuda" and plain and can_capture(searched, x[:2]),

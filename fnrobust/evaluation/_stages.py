@@ -9,14 +9,17 @@ from torch import Tensor
 
 from .._factories import call_factory, is_factory
 from .._support.errors import InputError, check_range, choose
+from .._support.words import counted, plural
 from ..attacks import ATTACKS, LOSSES, Attack, Search, ThreatModel
 from ..attacks._anneal import anneal_for_evaluation, nearest_for_evaluation
 from ..attacks._call import Built, rebuilt
 from ..attacks._score import Loss
 from ..attacks._search import Budget, completed
+from ..attacks._shrinking import shrinking
 from ..attacks._tables import AttackKind
 
 _OWN = AttackKind("An attack of the user's own", family="", steps=0)
+_PACKAGED = "attack"
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class Plan(NamedTuple):
         own: From a threat model to the user's attack or search. None for a named attack.
         follows: Whether the attack keeps to whichever threat model it is given.
         stream: Tells its random draws from those of other stages.
+        shrinks: Whenever the attack fools the model, it goes on at a smaller radius.
     """
 
     name: str
@@ -101,6 +105,7 @@ class Plan(NamedTuple):
     eot: int
     large_radii: bool
     stream: str
+    shrinks: bool = False
 
     @property
     def loss_function(self) -> Loss:
@@ -109,20 +114,26 @@ class Plan(NamedTuple):
     @property
     def minimal(self) -> bool:
         """Whether it seeks the nearest point that fools, at any radius, and so runs to its end."""
-        return self.kind.search is nearest_for_evaluation
+        return self.shrinks or self.kind.search is nearest_for_evaluation
+
+    @property
+    def packaged(self) -> bool:
+        """Whether the user built it with a function of this package, such as `attacks.pgd`."""
+        return self.stream.rpartition("/")[0] == _PACKAGED
 
     @property
     def softens(self) -> bool:
-        return self.minimal or self.kind.search is anneal_for_evaluation
+        return self.kind.search in (nearest_for_evaluation, anneal_for_evaluation)
 
     @property
     def budget(self) -> str:
         counts = (self.restarts, "restarts"), (self.eot, "EOT passes")
         loss = self.loss if isinstance(self.loss, str) else "its own"
+        unit = "query" if self.kind.family == "random" else "step"
         parts = [
-            self.steps and f"{self.steps} {'queries' if self.kind.family == 'random' else 'steps'}",
+            self.steps and f"{self.steps} {plural(self.steps, unit)}",
             self.kind.detail or None,
-            self.targets and f"{self.targets} target{'s' * (self.targets > 1)}",
+            self.targets and counted(self.targets, "target"),
             *(f"{count} {what}" for count, what in counts if count > 1),
             self.large_radii and "large-radius schedule",
             (self.own or self.loss != self.kind.loss) and f"{loss} loss",
@@ -143,7 +154,9 @@ class Plan(NamedTuple):
             assert self.kind.search is not None
             budget = Budget(like, self.steps, classes, self.targets > 0, restart, self.large_radii)
             attack = self.kind.search(threat, budget)
-        return completed(attack) if isinstance(attack, Search) else attack
+        if not isinstance(attack, Search):
+            return attack
+        return shrinking(completed(attack)) if self.shrinks else completed(attack)
 
 
 def plan_of(stage: Stage, threat: ThreatModel) -> Plan:
@@ -159,7 +172,7 @@ def plan_of(stage: Stage, threat: ThreatModel) -> Plan:
     else:
         name = getattr(attack, "__name__", type(attack).__name__)
         # Stored evaluations keyed the draws of every attack of this package by one name.
-        stream = "attack" if isinstance(attack, Built) else name
+        stream = _PACKAGED if isinstance(attack, Built) else name
         follows = given.build is not None or rebuilt(attack, threat, threat) is not None
 
         def own(other: ThreatModel) -> Any:

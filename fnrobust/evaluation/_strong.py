@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._support.words import counted
 from ._cascade import Cascade
 from ._stages import Plan
 
@@ -83,8 +84,9 @@ class _Gaps:
             return torch.zeros(0)
         restarts, number = int(restart.max()) + 1, len(self.cascade.stages)
         plan = plan._replace(steps=steps, restarts=restarts, stream=f"{plan.stream}/{number}")
-        unit = "queries" if plan.kind.family == "random" else "steps"
-        budget = f"{steps} {unit}, {len(example)} runs on {len(example.unique())} examples"
+        length = counted(steps, "query" if plan.kind.family == "random" else "step")
+        runs, examples = counted(len(example), "run"), counted(len(example.unique()), "example")
+        budget = f"{length}, {runs} on {examples}"
         attempt = target * restarts + restart
         work = self.cascade.run(plan, example, attempt, measure=True, budget=budget)
         assert work.margin is not None

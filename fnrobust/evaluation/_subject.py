@@ -99,13 +99,13 @@ def _labels(given: Any, n: int) -> Tensor:
         y = y.int().argmax(1)
     if y.shape != (n,) or (y.is_floating_point() and (y != y.round()).any()):
         raise InputError(
-            f"y must hold a class number for each of the {n} images, but is {given.dtype} of "
+            f"y must hold a class number for each image, {n} in all, but is {given.dtype} of "
             f"shape {(*given.shape,)}."
         )
     return y.to(torch.int64, copy=True)
 
 
-def entered(model: Logits, x: Tensor, needs_gradient: bool) -> tuple[Logits, str | None]:
+def entered(model: Logits, x: Tensor) -> tuple[Logits, str | None]:
     """The model as a function to logits, and why its input has no gradient if it has none.
 
     One that fails when it is asked for a gradient gives zero instead, so that the gradient attacks
@@ -118,12 +118,7 @@ def entered(model: Logits, x: Tensor, needs_gradient: bool) -> tuple[Logits, str
         tree.value_and_grad(lambda z: (admitted(z), None), x[:1])
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:
-        if needs_gradient:
-            raise InputError(
-                f"Every attack of this suite needs the model's gradient, but "
-                f"{admitted.no_gradient}. Square needs none."
-            ) from error
+    except Exception:  # The model is anyone's code.
         return torch.no_grad()(lambda z: admitted(z.detach())), admitted.no_gradient
     return admitted, admitted.no_gradient
 

@@ -174,21 +174,9 @@ def suite_of(choice: Choice, threat: ThreatModel) -> Suite:
         seen[plan.stream] += 1
         return plan._replace(stream=f"{plan.stream}/{seen[plan.stream] - 1}")
 
-    warnings = []
-    if name == "plus" and threat.sparse:
-        warnings.append(
-            "The plus suite is meant for linf and l2. It lacks the large-radius schedule, so "
-            "under l1 it can be weaker than standard."
-        )
     whole = _suites_under(threat).get(name, _CUSTOM)
     plans = [(kind, [planned(stage) for stage in stages]) for kind, stages in parts]
-    families = {plan.kind.family for _, each in plans for plan in each}
-    if isinstance(threat, Pixels) and families == {"gradient"}:
-        warnings.append(
-            "Where a few pixels change freely, gradient attacks alone often overrate a model by "
-            "far. The suites fast and standard add a random search."
-        )
-    return Suite(name, whole.title, whole.published, plans, warnings)
+    return Suite(name, whole.title, whole.published, plans, [])
 
 
 def _parts(choice: Choice, threat: ThreatModel) -> tuple[str, list[tuple[SuiteKind, list[Stage]]]]:
@@ -228,27 +216,21 @@ def with_minimum(suite: Suite) -> Suite:
 
 def fit(suite: Suite, classes: int) -> Suite:
     """Fit a suite to the number of classes, and say what that changed."""
-    warnings, changed = [], []
+    warnings = []
 
     def fitted(plan: Plan) -> Plan:
         targets, loss = min(plan.targets, classes - 1), plan.loss
         if loss == "dlr" and classes < (4 if targets else 3):
             loss = "margin"
-            changed.append(plan)
             warnings.append(
                 f"With {classes} classes the DLR loss is undefined, so {plan.name} used the "
                 "margin. The result is non-standard."
-            )
-        if targets < plan.targets and not plan.softens:  # Those promise no number of targets.
-            warnings.append(
-                f"With {classes} classes, {plan.name} could aim at only {targets} of its "
-                f"{plan.targets} targets."
             )
         return plan._replace(targets=targets, loss=loss)
 
     parts = [(kind, [fitted(plan) for plan in plans]) for kind, plans in suite.parts]
     suite = suite._replace(parts=parts, warnings=[*warnings, *suite.warnings])
-    return qualified(suite, "non-standard") if changed else suite
+    return qualified(suite, "non-standard") if warnings else suite
 
 
 def qualified(suite: Suite, how: str) -> Suite:

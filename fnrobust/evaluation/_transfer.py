@@ -18,6 +18,7 @@ from ..attacks import Attack, ModelScore, Move, Reading, Search, ThreatModel
 from ..attacks._perturb import attackable
 from ..attacks._search import State, completed
 from . import _checks as checks
+from ._outputs import inspect_outputs
 from ._stages import Plan
 from ._subject import Logits, true_float32
 from ._suites import SUITES, Choice, Suite, suite_of
@@ -35,7 +36,13 @@ def source_form(model: Logits, x: Tensor) -> tuple[Logits, int]:
         with true_float32(x.device):
             traits = checks.inspect(admitted, x)
             plain = not (traits.randomised or traits.dynamic)
-            return for_attacks(admitted, x) if plain else admitted, admitted.classes
+            form, outputs = (
+                for_attacks(admitted, x) if plain else admitted,
+                inspect_outputs(admitted, x),
+            )
+            if fault := outputs.fault or outputs.fault_in(traits.logits):
+                raise InputError(f"The source of the transfer does not fit. {fault}")
+        return lambda z: outputs.as_logits(form(z)), admitted.classes
 
 
 def transferred(choice: Choice, threat: ThreatModel, source: Logits, name: str) -> Suite:

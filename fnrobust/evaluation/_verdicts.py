@@ -15,9 +15,7 @@ from ..attacks._score import predictions
 from ._batching import Batching
 from ._subject import Logits, true_float32
 from ._threats import confined
-
-VOTES = 21
-"""Passes over which a randomised model's prediction is the commonest."""
+from ._votes import MOST_VOTES, Voter
 
 _MEMORY_BYTES = 2**28
 
@@ -39,37 +37,47 @@ class Find(NamedTuple):
     image: Tensor | int | None
 
 
-class Judge(NamedTuple):
-    """The model as it was given, in true float32."""
+class Judge:
+    """The model as it was given, in true float32. A randomised one gives its majority vote."""
 
-    model: Logits
-    randomised: bool
-    batching: Batching
+    def __init__(self, model: Logits, randomised: bool, batching: Batching) -> None:
+        self.model, self.randomised, self.batching = model, randomised, batching
+        self._voter = Voter(model, batching)
 
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
-        """A randomised model's are led by its votes over many passes."""
+        """A randomised model's are the shares of its votes."""
         with true_float32(x.device):
-            return torch.cat([self._voted(part) for part in self.batching.split(x)])
+            if self.randomised:
+                return self._voter.shares(x)
+            return torch.cat([self.model(part).float() for part in self.batching.split(x)])
 
-    def _voted(self, x: Tensor) -> Tensor:
+    @torch.no_grad()
+    def _verdicts(self, z: Tensor, y: Tensor, votes: int) -> Tensor:
         if not self.randomised:
-            return self.model(x).float()
-        passes = torch.stack([self.model(x).float() for _ in range(VOTES)])
-        votes = torch.nn.functional.one_hot(passes.argmax(-1), passes.shape[-1]).sum(0)
-        return votes + passes.softmax(-1).mean(0)
+            return predictions(self.logits(z))
+        with true_float32(z.device):
+            return self._voter.verdicts(z, y, votes)
 
     def confirm(
-        self, threat: ThreatModel, x: Tensor, y: Tensor, points: Tensor, runs: Tensor, rows: Tensor
+        self,
+        threat: ThreatModel,
+        x: Tensor,
+        y: Tensor,
+        points: Tensor,
+        runs: Tensor,
+        rows: Tensor,
+        votes: int = MOST_VOTES,
     ) -> tuple[list[Find], int]:
         """The points that are allowed and fool the model, and how many are not allowed.
 
         Args:
             runs: The run that proposed each point.
             rows: The example of each.
+            votes: The most that a randomised model casts on a point.
         """
         z, sizes, allowed = confined(threat, x, points)
-        predicted = predictions(self.logits(z))
+        predicted = self._verdicts(z, y, votes)
         columns = predicted, sizes, *z.flatten(1).aminmax(dim=1), allowed, predicted != y
         table = torch.stack([column.double() for column in columns], 1).cpu()
         good = table[:, 4:].bool().all(1)

@@ -25,7 +25,7 @@ def always(label):
 def table():
     subjects = dict(zip(NAMES, [channels.model(), always(0), [always(1), always(0)]], strict=True))
     batches = zip(X.split(16), Y.split(16), strict=True)  # They can be read only once.
-    return fnrobust.compare(subjects, batches, eps=0.08, quiet=True)
+    return fnrobust.compare(subjects, batches, eps=0.08, suite="pgd", quiet=True)
 
 
 def test_rows_and_differences_match_the_closed_form(table):

@@ -127,7 +127,7 @@ def test_a_run_from_python_objects_is_evaluated_compared_and_exported(tmp_path):
     )
     report = fnrobust.evaluate(run, suite="pgd")
     assert report.robust_correct == ROBUST.sum() and report.threat["eps"] == EPS
-    assert fnrobust.compare([run, report]).differences[0]["robust"]["difference"] == 0
+    assert fnrobust.compare([run, report], suite="pgd").differences[0]["robust"]["difference"] == 0
     program = torch.export.load(fnrobust.export(run).program).module()
     torch.testing.assert_close(program(X), channels.model()(X))
     with pytest.raises(InputError, match="--data"):

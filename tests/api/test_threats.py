@@ -50,8 +50,7 @@ def test_the_suites_have_their_own_attacks_under_l0(capsys):
     assert torch.equal(standing(report.examples), withstands(MODEL, X, Y, "l0", 3))
     assert [stage["name"] for stage in report.stages] == ["greedy", "greedy", "square"]
     assert "square: " in capsys.readouterr().err
-    assert not evaluate(norm="patch", eps=8).autoattack and "overrate" not in str(report)
-    assert "overrate" in str(evaluate(norm="patch", eps=8, suite="pgd"))
+    assert not evaluate(norm="patch", eps=8).autoattack
     with pytest.raises(InputError, match="not for linf"):
         evaluate(eps=0.1, suite="greedy")
 
@@ -279,7 +278,7 @@ def test_validation_measures_the_union(toy):
             "data.source": str(toy),
         }
         attack = fnrobust.config.build(fnrobust.config.load(None, settings)).validation.attack
-        return MODEL(attacks.perturb(attack, MODEL, X, Y)).argmax(1) == Y
+        return MODEL(attacks.perturb(attack, MODEL, X, Y, seed=0)).argmax(1) == Y
 
     alone, both = validated([]), validated(["l0:9"])
     assert (both <= alone).all() and withstands(

@@ -66,7 +66,7 @@ def test_sizes_count_positions_and_sides():
 def test_every_attack_keeps_to_the_threat_model_and_breaks_most_of_what_can_be(norm, name):
     (model, x, y), eps = spread_out(), {"l0": 4, "patch": 3}[norm]
     threat = getattr(attacks, norm)(eps)
-    z = attacks.perturb(ATTACKS[name](threat), model, x, y)
+    z = attacks.perturb(ATTACKS[name](threat), model, x, y, seed=0)
     assert threat.size(z - x).max() == eps and z.min() >= 0 and z.max() <= 1
     correct, robust = model(x).argmax(1) == y, withstands(model, x, y, norm, eps)
     broken = correct & (model(z).argmax(1) != y)
@@ -79,7 +79,7 @@ def test_each_example_may_have_its_own_radius_in_any_box(norm, name):
     (model, x, y), radii = spread_out(count=4), torch.tensor([0.0, 1, 2, 3])
     threat = getattr(attacks, norm)(radii, box=(-1, 1))
     attack = attacks.square(threat, queries=30) if name == "square" else ATTACKS[name](threat)
-    z = attacks.perturb(attack, model, x, y)
+    z = attacks.perturb(attack, model, x, y, seed=0)
     assert torch.equal(threat.size(z - x), radii) and z.min() == -1 and z.max() == 1
 
 

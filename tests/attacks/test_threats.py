@@ -111,10 +111,10 @@ def test_each_example_may_have_its_own_radius_though_they_are_as_many_as_the_wid
 @pytest.mark.parametrize(("norm", "eps"), [(linf, 0.1), (l2, 0.6), (l1, 2.0)])
 def test_another_box_is_the_same_problem_shifted(name, norm, eps):
     (model, x, y), low = curved(6), torch.tensor([-2.0, 0.5, 1])
-    expected = perturb(ATTACKS[name](norm(eps)), model, x, y)
+    expected = perturb(ATTACKS[name](norm(eps)), model, x, y, seed=0)
     for start, shift in ((-1.0, -1.0), (low, low[:, None, None])):
         attack = ATTACKS[name](norm(eps, box=(start, start + 1)))
-        found = perturb(attack, lambda z, shift=shift: model(z - shift), x + shift, y)
+        found = perturb(attack, lambda z, shift=shift: model(z - shift), x + shift, y, seed=0)
         if (name, norm) == ("apgd", l1):  # It counts changed pixels, which rounding decides.
             found, expected = ((z - x).flatten(1).norm(1, 1) for z in (found - shift, expected))
             torch.testing.assert_close(found, expected)
@@ -162,7 +162,7 @@ def test_a_threat_model_of_ones_own_acts_in_every_attack_and_evaluation(threat):
     model, x, y = linear()
     able = not isinstance(threat, Half)
     for name in list(ATTACKS)[: 5 if able else 3]:
-        delta = perturb(ATTACKS[name](threat), model, x, y) - x
+        delta = perturb(ATTACKS[name](threat), model, x, y, seed=0) - x
         assert not (delta * (1 - MASK)).any() and 0 < delta.abs().max() <= 0.06 + 1e-6, name
     result = evaluate(model, x, y, threat, BRIEF[: 4 if able else 2], radii=[0.03])
     for each in result.curve:

@@ -71,7 +71,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_model_that_computes_something_else_is_refused_or_starts_afresh(tmp_path, change):
     model, x, y = linear()
-    arguments = (x * 255).round().byte(), y, THREAT, SUITE
+    arguments = (x * 255).round().byte(), y, THREAT, [*SUITE, Stage("square", steps=1)]
     for options in ({"state": tmp_path / "state"}, {"cache": tmp_path / "cache"}):
         interrupt(partial(CHANGES[change], model), *arguments, **options)
     with pytest.raises(InputError, match="differs in: model"):

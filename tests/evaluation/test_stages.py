@@ -44,7 +44,7 @@ def test_a_search_is_an_attack_too_and_may_bring_its_loss():
     model, x, y = linear()
     target = worst_margins(model, x, y, 0.03).scatter(1, y[:, None], -9).argmax(1)
     search = corners(THREAT, 1, loss=lambda logits, y: attacks.margin(logits, y, target))
-    z = attacks.perturb(search, model, x, y)
+    z = attacks.perturb(search, model, x, y, seed=0)
     assert torch.equal(model(z).argmax(1) == y, truly_robust(model, x, y, 0.03))
     backwards = corners(THREAT, loss=lambda logits, y: -attacks.cross_entropy(logits, y))
     assert evaluate(model, x, y, THREAT, [backwards]).robust_correct > 33
@@ -57,7 +57,7 @@ def test_a_point_that_fools_the_model_outranks_one_of_higher_loss():
         return State(state.x, threat.project(state.x - reading.grad.sign(), state.x))
 
     search = Search(lambda x, key: State(x, x), [Move(descend)], lambda f, y: -attacks.margin(f, y))
-    z = attacks.perturb(search, model, x, y)
+    z = attacks.perturb(search, model, x, y, seed=0)
     assert torch.equal(model(z).argmax(1) == y, truly_robust(model, x, y, 0.12))
 
 
@@ -86,8 +86,9 @@ def test_eot_averages_the_gradient_over_its_passes():
         Search(lambda x, key: State(x, x), [Move(step)]),
         truly_robust(model, x, y, 0.12),
     )
-    one, two = (evaluate(noisy, x, y, threat, [Stage(search, eot=n)]) for n in (1, 2))
-    assert torch.equal(two.robust, truth) and one.robust_correct > truth.sum()
+    suites = ([Stage(search, eot=n), Stage("square", steps=1)] for n in (1, 2))
+    one, two = (evaluate(noisy, x, y, threat, suite).stages[0].robust_correct for suite in suites)
+    assert one > two == truth.sum()
 
 
 def test_fab_doing_better_than_the_gradient_attacks_is_warned_of():
@@ -137,8 +138,8 @@ def test_each_radius_of_a_curve_gets_its_own_attack():
     for attack in (fgsm, Stage(build=lambda each: attacks.fgsm(each, noise=0))):
         for each in evaluate(model, x, y, threat, [attack], radii=[0.05, 0.15]).curve:
             assert torch.equal(each.robust, truly_robust(model, x, y, each.radius))
-    fixed = evaluate(model, x, y, threat, [lambda *call: fgsm(*call)], radii=[0.15])
-    assert "same attack at every radius" in fixed.warnings[0]
+    with pytest.raises(InputError, match="same attack at every radius"):
+        evaluate(model, x, y, threat, [lambda *call: fgsm(*call)], radii=[0.15])
 
 
 def test_a_list_mixes_suites_attacks_and_factories(tmp_path):
@@ -252,8 +253,11 @@ def test_large_radii_search_at_three_two_and_one_times_the_radius():
         return model(z)
 
     stage = Stage("apgd-ce", steps=10, restarts=1, large_radii=True)
-    evaluate(watched, x, y, attacks.l1(0.01), [stage])
-    assert sizes[-13:] == pytest.approx([0.03] * 4 + [0.02] * 4 + [0.01] * 5, rel=1e-2)
+    ends = []
+    evaluate(watched, x, y, attacks.l1(0.01), [stage], progress=lambda _: ends.append(len(sizes)))
+    assert sizes[ends[-1] - 13 : ends[-1]] == pytest.approx(
+        [0.03] * 4 + [0.02] * 4 + [0.01] * 5, rel=1e-2
+    )
 
 
 def test_what_falls_only_at_the_large_radii_is_still_searched_at_the_true_one():

@@ -83,7 +83,7 @@ def test_minimum_radii_are_within_a_hundredth_of_the_truth_and_never_below(norm,
     assert result.median_radius == pytest.approx(float(truth.quantile(0.5)), rel=0.01)
     assert torch.equal(result.robust, found > threat.eps) and result.suite == "minimum"
     ends = [now.robust_correct for now in seen if now.stage == "minimum" and now.done == 1]
-    assert ends == [stage.robust_correct for stage in result.stages]
+    assert ends == [stage.robust_correct for stage in result.stages[:3]] and not result.warnings
     rows, z = list(result.nearest), torch.stack(list(result.nearest.values()))
     assert len(rows) == result.clean_correct and (model(z).argmax(1) != y[rows]).all()
     assert torch.equal(threat.size(z.double() - x[rows].double()), found[rows])
@@ -128,8 +128,11 @@ def test_a_dead_relu_does_not_hide_the_way():
     weights += torch.tensor([[0.0, 1], [100, 0]]), torch.zeros(2)
     model.load_state_dict(dict(zip(model.state_dict(), weights, strict=True)))
     x, y, threat = torch.full((6, 1, 8, 8), 0.5), torch.zeros(6).long(), attacks.linf(0.1)
-    assert evaluate(model, x, y, threat, Stage("apgd-ce", restarts=1)).robust_correct == 6
-    assert evaluate(model, x, y, threat, Stage("anneal", steps=40)).robust_correct == 0
+    stages = evaluate(model, x, y, threat, Stage("apgd-ce", restarts=1)).stages
+    assert [(stage.name, stage.robust_correct) for stage in stages] == [
+        ("apgd-ce", 6),
+        ("anneal", 0),
+    ]
 
 
 @pytest.mark.slow
