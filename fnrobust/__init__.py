@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .evaluation._comparison import Comparison
     from .evaluation._report import Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Comparison",

@@ -15,6 +15,7 @@ from torch import nn
 from fnrobust import config, data, runs
 from fnrobust.cli import main
 from fnrobust.parallel import World
+from fnrobust.runs._closing import ends_with_attack
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None
@@ -47,6 +48,24 @@ def simulated():
 def _fresh_compiler():
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_closing():
+    """The attack that ends a run takes far longer than a toy run, so tests ask for `closing`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fnrobust.runs._member.ends_with_attack", lambda validation: False)
+        yield
+
+
+@pytest.fixture
+def closing(monkeypatch):
+    monkeypatch.setattr("fnrobust.runs._member.ends_with_attack", ends_with_attack)
 
 
 @pytest.fixture(scope="session")

@@ -34,6 +34,7 @@ def write_folders(root, count=24, seed=0, side=8, names=("ant", "bee", "cat")):
 def flags(source, out, **settings):
     """Arguments of a short run. `train__epochs=3` stands for `--set train.epochs=3`."""
     usual = {"train__epochs": 2, "train__batch_size": 16, "execution__device": "cpu"}
+    usual["validation__closing_images"] = 0
     pairs = {"data__source": source, **usual, **settings}.items()
     return [f"--out={out}", *[f"--set={k.replace('__', '.')}={v}" for k, v in pairs]]
 

@@ -27,6 +27,7 @@ def fgsm(
     step_size: Scalar | None = None,
     noise: float = 1.0,
     project: bool = True,
+    clip_start: bool = True,
 ) -> Attack:
     """One step from a random start: Π(z + step_size·ascend(∇score(z))), z = clip(x + noise·δ).
 
@@ -37,6 +38,9 @@ def fgsm(
         step_size: By default the radius. Wong et al. take 1.25 times that.
         noise: The start's size, in radii. 0 gives plain FGSM; above 1 it starts outside the ball.
         project: If false, neither the ball nor the box is enforced, at the start or the end.
+        clip_start: If false, the gradient is taken at x + noise·δ even outside the box. Wong et
+            al. do that on MNIST, where most pixels lie on the box and a clipped start lets
+            training collapse.
     """
     check_range("step_size", step_size, at_least=0)
     check_range("noise", noise, at_least=0)
@@ -45,12 +49,12 @@ def fgsm(
         z = x = x.detach()
         if noise:
             z = torch.add(x, threat.noise_like(key, x), alpha=noise)
-            z = threat.clamp_to_box(z) if project else z
+            z = threat.clamp_to_box(z) if project and clip_start else z
         size = threat.radius_for(x) if step_size is None else step_size
         z = _stride(z, threat.ascend(read(score, z, True, summed=True).grad), size)
         return threat.project(z, x) if project else z
 
-    options = {"step_size": step_size, "noise": noise, "project": project}
+    options = {"step_size": step_size, "noise": noise, "project": project, "clip_start": clip_start}
     return Built(attack, fgsm, threat, options, None if noise else {"noise": 1.0}, project)
 
 
@@ -116,9 +120,10 @@ def fgsm_for_training(
     start: str = "uniform",
     noise: float = 1.0,
     project: bool = True,
+    clip_start: bool = True,
 ) -> Attack:
     noise = 0.0 if start == "none" else noise
-    return fgsm(threat, step_size=step_size, noise=noise, project=project)
+    return fgsm(threat, step_size=step_size, noise=noise, project=project, clip_start=clip_start)
 
 
 def pgd_for_training(

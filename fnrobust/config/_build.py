@@ -12,9 +12,9 @@ from .. import attacks, data, models, runs
 from .._factories import is_factory, pin
 from .._factories._load import absolute
 from .._support.errors import InputError, check_range, choose
-from ..attacks._union import worst_of
 from ..data._layout import SAMPLE
 from ..data._preprocess import crop_mode_of
+from ..models._door import OtherChannels
 from ..models._hub import is_hub
 from ..optim._table import OPTIMIZERS
 from ..parallel import World, pick_device
@@ -25,12 +25,13 @@ from ._execution import execution_of, settled_execution
 from ._load import Values, as_written, to_values, updated
 from ._method import method_of, passes_of, replays_in, settings_of
 from ._model import given_model, named_model
-from ._parts import attack_of, factories_of, own_part, union_of
+from ._parts import factories_of, union_of
 from ._pretrained import identified, with_own_labels
 from ._record import recorded
 from ._resume import inherited, saved_layers
-from ._schema import PARTS, TRAINING_ATTACKS, Config
+from ._schema import ANNEAL, PARTS, TRAINING_ATTACKS, Config
 from ._trust import check_trust
+from ._validation import validation_of
 from ._values import options
 
 _SMALL_SIDE = 64
@@ -117,12 +118,14 @@ def settle(
     shared: Shared | None = None,
     *,
     fresh: bool = True,
+    resumed: str | None = None,
     preferred: Collection[str] = (),
 ) -> tuple[Config, runs.Experiment]:
     """The configuration with nothing left to "auto", and its experiment.
 
     Args:
         fresh: Load the initial weights, which a run that resumes does not need.
+        resumed: The folder of that run, whose checkpoint stands in for what it began from.
         preferred: Speed-ups that the configuration turns on, but that the user did not ask for.
     """
     shared, section = shared or Shared(), config.data
@@ -130,18 +133,25 @@ def settle(
     check_range("train.seed", config.train.seed, at_least=0, below=2**63)
     notes: list[str] = []
     is_open = config.model.normalization == "auto"  # A run's own file leaves nothing open.
-    config = identified(config, notes, infer=not shared.names_model and (fresh or is_open))
+    infer = not shared.names_model and (fresh or is_open)
+    config, start = identified(config, notes, resumed, infer=infer)
     model = _object("model", config.model.name, shared.model)
-    own = models.model_defaults(model) if isinstance(model, str) else None
-    splits = with_own_labels(config, shared.splits(config), own)
+    own = models.model_defaults(start.name) if isinstance(model, str) else None
+    splits = with_own_labels(config, start, shared.splits(config), own)
     preprocess = preprocess_of(config.data, splits.train, own)
     assert preprocess.size is not None
-    if isinstance(model, str):
-        spec, module = named_model(config, splits, preprocess, own, fresh, notes)
-        classes = spec.classes
-    else:
-        spec, module = None, given_model(config, model, fresh, notes)
-        classes = models.count_outputs(module, (preprocess.channels, *preprocess.size))
+    try:
+        if isinstance(model, str):
+            spec, module = named_model(config, start, splits, preprocess, own, fresh, notes)
+            classes = spec.classes
+        else:
+            spec, module = None, given_model(config, start, model, fresh, notes)
+            classes = models.count_outputs(module, (preprocess.channels, *preprocess.size))
+    except OtherChannels as error:
+        if section.channels != "auto":
+            raise
+        converted = updated(config, {"data.channels": error.channels})
+        return settle(converted, world, shared, fresh=fresh, resumed=resumed, preferred=preferred)
     train = splits.train
     if classes != len(splits.classes):
         train = data.match_classes(train, classes)
@@ -173,7 +183,7 @@ def settle(
         loader=loader,
         epochs=config.train.epochs,
         settings=settings,
-        validation=_validation(config, splits.val),
+        validation=validation_of(config, splits.val),
         execution=execution_of(config),
         automatic=automatic,
         output=config.output,
@@ -245,6 +255,7 @@ def _info(config: Config, splits: data.Splits, shared: Shared) -> dict[str, Any]
     return {
         "threat": {"norm": threat.norm, "eps": as_written(float(threat.eps)), **keywords},
         "data": recorded_data(section, splits, whole),
+        **({"lora": config.model.lora} if config.model.lora else {}),
     }
 
 
@@ -252,7 +263,9 @@ def _choices(config: Config, spec: models.ModelSpec | None, preprocess: data.Pre
     """What the data and the model decide."""
     values, size, parts = to_values(config), preprocess.size or (), config.execution.accumulate
     trained = config.model.pretrained or config.model.weights or is_hub(config.model.name)
-    rate = OPTIMIZERS.get(config.optimizer.name, OPTIMIZERS["adamw"]).lr
+    optimizer = OPTIMIZERS.get(config.optimizer.name, OPTIMIZERS["adamw"])
+    rate, decay = optimizer.lr, optimizer.weight_decay
+    anneals = config.validation.attack == ANNEAL
     gentle = is_unlabelled(config.objective.name) and not config.model.lora
     attack, objective = config.attack.name, OBJECTIVES.get(config.objective.name)
     usual = TRAINING_ATTACKS[attack].options if attack in TRAINING_ATTACKS else {}
@@ -264,6 +277,9 @@ def _choices(config: Config, spec: models.ModelSpec | None, preprocess: data.Pre
         if not objective or objective.random_start
         else usual.get("start"),
         "optimizer.lr": float(f"{rate / 300 if gentle else rate / 10 if trained else rate:g}"),
+        "optimizer.weight_decay": decay / 10 if trained else decay,
+        "validation.steps": 7 if anneals else 10,
+        "validation.targets": 2 if anneals else 0,
         "validation.batch_size": max(config.train.batch_size, least),
         "validation.select": "accuracy" if clean else "robust_accuracy",
     }
@@ -310,37 +326,4 @@ def _loader(
         epoch_size=section.epoch_size,
         skip_unreadable=section.skip_unreadable,
         mean=mean,
-    )
-
-
-def _validation(config: Config, source: data.Source) -> runs.Validation | None:
-    section = config.validation
-    if section.every == 0 or is_unlabelled(config.objective.name):
-        if config.schedule.shape == "plateau":
-            raise InputError("The plateau schedule follows the validation, which is turned off.")
-        return None
-    eps = float(config.threat.eps if section.eps is None else section.eps)
-    threats = [(build(eps * scale), scale) for build, scale in union_of(config, eps)]
-    threat, attack = threats[0][0], None
-    check_range("validation.steps", section.steps, at_least=1)
-    if section.attack != "none":
-        steps = section.steps if "validation.steps" in to_values(config) else None
-        size = section.step_size
-        size = eps * max(1 / 4, 1.5 / steps) if size is None and steps else size
-        build = attack_of(config, "validation.attack", threat)
-        each = [
-            build(one, steps=steps, step_size=size and size * scale, start="uniform")
-            for one, scale in threats
-        ]
-        attack = worst_of(each) if each[1:] else each[0]
-    return runs.Validation(
-        source,
-        attack,
-        batch_size=int(section.batch_size),
-        every=section.every,
-        initial=section.initial,
-        select=section.select,
-        flip=section.flip,
-        metrics=None if config.metrics.name == "none" else own_part(config, "metrics.name")(),
-        trace=threat if section.trace else None,
     )

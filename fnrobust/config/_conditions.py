@@ -96,6 +96,7 @@ _TABLE: list[tuple[str, str, Condition]] = [
         ),
     ),
     ("model", "new_head", _set("model.weights")),
+    ("model", "lora_on", _set("model.lora")),
     ("threat", "schedule", _ATTACKED),
     ("threat", "ramp delay", _one_of("threat.schedule", "linear", "sine")),
     ("threat", "options", _with_options("threat.norm")),
@@ -147,7 +148,8 @@ _TABLE: list[tuple[str, str, Condition]] = [
     ("preconditioner", "running_average", _one_of("preconditioner.name", "ekfac")),
     ("ema", "kind every warmup", _AVERAGED),
     ("validation", "batch_size attack steps step_size eps select flip trace initial", _VALIDATED),
-    ("validation", "eps trace", _set("validation.attack")),
+    ("validation", "targets closing_images", _VALIDATED),
+    ("validation", "eps trace targets closing_images", _set("validation.attack")),
     ("validation", "trace", _where("threat.others", lambda others: not others, "is not set")),
     ("validation", "options", _VALIDATED),
     ("validation", "options", _with_options("validation.attack")),
@@ -167,6 +169,9 @@ CONDITIONS = [
     for section, names, condition in _TABLE
     for name in names.split()
 ]
+
+OFF = {"objective.smoothing": 0.0, "attack.smoothed": False, "validation.closing_images": 0}
+"""Values that ask for nothing to be done, and so hold also where their option is idle."""
 
 RIVALS = [
     ("attack.step_size", "attack.step_ratio"),

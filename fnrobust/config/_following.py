@@ -55,7 +55,7 @@ def _builds(model: str, options: str) -> bool:
     own = models.model_defaults(model)
     size = own.size if own else (32, 32)
     try:
-        models.create_model(models.ModelSpec(model, size=size, options=json.loads(options)))
+        models.create_model(models.ModelSpec(model, size=size, options=json.loads(options)), seed=0)
     except InputError:
         return False
     return True

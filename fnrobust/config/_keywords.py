@@ -8,7 +8,7 @@ from .._support.errors import InputError
 from ..attacks import THREAT_MODELS
 from ..optim._table import OPTIMIZERS
 from ..training._table import OBJECTIVES
-from ._schema import TRAINING_ATTACKS, VALIDATION_ATTACKS
+from ._schema import ANNEAL, TRAINING_ATTACKS, VALIDATION_ATTACKS
 
 _ATTACKS = {name: frozenset(row.options) for name, row in TRAINING_ATTACKS.items()}
 
@@ -18,7 +18,10 @@ KEYWORDS: dict[str, dict[str, frozenset[str]]] = {
         for name, row in THREAT_MODELS.items()
     },
     "attack.name": _ATTACKS,
-    "validation.attack": {name: _ATTACKS[name] for name in VALIDATION_ATTACKS},
+    "validation.attack": {
+        ANNEAL: frozenset({"steps"}),
+        **{name: _ATTACKS[name] for name in VALIDATION_ATTACKS},
+    },
     "objective.name": {name: row.keywords for name, row in OBJECTIVES.items()},
     "optimizer.name": {name: row.keywords for name, row in OPTIMIZERS.items()},
 }

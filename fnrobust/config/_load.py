@@ -13,15 +13,18 @@ import tomli_w
 from .._support.errors import InputError, check_format, choose, unknown
 from ..attacks import parse_number
 from ..runs._folder import BEST, LAST, STATE
-from ._conditions import CONDITIONS, RIVALS, TIED
+from ._conditions import CONDITIONS, OFF, RIVALS, TIED
 from ._following import Note, followed
+from ._former import defaults_under
 from ._schema import Config
 from ._trust import stored_names
 from ._values import known_key, options, parse, table_entry
 
 log = logging.getLogger("fnrobust")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The second has other defaults than the first, which `_former.py` lists."""
+
 MAX_BYTES = 2**20
 
 Values = dict[str, Any]
@@ -30,19 +33,22 @@ Values = dict[str, Any]
 _RECIPES = Path(__file__).parent / "recipes"
 _FRACTIONS = ("threat.eps", "attack.step_size", "validation.eps", "validation.step_size")
 
-EARLIER: Values = {"data.hold_out": False, "data.stratified": False, "data.crop_mode": "center"}
-"""What runs did before these options existed. Those that were stored then keep doing it."""
-
-_OF_A_RUN = {"train.seed", "data.crop_fraction", "execution.timeout", "output.save_minutes"}
-"""Among the options that every run has recorded, some that no one would write out together."""
+_DEFAULT = -1
+"""The origin of a value that no layer chose."""
 
 
 class Layer(NamedTuple):
-    """Settings from one place. `stored_at` is the file, if a run wrote it and not the user."""
+    """Settings from one place.
+
+    Attributes:
+        stored_at: The file, if a run wrote it and not the user.
+        is_default: Nobody chose the values, so those that would not act are dropped.
+    """
 
     values: Values
     is_recipe: bool = False
     stored_at: str | None = None
+    is_default: bool = False
 
 
 def recipes() -> dict[str, str]:
@@ -114,8 +120,8 @@ def read(content: bytes, name: str, *, is_recipe: bool = False) -> list[Layer]:
         base = [] if base_name is None else [recipe(str(base_name)).encode()]
         below = [layer for text in base for layer in read(text, str(base_name), is_recipe=True)]
         own = parsed(flat)
-        if version is not None and own.keys() >= _OF_A_RUN:
-            below.append(Layer(EARLIER))
+        if version == 1:
+            below.insert(0, Layer(defaults_under(own), is_default=True))
         return [*below, Layer(own, is_recipe)]
     except InputError as error:
         raise InputError(f"In {name}: {error}") from None
@@ -150,12 +156,15 @@ def merge(layers: list[Layer], note: Note = log.warning) -> Config:
         note: Is told what a recipe gives up, or keeps in doubt, because of a later layer.
     """
     values = {key: option.default for key, option in options().items()}
-    origin = dict.fromkeys(values, -1)
+    origin = dict.fromkeys(values, _DEFAULT)
 
     def drop(key: str, depth: int) -> None:
         values[key], origin[key] = options()[key].default, depth
 
     for depth, layer in enumerate(layers):
+        if layer.is_default:
+            values.update({k: v for k, v in layer.values.items() if origin[k] == _DEFAULT})
+            continue
         if not layer.is_recipe:
             inherited = {
                 k: values[k] for k, at in origin.items() if at >= 0 and layers[at].is_recipe
@@ -177,7 +186,9 @@ def merge(layers: list[Layer], note: Note = log.warning) -> Config:
     for key, condition in CONDITIONS:
         if values[key] == options()[key].default or condition.is_met(values):
             continue
-        if (cause := max(origin[k] for k in condition.on if k != key)) <= origin[key]:
+        cause = max(origin[k] for k in condition.on if k != key)
+        was_asked_for = origin[key] != _DEFAULT and cause <= origin[key]
+        if was_asked_for and (key, values[key]) not in OFF.items():
             raise InputError(f"{key} would have no effect. It acts only when {condition.wording}.")
         drop(key, cause)
     return from_values(values | {k: name for k, name in stored_names(layers) if name == values[k]})

@@ -202,7 +202,7 @@ def _objective(config: Config, world: World) -> Callable[[Any, Settings], Any]:
         "soft_labels": attack.soft_labels,
         "targeted": attack.targeted,
         "attack_in_training_mode": attack.training_mode,
-        "smoothed_attack": attack.smoothed,
+        "smoothed_attack": to_values(config).get("attack.smoothed", False),
         "world": world,
     }
     row = OBJECTIVES[section.name]
@@ -241,9 +241,7 @@ def _optimizer(config: Config, module: nn.Module) -> Callable[[Settings], optim.
 
 def _hidden(config: Config, module: nn.Module) -> list[str]:
     settled: Any = config.data
-    if not (names := models.hidden_weights(module, (settled.channels, *settled.size))):
-        log.warning("The model has no hidden weights to train, so AdamW updates all the others.")
-    return names
+    return models.hidden_weights(module, (settled.channels, *settled.size))
 
 
 def _picked(settings: Settings, *names: str) -> Settings:

@@ -1,48 +1,106 @@
 """What a trained model brings to a configuration: its revision, architecture, labels and size."""
 
+import hashlib
+import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import data, models
 from .._factories import is_factory
 from .._support.errors import InputError
+from .._support.files import scratch_folder, write_text
 from ..data._labels import numerals, spelt_as
 from ..models._create import full_name
-from ..models._hub import HUB, is_hub, pinned
+from ..models._hub import CONFIG, HUB, file_of, first_of, is_hub, pinned
 from ..models._libraries import TORCHVISION, timm_repository
 from ..models._loading import statistics_in
 from ..models._recognize import recognize
 from ..models._spec import SMALL_CNN
-from ..models._transformers import RESIZE, labels_of
+from ..models._transformers import PROCESSOR, RESIZE, labels_of
 from ..runs import Checkpoint, load_checkpoint
-from ..runs._checkpoint import is_whole
-from ..runs._remote import local_copy
+from ..runs._checkpoint import is_whole, read_checkpoint
+from ..runs._folder import LAST
+from ..runs._remote import is_remote, joined, local_copy, local_path
 from ..training._table import is_unlabelled
 from ._load import Values, updated
 from ._schema import Config, Model
 
+_PROCESSORS = (PROCESSOR, "processor_config.json")
 
-def identified(config: Config, notes: list[str], *, infer: bool) -> Config:
-    """The configuration with its model's name as it is stored, or as `model.weights` implies it."""
+
+class Start(NamedTuple):
+    """What a run takes its model from. A checkpoint needs nothing that its own run began with.
+
+    Attributes:
+        name: Where the model's description is read: its name, or the checkpoint's copy of that.
+        checkpoint: The last one of the run that resumes, or else that in `model.weights`.
+        resumes: Whether it is the first of these.
+        spec: The checkpoint's, if that is of the same model.
+    """
+
+    name: str
+    checkpoint: Checkpoint | None
+    resumes: bool
+    spec: models.ModelSpec | None
+
+
+def identified(
+    config: Config, notes: list[str], resumed: str | None, *, infer: bool
+) -> tuple[Config, Start]:
+    """The configuration with its model's name as it is stored, or as `model.weights` implies it.
+
+    Args:
+        resumed: The folder or URL of the run that is to be continued.
+    """
     section = config.model
+    last = _last_of(resumed) if resumed else None
+    checkpoint = last or _in_weights(section)
+    if last and section.weights and not is_remote(section.weights):  # The file may be gone.
+        config = updated(config, {"model.weights": str(local_path(section.weights).resolve())})
     if infer and section.name == SMALL_CNN and section.weights is not None:
-        with local_copy(section.weights) as path:
-            config = updated(config, _implied(path, section, notes))
-    name = config.model.name
-    if is_factory(name) or not is_hub(name := full_name(name)):
-        return config
-    return updated(config, {"model.name": pinned(name)})
+        config = updated(config, _implied(section, checkpoint, notes))
+    name, spec = config.model.name, checkpoint.spec if checkpoint else None
+    if spec is not None and is_hub(spec.name) and _means(name, spec.name):
+        name = spec.name
+    elif not is_factory(name) and is_hub(full_name(name)):
+        name = pinned(full_name(name))
+    spec = spec if spec and spec.name == name else None
+    described = _unpacked(spec.files) if spec and spec.files and is_hub(name) else name
+    return updated(config, {"model.name": name}), Start(described, checkpoint, bool(last), spec)
 
 
-def _implied(path: Path, section: Model, notes: list[str]) -> Values:
-    if is_whole(path):
-        spec = load_checkpoint(path).spec
+def _last_of(run: str) -> Checkpoint | None:
+    try:
+        return load_checkpoint(joined(run, LAST))
+    except InputError:  # A crash may have left none. The state mends that.
+        return None
+
+
+def _in_weights(section: Model) -> Checkpoint | None:
+    if section.weights is None:
+        return None
+    source = section.name if is_hub(section.name) else None
+    with local_copy(section.weights) as path:
+        return read_checkpoint(path, section.weights, source) if is_whole(path) else None
+
+
+def _means(name: str, stored: str) -> bool:
+    """Whether a name is that of a stored `hf:` model, even if its folder is gone."""
+    text = name[len(HUB) :] if is_hub(name) else name
+    return stored in (name, f"{HUB}{Path(text).expanduser().resolve()}")
+
+
+def _implied(section: Model, checkpoint: Checkpoint | None, notes: list[str]) -> Values:
+    if checkpoint is not None:
+        spec = checkpoint.spec
         if spec is None or spec.name == SMALL_CNN or is_factory(spec.name):
             return {}  # A stored name never makes code run.
         return {"model.name": spec.name, "model.options": {**spec.options, **section.options}}
-    if (found := recognize(weights := models.read_weights(path))) is None:
+    with local_copy(str(section.weights)) as path:
+        weights = models.read_weights(path)
+    if (found := recognize(weights)) is None:
         return {}
     is_open = section.normalization.lower() == "auto" and statistics_in(weights) is None
     given = {**section.options, "size": True, "normalization": None if is_open else True}
@@ -54,32 +112,42 @@ def _implied(path: Path, section: Model, notes: list[str]) -> Values:
     }
 
 
+def files_of(name: str) -> dict[str, str]:
+    """The text of the files that describe an `hf:` model and its image processor."""
+    paths = [file_of(name, CONFIG)]
+    with suppress(InputError):
+        paths.append(first_of(name, *_PROCESSORS))
+    return {path.name: path.read_text("utf-8-sig") for path in paths}
+
+
+def _unpacked(files: dict[str, str]) -> str:
+    """The name of a folder in the cache that holds these files."""
+    digest = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]
+    folder = scratch_folder("models") / digest
+    folder.mkdir(exist_ok=True)
+    for name in files.keys() & {CONFIG, *_PROCESSORS}:  # A checkpoint may hold any name.
+        write_text(folder / name, files[name])
+    return f"{HUB}{folder}"
+
+
 def with_own_labels(
-    config: Config, splits: data.Splits, own: models.ModelDefaults | None
+    config: Config, start: Start, splits: data.Splits, own: models.ModelDefaults | None
 ) -> data.Splits:
     """The data, with its classes in the order of the model's classifier if that knows them all.
 
     With no labels to learn from, the classes are those of the classifier as it is.
     """
-    section = config.model
-    labels = spelt_as(labels_of(section.name), splits.classes) if is_hub(section.name) else ()
+    labels = spelt_as(labels_of(start.name), splits.classes) if is_hub(start.name) else ()
     if is_unlabelled(config.objective.name):
-        saved = _checkpoint(section.weights)
+        saved = start.checkpoint
         count = max(own.classes, 2) if own else 2
         names = tuple(saved.classes) if saved else labels if labels[1:] else numerals(count)
         train = replace(splits.train, classes=names, named=names != numerals(len(names)))
         return splits._replace(train=train, classes=names)
-    if section.weights is not None or sorted(labels) != sorted(splits.classes):
+    if config.model.weights is not None or sorted(labels) != sorted(splits.classes):
         return splits
     train, val = (data.match_classes(each, labels) for each in (splits.train, splits.val))
     return splits._replace(train=train, val=val, classes=labels)
-
-
-def _checkpoint(location: str | None) -> Checkpoint | None:
-    if location is None:
-        return None
-    with local_copy(location) as path:
-        return load_checkpoint(path) if is_whole(path) else None
 
 
 def options_for(
@@ -89,7 +157,7 @@ def options_for(
     options = config.model.options
     if own is None or not is_hub(config.model.name):
         return options
-    if config.data.size == "auto" and preprocess.size != own.size:
+    if config.data.size == "auto" and preprocess.size != own.size and own.crop_mode != "none":
         options = {RESIZE: own.size[0], **options}
     if options.get(RESIZE):
         notes.append(
@@ -100,12 +168,12 @@ def options_for(
 
 
 def source_of(section: Model) -> str | None:
-    """The published model in which a run's frozen tensors can be found again."""
+    """The published model that a run's frozen tensors come from."""
     if is_hub(section.name):
         return section.name
     wanted = section.pretrained and (section.lora or section.freeze)
     if wanted and not (is_factory(section.name) or section.name.lower().startswith(TORCHVISION)):
-        with suppress(InputError):  # The run's files then hold the tensors themselves.
+        with suppress(InputError):  # Each of the run's files then holds the tensors itself.
             repository = timm_repository(section.name)
             return repository and pinned(HUB + repository, "model.safetensors")
     return None

@@ -20,6 +20,7 @@ FREE = (
     "execution.",
     "output.",
     "validation.batch_size",
+    "validation.closing_images",
     "data.workers",
     "data.skip_unreadable",
     # The state holds digests of the data, so that it may move.

@@ -16,6 +16,7 @@ from .._factories._trust import is_remembered
 from .._support.errors import InputError
 from ..attacks._union import split_threats
 from ..data._objects import batch_size_of
+from ..data._options import checked_read
 from ..parallel import World
 from ..runs._experiment import described, is_object
 from ._build import Shared
@@ -26,6 +27,7 @@ from ._values import known_key
 
 KEYS = {
     "data": "data.source",
+    "read": "data.read",
     "model": "model.name",
     "pretrained": "model.pretrained",
     "weights": "model.weights",
@@ -69,6 +71,7 @@ def request_of(keywords: Mapping[str, Any]) -> Request:
     if keywords["reset_optimizer"] and resume is not True:
         raise InputError("--reset-optimizer acts once, on a run that exists, so it needs --resume.")
     given = {flag: keywords[flag] for flag in KEYS} | {"pretrained": keywords["pretrained"] or None}
+    given["read"] = checked_read(keywords["read"]) or None
     shared = Shared()
     if not isinstance(model := given["model"], (str, PathLike, type(None))):
         if not isinstance(model, nn.Module):

@@ -8,19 +8,9 @@ from ..runs import Experiment
 from ..runs._folder import CONFIG
 from ..runs._identity import check_options
 from ..runs._remote import is_remote, joined, local_path, read_file, staging
-from ._load import EARLIER, Layer, Values, merge, read, to_values
+from ._former import FORMER_BEHAVIOUR, FORMER_DEFAULTS, FORMER_RECIPES
+from ._load import Layer, Values, merge, read, to_values
 from ._record import BY_FLAG
-
-_CORRECTED = {
-    "train.batch_size": 96,
-    "data.hold_out": False,
-    "model.options": {},
-    "objective.clean_pass": False,
-    "optimizer.nesterov": False,
-    "optimizer.clip": 5.0,
-    "schedule.warmup": 20 / 300,
-}
-"""Values that some recipe gave in an earlier release. A run that has one keeps it."""
 
 _OF_THE_OPTIMISER = ("optimizer.", "schedule.")
 
@@ -38,14 +28,16 @@ def saved_layers(out: str) -> list[Layer]:
 
 
 def inherited(saved: list[Layer]) -> Layer:
-    """The run's values of the options that once had another default."""
-    return Layer({k: v for layer in saved for k, v in layer.values.items() if k in EARLIER})
+    """The former defaults that a run has."""
+    stored = {key: value for layer in saved for key, value in layer.values.items()}
+    former = FORMER_DEFAULTS | FORMER_BEHAVIOUR
+    return Layer({k: v for k, v in former.items() if stored.get(k) == v}, is_default=True)
 
 
 def as_begun(layers: list[Layer], saved: list[Layer]) -> list[Layer]:
     """A command's layers, in which defaults and recipes mean what they did when the run began."""
     stored = saved[-1].values if saved else {}
-    former = {key: value for key, value in _CORRECTED.items() if stored.get(key) == value}
+    former = {key: value for key, value in FORMER_RECIPES.items() if stored.get(key) == value}
     begun = str(stored.get("model.name"))
     layers = [  # A model on the Hub stays at the revision that the run began with.
         layer._replace(values={**layer.values, "model.name": begun})

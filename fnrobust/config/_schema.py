@@ -12,9 +12,14 @@ from ..training._table import OBJECTIVES
 from ._data import Data
 
 Auto = Literal["auto"]
+Figure = Literal[
+    "auto", "robust_accuracy", "accuracy", "accuracy+robust_accuracy", "top5_accuracy", "loss"
+]
 
 TRAINING_ATTACKS = {name: row for name, row in ATTACKS.items() if row.train is not None}
 VALIDATION_ATTACKS = {name: row for name, row in TRAINING_ATTACKS.items() if row.bounded}
+ANNEAL = "anneal"
+"""The validation's own attack, which serves all the threat models of a run at once."""
 
 
 class Named(NamedTuple):
@@ -53,8 +58,14 @@ class Model:
     cifar100, cifar-li, cifar10-trojanzoo, or MEAN/STD."""
     freeze: tuple[str, ...] = ()
     """Parts not to train: stem, features, classifier, or names with `*`. `!name` spares one."""
+    frozen_statistics: Literal["hold", "update"] = "hold"
+    """Whether batch norm whose weights are frozen holds its running statistics, and normalises
+    with them, or goes on updating them."""
     lora: int = 0
     """The rank of LoRA adapters, which then train with the classifier while the rest is frozen."""
+    lora_on: Literal["weights", "calls"] = "weights"
+    """An adapter acts wherever its layer's weight is used. With calls it acts only where the layer
+    is called, and nn.MultiheadAttention gets none, as in runs of the first format."""
     options: dict[str, Any] = field(default_factory=dict)
     """Keywords for the constructor or the factory, such as `drop_path_rate` or `patch_size`."""
     blurpool: bool = False
@@ -98,7 +109,7 @@ class Attack:
     name: Annotated[str, Named(("none", *TRAINING_ATTACKS))] = "apgd"
     """With none, the model trains on clean images. A factory is called as `FACTORY(threat)`."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Keywords for the factory, or the `spread` and `step` of n-fgsm."""
+    """Keywords for the factory, the `spread` and `step` of n-fgsm, or the `clip_start` of fgsm."""
     steps: int | Auto = "auto"
     """By default 10 for PGD, 2 for APGD and 20 queries for Square."""
     step_size: float | None = None
@@ -119,7 +130,7 @@ class Attack:
     """Aim at a random wrong class."""
     soft_labels: bool = True
     """Attack mixed labels as they are, and not their largest class."""
-    smoothed: bool = False
+    smoothed: bool = True
     """Attack hard labels with `objective.smoothing` too."""
     training_mode: bool = False
     """Attack with batch statistics and dropout. Running statistics are left alone."""
@@ -138,8 +149,8 @@ class Objective:
     """The weight of the KL term."""
     loss: Literal["ce", "bce", "jsd"] = "ce"
     """Cross-entropy, its binary form, or Jensen–Shannon over augmentation splits."""
-    smoothing: float = 0.0
-    """Label smoothing."""
+    smoothing: float = 0.5
+    """Label smoothing. It leaves the model's probabilities far from calibrated."""
     bce_threshold: float | None = None
     """Turn soft labels into 1 above this and 0 below."""
     jsd_weight: float = 12.0
@@ -152,7 +163,7 @@ class Objective:
 class Optimizer:
     """The update."""
 
-    name: Annotated[str, Named(tuple(OPTIMIZERS))] = "adamw"
+    name: Annotated[str, Named(tuple(OPTIMIZERS))] = "muon"
     """Each follows torch.optim, or timm where torch has none. muon updates the hidden weights, and
     leaves the rest to AdamW. A factory is called as `FACTORY(lr)`."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -164,9 +175,9 @@ class Optimizer:
     """The batch size that `lr` is meant for. The rate is then scaled to the real one."""
     lr_power: float | None = None
     """The power of that scaling. By default ½ for the Adam family and otherwise 1."""
-    weight_decay: float = 0.01
-    """Decoupled in adamw, lamb, lion, adabelief and muon; added to the gradient in the
-    others."""
+    weight_decay: float | Auto = "auto"
+    """Decoupled in muon, adamw, lamb, lion and adabelief, and by default 1. The others add it to
+    the gradient, and by default take 0.0005. Either default is a tenth for trained weights."""
     decay_mask: Literal["none", "rank", "name", "timm", "batch-norm"] = "rank"
     """What is not decayed: nothing; biases and vectors; names that contain one of `no_decay`;
     as rank, plus the model's own list; batch-norm layers."""
@@ -271,17 +282,24 @@ class Validation:
     batch_size: int | Auto = "auto"
     """The most examples at a time, over all devices. By default as many as a step of training
     has, or 256 small images if that does not accumulate. Fewer are taken if memory is short."""
-    attack: Annotated[str, Named(("none", *VALIDATION_ATTACKS))] = "pgd"
-    """The named ones start at random. A factory is called as `FACTORY(threat)`."""
+    attack: Annotated[str, Named(("none", ANNEAL, *VALIDATION_ATTACKS))] = ANNEAL
+    """The attack of each epoch. anneal suits itself to the threat model. The named ones start at
+    random. A factory is called as `FACTORY(threat)`."""
     options: dict[str, Any] = field(default_factory=dict)
     """Keywords for the factory."""
-    steps: int = 10
-    """Of the attack."""
+    steps: int | Auto = "auto"
+    """Of the attack, at each target. By default 7 for anneal, and 10 for the others."""
+    targets: int | Auto = "auto"
+    """How many of the likeliest wrong classes it aims at, in turn. With 0 it maximises the
+    cross-entropy. By default 2 for anneal, and 0 for the others."""
+    closing_images: int | None = None
+    """The held-out images on which the run ends by attacking its candidates with the fast suite.
+    By default as many as add about a tenth to the run. 0 turns that off."""
     step_size: float | None = None
     """PGD's step. By default eps/4, or 1.5·eps/steps if that is more."""
     eps: float | None = None
     """By default the final radius of training."""
-    select: Literal["auto", "robust_accuracy", "accuracy", "top5_accuracy", "loss"] | str = "auto"
+    select: Figure | str = "auto"
     """What picks the best, which may be a figure of `metrics.name`. By default robust accuracy,
     or clean accuracy when training has no attack."""
     flip: bool = False
@@ -314,6 +332,9 @@ class Execution:
     """Lower the attack's passes alone, in training and in validation."""
     accumulate: int = 1
     """Take each device's batch in this many parts, in validation too, to save memory."""
+    part_size: int | None = None
+    """Accumulate in as many more parts as it takes for each to have at most this many examples,
+    on any number of devices. Batch norm sees one part at a time."""
     recompute: bool = False
     """Activation checkpointing: keep only the input of each block of the model, and compute the
     rest again in the backward pass. It saves memory, and takes longer."""

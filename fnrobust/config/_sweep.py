@@ -15,7 +15,7 @@ from .. import parallel, runs
 from .._factories import remember
 from .._support.errors import InputError, check_format, reading
 from ..runs._launch import must_spread, spread
-from ..runs._remote import is_remote, joined, reached, read_file
+from ..runs._remote import is_remote, joined, local_path, reached, read_file, write_file
 from ..runs._signals import Resumable
 from ..runs._sweep import folder_name, points_of, run_sweep
 from ._build import located, settle
@@ -24,14 +24,14 @@ from ._parts import factories_of
 from ._request import KEYS, Request, Settings, folder_for, request_of, way_to_resume
 from ._resume import as_begun, resuming, saved_layers
 from ._schema import Config
-from ._starter import starter_for
 from ._trust import check_trust
 from ._values import known_key
 
 log = logging.getLogger("fnrobust")
 
 PLAN = "sweep.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The second marks the layers that hold defaults."""
 
 Grid = Mapping[str, Iterable[Any]] | Iterable[str]
 
@@ -69,6 +69,7 @@ def sweep(
     *,
     grid: Grid | None = None,
     data: Any = None,
+    read: Mapping[str, Any] | Sequence[str] | None = None,
     model: str | nn.Module | None = None,
     pretrained: bool = False,
     weights: str | PathLike[str] | None = None,
@@ -141,7 +142,8 @@ def _sweep(request: Request, plan: Plan, quiet: bool, world: parallel.World) -> 
             layers, name = plan.layers_at(point), folder_name(point)
             config = merge(as_begun(layers, saved[name] or any_saved), note)
             alone = parallel.World(device=world.device)
-            config, experiment = settle(config, alone, request.shared)
+            resumed = joined(out, name) if saved[name] else None
+            config, experiment = settle(config, alone, request.shared, resumed=resumed)
             configs.append(config)
             flags = {
                 k: v
@@ -169,8 +171,7 @@ def _sweep(request: Request, plan: Plan, quiet: bool, world: parallel.World) -> 
 
 def _plan(request: Request, grid: Grid | None, max_stack: int | None) -> Plan:
     if grid:
-        plan = Plan([Layer(request.flags)], _axes(grid), _MAX_STACK)
-        plan = plan._replace(layers=[*(request.given or _starter(request, plan)), *plan.layers])
+        plan = Plan([*request.given, Layer(request.flags)], _axes(grid), _MAX_STACK)
     elif request.resume and (content := read_file(place := joined(str(request.out), PLAN))):
         plan = _read(content, place)
         below = request.given or plan.layers[:-1]
@@ -180,15 +181,6 @@ def _plan(request: Request, grid: Grid | None, max_stack: int | None) -> Plan:
     else:
         raise InputError("Give at least one axis, such as --grid seed=0,1,2.")
     return plan if max_stack is None else plan._replace(max_stack=max_stack)
-
-
-def _starter(request: Request, plan: Plan) -> list[Layer]:
-    """The starter is for all members or for none, and not for a sweep that began without it."""
-    chosen = [layer for axis in plan.axes.values() for layer in axis.values()]
-    folders = [joined(str(request.out), name) for name in points_of(plan.grid) if request.resume]
-    saved = next(filter(None, map(saved_layers, folders)), None)
-    found = starter_for([*plan.layers, *chosen])
-    return [each for each in found if not saved or each.values.items() <= saved[-1].values.items()]
 
 
 def _axes(grid: Grid) -> dict[str, dict[str, Layer]]:
@@ -227,18 +219,18 @@ def _stored(plan: Plan, configs: list[Config], out: str) -> Iterator[None]:
 
     document = {
         "format_version": FORMAT_VERSION,
-        "layers": [{"values": plain(each), "is_recipe": each.is_recipe} for each in plan.layers],
+        "layers": [
+            {"values": plain(each), "is_recipe": each.is_recipe, "is_default": each.is_default}
+            for each in plan.layers
+        ],
         "axes": {k: {text: plain(v) for text, v in axis.items()} for k, axis in plan.axes.items()},
         "max_stack": plan.max_stack,
     }
     for config in configs:
         for part in factories_of(config).values():
             remember(*part)
-    with reached(out) as (store, root):
-        existed = store.exists(root)
-        store.makedirs(root, exist_ok=True)
-        store.pipe_file(joined(root, f".{PLAN}"), json.dumps(document, indent=1).encode())
-        store.mv(joined(root, f".{PLAN}"), joined(root, PLAN))
+    existed = is_remote(out) or local_path(out).exists()
+    write_file(joined(out, PLAN), json.dumps(document, indent=1).encode())
     try:
         yield
     except Exception:
@@ -251,8 +243,10 @@ def _stored(plan: Plan, configs: list[Config], out: str) -> Iterator[None]:
 
 
 def _read(content: bytes, location: str) -> Plan:
-    def layer(values: Mapping[str, Any], is_recipe: bool = False) -> Layer:
-        return Layer(parsed(dict(values)), bool(is_recipe), location)
+    def layer(
+        values: Mapping[str, Any], is_recipe: bool = False, is_default: bool = False
+    ) -> Layer:
+        return Layer(parsed(dict(values)), bool(is_recipe), location, bool(is_default))
 
     with reading(location, "the plan of a sweep"):
         document = json.loads(content)

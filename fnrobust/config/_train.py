@@ -1,7 +1,7 @@
 """`fnrobust.train`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -19,7 +19,6 @@ from ._build import settle
 from ._load import Layer, merge, unheard
 from ._request import Request, Settings, folder_for, request_of, way_to_resume
 from ._resume import as_begun, resuming, saved_layers
-from ._starter import starter_for
 from ._trust import check_trust
 
 log = logging.getLogger("fnrobust")
@@ -29,6 +28,7 @@ def train(
     recipe: str | PathLike[str] | None = None,
     *,
     data: Any = None,
+    read: Mapping[str, Any] | Sequence[str] | None = None,
     model: str | nn.Module | None = None,
     pretrained: bool = False,
     weights: str | PathLike[str] | None = None,
@@ -54,10 +54,10 @@ def train(
     With no arguments, this trains a small CNN on a sample of Fashion-MNIST.
 
     Args:
-        recipe: The name of a recipe, or a TOML file. The keywords override it. With neither, and
-            no choice of method, small-cnn and quick_cnn train by the recipe "starter".
+        recipe: The name of a recipe, or a TOML file. The keywords override it.
         data: A name, a folder or a file; a pair of tensors or arrays; a `Dataset`; a
             `DataLoader`; or a dictionary of these under "train", "val" and "test".
+        read: How to read data that could be read in two ways, such as `{"label": "true_label"}`.
         model: A name, `FILE.py:FACTORY`, or a module from [0, 1] images to logits. A module is
             not changed: the run's `module()` gives a trained copy.
         pretrained: Start from the named model's published weights.
@@ -102,8 +102,7 @@ def _in_a_worker(**keywords: Any) -> runs.Run:
 
 
 def _layers(request: Request, saved: list[Layer]) -> list[Layer]:
-    flags = Layer(request.flags)
-    return as_begun([*(request.given or saved or starter_for([flags])), flags], saved)
+    return as_begun([*(request.given or saved), Layer(request.flags)], saved)
 
 
 def _train(
@@ -124,8 +123,9 @@ def _train(
         check_trust(config, request.trust_code)
         asked = request.given or "execution.compile" in request.flags
         preferred = ["compile"] if saved and not asked else []
+        resumed = out if saved else None
         config, experiment = settle(
-            config, world, request.shared, fresh=not saved, preferred=preferred
+            config, world, request.shared, fresh=not saved, resumed=resumed, preferred=preferred
         )
         experiment = resuming(experiment, saved, request.flags, str(out), reset)
     name = config.model.name

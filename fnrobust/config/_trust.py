@@ -24,7 +24,7 @@ def stored_names(layers: "list[Layer]") -> Iterator[tuple[str, StoredName]]:
     for key, table in PARTS.items():
         options: dict[str, Any] = {}
         name, origin = None, None
-        for values, _, stored_at in layers:
+        for values, _, stored_at, _ in layers:
             name, origin = (values[key], stored_at) if key in values else (name, origin)
             for each, value in values.items() if stored_at else ():
                 entry = table_entry(each)

@@ -106,10 +106,6 @@ class Frozen:
     source: str | None = None
     held: Collection[str] | None = None
 
-    @classmethod
-    def of(cls, names: Collection[str], source: str | None) -> "Frozen":
-        return cls(names, source)
-
     def __contains__(self, path: str) -> bool:
         """Whether a name such as `ema/NAME` is that of a frozen parameter."""
         return path.rpartition("/")[2] in self.names
@@ -123,7 +119,7 @@ class Frozen:
         if self.held is not None or self.source is None or not self.names:
             return
         held = _held_in(folder)
-        if not held:
+        if not held and not _is_foreign(folder / FROZEN):
             with suppress(InputError):  # The other files then hold the tensors themselves.
                 published = set(map(digest, tensors_of(self.source).values()))
                 own = _by_digest({name: t for name, t in tensors.items() if name in self})
@@ -162,6 +158,14 @@ def digest(t: Tensor) -> str:
 def _by_digest(tensors: Weights) -> Weights:
     distinct = {id(t): t for t in tensors.values()}
     return {digest(t): t for t in distinct.values()}
+
+
+def _is_foreign(path: Path) -> bool:
+    """Whether a file has the name of ours, but holds other weights, which must not be lost."""
+    try:
+        return not _FORMAT.keys() & read_safetensors(path)[1].keys()
+    except (InputError, OSError):
+        return False
 
 
 def _held_in(folder: Path) -> Weights:

@@ -14,7 +14,8 @@ class SmallCNN(nn.Module):
     """Two stride-2 convolutions (16 and 32 channels) with batch norm, and a hidden layer of 100.
 
     The features of images past 32 pixels are averaged down to an 8×8 grid, and those of any
-    size other than `size` to the grid that `size` gives.
+    size other than `size` to the grid that `size` gives. With `batch_norm=False` it is the MNIST
+    network of Wong et al. (2020).
     """
 
     def __init__(
@@ -25,15 +26,16 @@ class SmallCNN(nn.Module):
         *,
         drop_rate: float = 0.0,
         act_layer: str = "relu",
+        batch_norm: bool = True,
     ) -> None:
         super().__init__()
         kernel = 4 if min(size) >= 4 else 3
         height, width = (min(max(side // 4, 1), _MAX_GRID) for side in size)
         self.grid = (height, width)
-        self.conv1 = nn.Conv2d(channels, 16, kernel, 2, 1, bias=False)
-        self.bn1 = nn.BatchNorm2d(16)
-        self.conv2 = nn.Conv2d(16, 32, kernel, 2, 1, bias=False)
-        self.bn2 = nn.BatchNorm2d(32)
+        self.conv1 = nn.Conv2d(channels, 16, kernel, 2, 1, bias=not batch_norm)
+        self.bn1 = nn.BatchNorm2d(16) if batch_norm else nn.Identity()
+        self.conv2 = nn.Conv2d(16, 32, kernel, 2, 1, bias=not batch_norm)
+        self.bn2 = nn.BatchNorm2d(32) if batch_norm else nn.Identity()
         self.hidden = nn.Linear(32 * height * width, 100)
         self.act = choose("activation", act_layer, _ACTIVATIONS)()
         self.drop = nn.Dropout(drop_rate) if drop_rate else nn.Identity()

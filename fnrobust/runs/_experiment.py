@@ -19,6 +19,9 @@ Row = dict[str, Any]
 
 Logits = Callable[[Tensor], Tensor]
 
+ROBUST_CRITERIA = ("robust_accuracy", "accuracy+robust_accuracy")
+"""The built-in figures to select by that need an attack."""
+
 _OBJECT = "<Python object: "
 
 
@@ -27,15 +30,21 @@ class Validation:
     """How the live and the averaged weights are measured on held-out data.
 
     Attributes:
-        attack: Maximises the cross-entropy. An example is robust if it is classified correctly
-            both before and after. With None, only clean figures are taken.
+        attack: That of each epoch. An example is robust if it is classified correctly both before
+            and after. With None, only clean figures are taken.
+        targets: The attack aims at so many of the likeliest wrong classes in turn, while an
+            example stands. With 0 it maximises the cross-entropy.
+        threats: Under these the run ends by attacking its candidates with the fast suite. By
+            default the threat model of `attack`, if that is one of the library's.
+        closing_images: The held-out images for that. By default as many as add about a tenth to
+            the run. 0 turns it off.
         batch_size: The most examples at a time, over all processes. They are taken in as many
             parts as training accumulates, and in smaller ones if memory is short.
         every: Validate after every so many epochs, and after the last. 0 turns it off.
         initial: Validate before training too, so that the initial weights can be the best.
-        select: What picks the best weights: "robust_accuracy", "accuracy", "top5_accuracy",
-            "loss" (the lowest wins) or a name from `metrics`. By default the robust accuracy,
-            or without an attack the clean one.
+        select: What picks the best weights: "robust_accuracy", "accuracy", their sum
+            "accuracy+robust_accuracy", "top5_accuracy", "loss" (the lowest wins) or a name from
+            `metrics`. By default the robust accuracy, or without an attack the clean one.
         flip: Average the logits over each image and its mirror, in the attack too.
         metrics: `metrics(model, batch) -> {name: a value for each example}`. The means are
             logged, and replace built-in figures of the same name.
@@ -54,11 +63,20 @@ class Validation:
         default=None, kw_only=True
     )
     trace: ThreatModel | None = field(default=None, kw_only=True)
+    targets: int = field(default=0, kw_only=True)
+    threats: Sequence[ThreatModel] = field(default=(), kw_only=True)
+    closing_images: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_range("The validation's batch_size", self.batch_size, at_least=1)
         check_range("The validation's interval", self.every, at_least=0)
-        known = ["accuracy", "top5_accuracy", "loss"] + ["robust_accuracy"] * bool(self.attack)
+        check_range("The validation's targets", self.targets, at_least=0)
+        check_range("The validation's closing_images", self.closing_images, at_least=0)
+        if self.closing_images and not self.closing_threats:
+            raise InputError("closing_images needs `threats`, or an attack of the library's.")
+        known = ["accuracy", "top5_accuracy", "loss"]
+        if self.attack is not None:
+            known += ROBUST_CRITERIA
         if self.metrics is None and self.criterion not in known:
             raise unknown("figure to select by", self.criterion, known)
         if self.trace is not None and self.attack is None:
@@ -67,6 +85,13 @@ class Validation:
     @property
     def criterion(self) -> str:
         return self.select or ("robust_accuracy" if self.attack else "accuracy")
+
+    @property
+    def closing_threats(self) -> Sequence[ThreatModel]:
+        """`threats`, or else that of the attack, if it is known."""
+        restarted = getattr(self.attack, "attack", self.attack)
+        own = getattr(restarted, "threat", None)
+        return self.threats or ([own] if isinstance(own, ThreatModel) else [])
 
 
 @dataclass(frozen=True, kw_only=True)

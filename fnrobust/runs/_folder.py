@@ -19,20 +19,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock, Timeout
+from safetensors.torch import save
 
 from .._factories import remember
-from .._support.errors import InputError, RunError, printable, require
+from .._support.errors import InputError, RunError, printable
 from .._support.files import atomic, write_text
 from ..models._references import Frozen
+from ..models._weight_files import CHECKPOINT_KEY, read_description, read_safetensors
 from ..training import State
+from ..tree._types import Weights
 from ._checkpoint import Checkpoint, is_whole, write_checkpoint
 from ._experiment import Experiment, Row
 from ._history import History
-from ._remote import RANKED, Mirror, is_remote, joined, local_path, reached, staging
+from ._remote import RANKED, Mirror, is_remote, local_path, names_at, staging
 from ._seen import SEEN, write_seen
 from ._signals import Resumable
 from ._state_file import STATE, Saved, on_host, read_state, write_state
-from ._trackers import Tracked, Trackers
+from ._trackers import Tracked, Trackers, check_trackers
 
 CONFIG, METRICS, LOG = "config.toml", "metrics.jsonl", "log.txt"
 STEPS_LOG = "steps.jsonl"
@@ -56,8 +59,7 @@ def holds_run(out: str) -> bool:
     """Whether there is a state to resume in a folder or at a URL."""
     if ((staging(out) if is_remote(out) else local_path(out)) / STATE).exists():
         return True
-    with reached(out) as (store, root):
-        return is_remote(out) and store.exists(joined(root, STATE))
+    return is_remote(out) and STATE in names_at(out)
 
 
 class Folder:
@@ -68,8 +70,7 @@ class Folder:
 
     def __init__(self, out: str, resume: bool | str, experiment: Experiment) -> None:
         self.out, self.experiment, self._frozen = out, experiment, _frozen(experiment)
-        for name in experiment.output.trackers:
-            require(name.lower(), name.lower())
+        check_trackers(experiment.output.trackers, experiment.output.project)
         self._mirror = Mirror(out) if is_remote(out) else None
         self.path = self._mirror.local if self._mirror else local_path(out)
         self._writer: ThreadPoolExecutor | None = None
@@ -149,6 +150,11 @@ class Folder:
                     shutil.copyfile(self.path / copies[0], partial)
                 whole[name] = True
         return {name: epoch for name, epoch in kept.items() if not whole[name]}
+
+    def best_tensors(self) -> Weights | None:
+        """Those that the best checkpoint holds itself, unless it is damaged or missing."""
+        self.wait()
+        return read_safetensors(self.path / BEST)[0] if is_whole(self.path / BEST) else None
 
     def note(self, line: str) -> None:
         """Add to the console's transcript. A full disk is for the next save to report."""
@@ -271,6 +277,8 @@ class Folder:
         for name in self._names(history, row) if at_boundary else [LAST]:
             (self.path / name).parent.mkdir(exist_ok=True)
             write_checkpoint(self.path / name, checkpoint, self._frozen)
+        if at_boundary and "closing" in row and is_whole(self.path / BEST):
+            _record_closing(self.path / BEST, row["closing"])
         wanted = {_ranked_name(row) for row in self._kept(history)}
         for name in filter(RANKED.fullmatch, self._kept_files() - wanted):
             (self.path / name).unlink()
@@ -283,7 +291,8 @@ class Folder:
         """The checkpoints that the state at the end of this epoch is to be kept as."""
         names, every = [LAST], self.experiment.output.snapshot_every
         best = history.best()
-        if best is row or (best is None and history.rows):
+        is_best = best["epoch"] == row["epoch"] if best else bool(history.rows)
+        if is_best:
             names.append(BEST)
         if any(kept is row for kept in self._kept(history)):
             names.append(_ranked_name(row))
@@ -306,14 +315,24 @@ class Folder:
             experiment.loader.source.classes,
             {**state.params, **state.buffers},
             None if state.ema is None else {**state.ema[0], **state.ema[1]},
-            prefer_ema=row.get("best_weights") == "ema",
+            prefer_ema=state.ema is not None and row.get("best_weights") != "live",
             info=info,
         )
 
 
 def _frozen(experiment: Experiment) -> Frozen:
     names = {name for name, p in experiment.module.named_parameters() if not p.requires_grad}
-    return Frozen.of(names, experiment.spec.source if experiment.spec else None)
+    return Frozen(names, experiment.spec.source if experiment.spec else None)
+
+
+def _record_closing(path: Path, closing: Row) -> None:
+    """Give a checkpoint the weights that won the closing attack as its default, and the figures."""
+    tensors, metadata = read_safetensors(path)
+    description = read_description(path, metadata)
+    description["prefer_ema"] = closing["weights"] == "ema"
+    description["info"]["closing"] = closing
+    with atomic(path) as partial:
+        partial.write_bytes(save(tensors, {CHECKPOINT_KEY: json.dumps(description)}))
 
 
 def _last_row(history: History) -> tuple[Row, bool]:

@@ -4,12 +4,18 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ._experiment import Row
+from .._support.words import counted
+from ._experiment import ROBUST_CRITERIA, Row
 
 STEPS = "steps"
 """Among the sums of metrics, the number of steps that they cover."""
 
-_UNATTACKED = 0.05  # The share of robust examples that may have had no gradient.
+PREFIXES = {"live": "val_", "ema": "ema_val_"}
+"""Of each kind of weights' figures in a row."""
+
+UNATTACKED = 0.05
+"""With more than this share of its survivors unattacked, an attack gives no robust accuracy."""
+
 _COLLAPSE = 0.99  # The share of predictions that go to one class.
 _OVERFIT = 0.05  # How far below its best the robust accuracy may end.
 
@@ -42,7 +48,25 @@ class History:
         return sorted(rows, key=lambda row: (row["score"], row["epoch"]), reverse=True)
 
     def best(self) -> Row | None:
-        return next(iter(self.ranked()), None)
+        """The row of the epoch in the best checkpoint. A closing attack overrules the scores."""
+        rows = {row["epoch"]: row for row in [self.initial, *self.rows] if row}
+        best = None
+        for row in rows.values():
+            if closing := row.get("closing"):
+                best = {**rows[closing["epoch"]], "best_weights": closing["weights"]}
+            elif _outscores(row, best):
+                best = row
+        return best
+
+    def closing(self) -> Row | None:
+        """What the closing attack found, if the run has ended with one."""
+        return self.rows[-1].get("closing") if self.rows else None
+
+
+def _outscores(row: Row, earlier: Row | None) -> bool:
+    if row.get("score") is None:
+        return False
+    return earlier is None or earlier["score"] is None or row["score"] >= earlier["score"]
 
 
 def means(sums: Mapping[str, float]) -> Row:
@@ -50,11 +74,20 @@ def means(sums: Mapping[str, float]) -> Row:
     return {f"train_{name}": total / count for name, total in sums.items() if name != STEPS}
 
 
+def score_of(row: Row, criterion: str, prefix: str = "") -> float | None:
+    """The figure that selects, such that higher is better, or None if it was not measured."""
+    names = criterion.split("+") if criterion in ROBUST_CRITERIA else [criterion]
+    figures = [row.get(prefix + name) for name in names]
+    known = [figure for figure in figures if figure is not None and math.isfinite(figure)]
+    if len(known) < len(figures):
+        return None
+    return -sum(known) if criterion == "loss" else sum(known)
+
+
 def scored(row: Row, criterion: str) -> Row:
-    """The better of the live and the averaged weights' figures, such that higher is better."""
-    sign = -1 if criterion == "loss" else 1
-    found = {"live": row.get(f"val_{criterion}"), "ema": row.get(f"ema_val_{criterion}")}
-    scores = {k: sign * v for k, v in found.items() if v is not None and math.isfinite(v)}
+    """The better of the live and the averaged weights' scores."""
+    found = {weights: score_of(row, criterion, prefix) for weights, prefix in PREFIXES.items()}
+    scores = {weights: score for weights, score in found.items() if score is not None}
     if not scores:
         return {"score": None, "best_weights": None}
     winner = max(scores, key=scores.__getitem__)
@@ -98,14 +131,12 @@ def _idle_attacks(row: Row) -> dict[str, str]:
             "The training attack returned the images unchanged, so this is not adversarial "
             "training, and no robust accuracy is logged for it. Check its radius and its step."
         )
-    share = max(row.get(f"{prefix}_unattacked_share", 0) for prefix in ("val", "ema_val"))
-    if share > _UNATTACKED:
-        withheld = any(row.get(f"{p}_robust_accuracy", 0) is None for p in ("val", "ema_val"))
+    share = max(row.get(f"{prefix}unattacked_share", 0) for prefix in PREFIXES.values())
+    if share > UNATTACKED:
         warnings["idle_validation"] = (
             f"The validation's attack did nothing to {share:.0%} of the images that withstood it, "
-            "as it got no gradient or tried no other point. So "
-            + ("no robust accuracy is given." if withheld else "the robust accuracy is too high.")
-            + " Look for no_grad, detach or rounding in the model, or for very large logits."
+            "as it got no gradient or tried no other point. So such epochs get no robust accuracy. "
+            "Look for no_grad, detach or rounding in the model."
         )
     return warnings
 
@@ -127,3 +158,18 @@ def summary(row: Row) -> str:
     if "images_per_second" in row:
         parts.append(f"{row['images_per_second']:,.0f} images/s, {row['data_wait']:.0%} data wait")
     return " | ".join(parts)
+
+
+def verdict(best: Row, closing: Row | None) -> str:
+    """A run's last line: which weights are the best, and their figures."""
+    weights = "EMA" if best["best_weights"] == "ema" else "live"
+    chosen = f"Best: epoch {best['epoch']}, {weights} weights."
+    if closing is None:
+        return f"{chosen} {summary({k: v for k, v in best.items() if 'val_' in k})}"
+    low, high = (100 * end for end in closing["interval"])
+    images = counted(closing["n"], "held-out image")
+    clean, robust = closing["accuracy"], closing["robust_accuracy"]
+    return (
+        f"{chosen} Under the {closing['suite']} suite on {images}: {clean:.1%} clean, "
+        f"{robust:.1%} robust (95% interval {low:.1f} to {high:.1f})"
+    )

@@ -10,13 +10,13 @@ import torch
 
 from .. import tree
 from .._support.errors import InputError, RunError
-from .._torch.compile import tf32_products
+from .._torch.switches import training_kernels
 from ..parallel import World, pick_device
 from ..training import Execution
 from ..training._stages import Batches
 from ._console import Console, transcribed
 from ._experiment import Experiment, as_resumed
-from ._history import summary
+from ._history import verdict
 from ._member import Member
 from ._plan import Plan
 from ._result import Run
@@ -68,9 +68,7 @@ def fit(
     with stop_requests() as request, opened([member], resume, reset_optimizer):
         Loop([member], request, console).train()
         if best := member.history.best():
-            weights = "EMA" if best["best_weights"] == "ema" else "live"
-            figures = {name: value for name, value in best.items() if "val_" in name}
-            member.say(f"Best: epoch {best['epoch']}, {weights} weights. {summary(figures)}")
+            member.say(verdict(best, member.history.closing()))
         with world.together():
             member.close()
     return member.result()
@@ -96,7 +94,7 @@ def opened(
             member.open(resume, reset_optimizer)
             stack.enter_context(member.plan.experiment.loader.keep_workers())
         if plan.world.device.type == "cuda":
-            stack.enter_context(_kernels(deterministic=plan.experiment.deterministic))
+            stack.enter_context(training_kernels(deterministic=plan.experiment.deterministic))
         yield
 
 
@@ -269,18 +267,3 @@ def _batches(
             batches = {member: next(stream) for member, stream in streams.items()}
             clock.waiting += time.perf_counter() - began
             yield [batches[member] for member in seats]
-
-
-@contextmanager
-def _kernels(*, deterministic: bool) -> Iterator[None]:
-    """TF32, and either tuned kernels or only those that give the same bits each time."""
-    cudnn = torch.backends.cudnn
-    tuned, strict = cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
-    cudnn.benchmark = not deterministic
-    torch.use_deterministic_algorithms(deterministic or strict)
-    try:
-        with tf32_products(True):
-            yield
-    finally:
-        cudnn.benchmark = tuned
-        torch.use_deterministic_algorithms(strict)

@@ -8,14 +8,20 @@ from typing import Any
 
 from .. import tree
 from .._support.errors import InputError
+from .._support.words import counted
 from ..training import Execution, State
+from ._alignment import check_alignment
+from ._candidates import candidates_of, weights_of
+from ._closing import Stopped, closing_figure, ends_with_attack
+from ._definitions import Definitions
 from ._experiment import Row
 from ._folder import Folder
-from ._history import History, diagnose, means, scored, summary
+from ._history import PREFIXES, History, diagnose, means, scored, summary
 from ._identity import Contents, check_same, identity_of, mark_of
 from ._plan import Plan
 from ._result import Run
 from ._state_file import Saved
+from ._statistics import statistics_of, with_saved_statistics
 
 FORMAT_VERSION = 1
 """Of the rows of `metrics.jsonl` and `steps.jsonl`."""
@@ -39,6 +45,7 @@ class Member:
         self._experiment, self._world = plan.experiment, plan.world
         self._folder: Folder | None = None
         self._identity: dict[str, Any] = {}
+        self._definitions = Definitions(plan)
 
     def open(self, resume: bool | str, reset_optimizer: bool) -> None:
         """Claim the folder, and take up the saved state or else a new one."""
@@ -50,6 +57,8 @@ class Member:
                 saved = self._folder.saved()
         if saved := world.first(saved):
             self._take_up(saved, reset_optimizer)
+        else:
+            check_alignment(self.plan)
         self.state = self.plan.sharing_frozen(self.state)
         self.save()
         for line in experiment.introduction:
@@ -71,6 +80,7 @@ class Member:
             self.say(f"The run in {self.out} {how}.")
 
     def _take_up(self, saved: Saved, reset_optimizer: bool) -> None:
+        self.plan = with_saved_statistics(self.plan, saved)
         self._identity = identity_of(self.plan, self._contents)
         with self._world.together():
             self.state = check_same(
@@ -125,7 +135,8 @@ class Member:
     def save(self) -> None:
         with self._world.together():
             if self._folder is not None:
-                mark = mark_of(self.plan, self.state, self.history)
+                mark = mark_of(self.plan, self.state, self.history) | statistics_of(self.plan)
+                mark["definitions"] = self._definitions.steady()
                 self._folder.save(self.state, self.history, mark)
 
     def poll(self) -> None:
@@ -192,11 +203,35 @@ class Member:
         warned = {kind for earlier in history.rows for kind in earlier.get("warnings", ())}
         if warnings := diagnose([*history.rows, row], len(validation.source) if validation else 0):
             row["warnings"] = list(warnings)
-        self.history = History(history.step, [*history.rows, row], history.initial)
         self.say(f"Epoch {epoch}/{experiment.epochs}: {summary(row)}")
         for kind in sorted(warnings.keys() - warned):
             self.say(warnings[kind], warning=True)
+        closes = epoch == experiment.epochs and ends_with_attack(validation)
+        if closes and not self._add_closing(row, stopping):
+            return False
+        self.history = History(history.step, [*history.rows, row], history.initial)
         self.save()
+        return True
+
+    def _add_closing(self, row: Row, stopping: Callable[[], bool]) -> bool:
+        """Attack the candidates, and note the result in the last row. False if interrupted."""
+        self.save()  # Whatever happens now, no step has to be taken again.
+        with self._world.together():
+            stored = self._folder.best_tensors() if self._folder else None
+        earlier, stored = self.history.best(), self._world.first(stored)
+        candidates = candidates_of(self.plan, self.state, row, earlier, stored)
+        self.say(f"Attacking {counted(len(candidates), 'candidate')} for the closing figure.")
+        try:
+            row["closing"] = closing_figure(self.plan, candidates, stopping)
+        except Stopped:
+            return False
+        except InputError as error:
+            self.say(
+                f"There is no closing figure, and those of the epochs overrate the model. {error}",
+                warning=True,
+            )
+        else:
+            row["elapsed_seconds"] += row["closing"]["seconds"]
         return True
 
     def close(self) -> None:
@@ -253,11 +288,10 @@ class Member:
     def _validated(self, stopping: Callable[[], bool]) -> Row | None:
         validator, state, row = self.plan.validator, self.state, {}
         assert validator is not None
-        for prefix, weights in (("val", (state.params, state.buffers)), ("ema_val", state.ema)):
-            if weights is not None:
-                if (figures := validator(weights, stopping)) is None:
-                    return None
-                row.update({f"{prefix}_{name}": value for name, value in figures.items()})
+        for kind, weights in weights_of(state).items():
+            if (figures := validator(weights, stopping)) is None:
+                return None
+            row.update({PREFIXES[kind] + name: value for name, value in figures.items()})
         return {**row, **scored(row, validator.validation.criterion)}
 
 

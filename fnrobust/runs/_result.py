@@ -13,6 +13,7 @@ from ..training import State
 from ._checkpoint import load_checkpoint
 from ._experiment import Row
 from ._folder import BEST, LAST
+from ._history import verdict
 from ._likeness import copy_of
 from ._remote import joined
 
@@ -49,6 +50,11 @@ class Run:
     architecture: nn.Module | None = field(default=None, repr=False, compare=False)
     data: Splits | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def closing(self) -> Row | None:
+        """What the closing attack found for the best weights, as in `metrics.jsonl`."""
+        return self.history[-1].get("closing") if self.history else None
+
     def module(self, checkpoint: str = "best", *, ema: bool | None = None) -> nn.Module:
         """A new module with the trained weights, in inference mode.
 
@@ -73,6 +79,8 @@ class Run:
             if row["epoch"] % stride == 0 or row["epoch"] in (best, len(self.history))
         ]
         caption = f"The run in {self.out}. Accuracies are of held-out data. {self.failure or ''}"
+        if self.best and self.closing:
+            caption += verdict(self.best, self.closing)
         return _table(caption, ["Epoch", *(_COLUMNS[name] for name in names)], rows)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from .._support.errors import check_format, reading
 from ..evaluation._charts import Series, line_chart
 from ..evaluation._statistics import mean_interval
+from ._history import PREFIXES
 from ._remote import is_remote, joined, local_path, reached, read_file
 from ._result import Run
 
@@ -45,7 +46,9 @@ def summarise(points: Mapping[str, Mapping[str, Any]], runs: Mapping[str, Run], 
             f"{row['setting']:{width}}  {len(row['runs']):4}  {clean:14}  {robust}{failed}"
         )
     lines.append("Held-out accuracy of the best checkpoints: mean ± 95% interval.")
-    lines.append("Each is under its own validation attack and radius; `compare` attacks all alike.")
+    closed = all(run.closing for run in runs.values() if run.failure is None)
+    attack = "closing attack" if closed else "validation attack"
+    lines.append(f"Each is under its own {attack} and radius; `compare` attacks all alike.")
     return "\n".join(lines)
 
 
@@ -64,13 +67,18 @@ def _row(label: str, runs: Mapping[str, Run]) -> dict[str, Any]:
     good = {name: run for name, run in runs.items() if run.failure is None}
     row: dict[str, Any] = {"setting": label, "runs": list(good)}
     row["failed"] = [name for name in runs if name not in good]
-    bests = [run.best for run in good.values() if run.best]
     for figure in _FIGURES:
-        values = [b.get(f"{'ema_' * (b['best_weights'] == 'ema')}val_{figure}") for b in bests]
+        values = [_best_figure(run, figure) for run in good.values()]
         known = [value for value in values if value is not None]
         mean, half = mean_interval(known) if known else (None, None)
         row[figure] = {"mean": mean, "half_width": half, "values": known} if known else None
     return row
+
+
+def _best_figure(run: Run, figure: str) -> float | None:
+    if run.closing:
+        return run.closing[figure]
+    return run.best.get(PREFIXES[run.best["best_weights"]] + figure) if run.best else None
 
 
 def _cell(figure: Mapping[str, Any] | None) -> str:

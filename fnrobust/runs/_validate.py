@@ -3,10 +3,10 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,7 +15,10 @@ from .. import attacks, random, tree
 from .._quick import for_attacks
 from .._support.errors import RunError, unknown
 from .._torch.tracing import is_plain_eager
+from ..attacks._annealing import Annealing
+from ..attacks._rows import pick
 from ..attacks._score import predictions
+from ..attacks._soften import can_soften
 from ..data import Preprocess, eval_batches
 from ..models import Model
 from ..parallel import World
@@ -23,13 +26,14 @@ from ..training import Batch, Execution
 from ..training._precision import autocast, widen
 from ..tree._memory import is_out_of_memory
 from ..tree._types import Key, Weights
-from ._experiment import Logits, Row, Validation
+from ._experiment import ROBUST_CRITERIA, Logits, Row, Validation
+from ._history import UNATTACKED
 from ._memory import room_on, saved_bytes
 
 log = logging.getLogger("fnrobust")
 
-MOSTLY = 0.5
-"""With more than this share of its survivors unattacked, an attack gives no robust accuracy."""
+_SIZES = 8
+"""Survivors are attacked in batches of so many sizes, since cuDNN tunes itself anew for each."""
 
 
 @dataclass
@@ -65,6 +69,7 @@ class Validator:
         self.validation, self._model, self._preprocess = validation, model, preprocess
         self._execution, self._key, self._world = execution, key, world
         self._at_a_time: int | None = None
+        self._attack = validation.attack
 
     def rehearse(self, weights: tuple[Weights, Weights]) -> None:
         """Measure one batch, so that whatever would fail after an epoch fails now."""
@@ -85,18 +90,20 @@ class Validator:
     def _measured(self, weights: tuple[Weights, Weights]) -> Generator[_Found, None, None]:
         validation, execution, world = self.validation, self._execution, self._world
         weights = tree.map(lambda t: t.to(world.device), weights)
-        exact = _predictor(self._model, weights, validation.flip, None)
+        exact = predictor(self._model, weights, validation.flip, None)
         # Float16 would need a loss scale, without which the attack's gradient underflows.
         lower = "bfloat16" in (execution.precision, execution.attack_precision)
-        quick = _predictor(self._model, weights, validation.flip, torch.bfloat16 if lower else None)
+        quick = predictor(self._model, weights, validation.flip, torch.bfloat16 if lower else None)
         tunes = validation.attack and execution.tuned and not lower and world.device.type == "cpu"
         batches = eval_batches(validation.source, self._preprocess, validation.batch_size, world)
-        first = True
+        attack, first = validation.attack, True
         with closing(batches), random.forked(self._key, world.device):
             for x, y, index, _ in batches:
                 rest = Batch(x / 255 if x.dtype == torch.uint8 else x, y, index)
                 if first and tunes:
-                    quick = for_attacks(quick, rest.x)
+                    quick = for_attacks(quick, rest.x, fused=not isinstance(attack, Annealing))
+                if first and isinstance(attack, Annealing):
+                    self._attack = replace(attack, softened=can_soften(quick, rest.x))
                 while len(rest.x):
                     found, count = self._some(rest, exact, quick, first)
                     rest, first = tree.map(lambda t, n=count: t[n:], rest), False
@@ -131,15 +138,19 @@ class Validator:
     def _part(self, batch: Batch, exact: Logits, quick: Logits, first: bool) -> _Found:
         validation, found, (x, y, index, _) = self.validation, _Found(), batch
         watch = _Watch(quick, x)
-        if (attack := validation.attack) is not None and index is not None:
-            keys = random.fold(self._key.to(x.device), index)
-            if validation.trace is not None and first:
-                z, found.trace = attacks.trace(attack, validation.trace, watch, x, y, keys)
-            else:
-                z = attack(attacks.ModelScore(watch, y), x, keys)
-            batch = batch._replace(x_adv=z.detach())
         with torch.no_grad():
             logits = exact(x)
+        if validation.attack is not None and index is not None:
+            keys = random.fold(self._key.to(x.device), index)
+            targets = _likeliest_wrong(logits, y, validation.targets)
+            traced = validation.trace if first else None
+            z, found.trace = self._first_attack(watch, batch, keys, targets, traced)
+            batch = batch._replace(x_adv=z.detach())
+            for turn, target in enumerate(targets[1:], 1):
+                with torch.no_grad():
+                    stands = (predictions(logits) == y) & (predictions(exact(batch.x_adv)) == y)
+                batch = self._attack_again(quick, batch, random.fold(keys, turn), target, stands)
+        with torch.no_grad():
             predicted = predictions(logits)
             likeliest = logits.topk(min(5, logits.shape[1])).indices
             values = {
@@ -154,13 +165,46 @@ class Validator:
                 found.moved = bool(watch.moved | (batch.x_adv != x).any())
         if validation.metrics is not None:
             values.update({k: v.detach() for k, v in validation.metrics(exact, batch).items()})
-        if validation.criterion not in values:
+        if validation.criterion not in (*values, *ROBUST_CRITERIA):
             raise unknown("figure to select by", validation.criterion, values)
         totals = torch.stack([value.to(x.device).double().sum() for value in values.values()])
         found.sums.update(dict(zip(values, totals.tolist(), strict=True)))
         found.votes.update(predicted.tolist())
         found.responses = torch.stack(logits[:, 0].aminmax()).tolist()
         return found
+
+    def _first_attack(
+        self,
+        model: Logits,
+        batch: Batch,
+        keys: Key,
+        targets: Sequence[Tensor],
+        traced: attacks.ThreatModel | None,
+    ) -> tuple[Tensor, list[attacks.TracePoint] | None]:
+        """Attack every example, at its first target if there are targets."""
+        assert self._attack is not None
+        score = attacks.ModelScore(model, batch.y)
+        loss = attacks.cross_entropy
+        if targets:
+            score = attacks.ModelScore(model, batch.y, loss=attacks.margin, target=targets[0])
+            loss = partial(attacks.margin, target=targets[0])
+        if traced is None:
+            return self._attack(score, batch.x, keys), None
+        return attacks.trace(self._attack, traced, model, batch.x, batch.y, keys, loss=loss)
+
+    def _attack_again(
+        self, model: Logits, batch: Batch, keys: Key, target: Tensor, stands: Tensor
+    ) -> Batch:
+        """Attack the examples that still stand, at another target."""
+        assert self._attack is not None and batch.x_adv is not None
+        unit = math.ceil(len(stands) / _SIZES)
+        count = unit * math.ceil(int(stands.sum()) / unit)
+        if not count:
+            return batch
+        rows = stands.int().argsort(descending=True, stable=True)[:count]
+        score = attacks.ModelScore(model, batch.y[rows], loss=attacks.margin, target=target[rows])
+        z = self._attack(score, batch.x[rows], keys[rows]).detach()
+        return batch._replace(x_adv=pick(stands, batch.x_adv.index_copy(0, rows, z), batch.x_adv))
 
     def _row(self, parts: list[_Found]) -> Row:
         source, votes = self.validation.source, sum((part.votes for part in parts), Counter[int]())
@@ -171,11 +215,11 @@ class Validator:
         if parts[0].trace is not None:
             row["trace"] = [point._asdict() for point in parts[0].trace]
         varies = len({response for part in parts for response in part.responses}) > 1
-        if sums.get("robust_accuracy") and varies and _has_room(self.validation.attack):
+        if sums.get("robust_accuracy") and varies and _has_room(self.validation):
             stuck = sum(part.stuck for part in parts) / sums["robust_accuracy"]
             if share := stuck if any(part.moved for part in parts) else 1.0:
                 row["unattacked_share"] = share
-            if share > MOSTLY:
+            if share > UNATTACKED:
                 row["robust_accuracy"] = None
         return row
 
@@ -203,15 +247,19 @@ class _Watch:
             self.stuck = self.stuck & ~(grad.abs() > 0).flatten(1).any(1)
 
 
-def _has_room(attack: Any) -> bool:
+def _likeliest_wrong(logits: Tensor, y: Tensor, count: int) -> Sequence[Tensor]:
+    """Each example's likeliest wrong class, then its second, up to `count` of them."""
+    wrong = logits.scatter(1, y[:, None], -math.inf)
+    return wrong.topk(min(count, logits.shape[1] - 1)).indices.unbind(1)
+
+
+def _has_room(validation: Validation) -> bool:
     """False for an attack that is known to have a radius of 0, and so rightly does nothing."""
-    if attack is None:
-        return False
-    threat = getattr(getattr(attack, "attack", attack), "threat", None)
-    return bool(torch.as_tensor(getattr(threat, "eps", 1.0)).any())
+    threats = validation.closing_threats
+    return not threats or any(torch.as_tensor(threat.eps).any() for threat in threats)
 
 
-def _predictor(
+def predictor(
     model: Model, weights: tuple[Weights, Weights], flip: bool, dtype: torch.dtype | None
 ) -> Logits:
     def logits(x: Tensor) -> Tensor:

@@ -93,8 +93,9 @@ def test_a_recipe_follows_other_data_models_and_epochs(toy):
 def test_a_recipe_survives_printing_and_names_its_paper(cli, load, name):
     recipe, text = config.load(name), cli("recipes", name).out
     assert load(text) == recipe == load(config.to_toml(recipe))
-    is_ours = name in ("cifar10-quick", "cifar10-hour", "starter")
-    assert is_ours or (" et al. 20" in text.splitlines()[0] and "Not reproduced" in text)
+    if name not in ("cifar10-quick", "cifar10-hour", "starter"):
+        assert " et al. 20" in text.splitlines()[0]
+        assert "Not reproduced" in text or "has our figures" in text
 
 
 _VALUES = st.recursive(
