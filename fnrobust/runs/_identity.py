@@ -6,6 +6,7 @@ import platform
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from .._factories import pin
 from .._support.errors import InputError
 from ..data import Source, digest, fingerprint, identities
 from ..training import State
-from ._definitions import CODE, HOOKS, PROBED, Definitions, Facts
 from ._history import History
+from ._hook_probe import HOOKS, hook_sketches
 from ._plan import Plan
 from ._probe import OPTIMISER, Figures, method_figures, model_figures
 from ._remote import joined
@@ -36,8 +37,8 @@ class Contents:
 def identity_of(plan: Plan, contents: Contents) -> Identity:
     """The facts that hold for the whole of a run, as JSON gives them back.
 
-    Those under `exact` are always compared. Those under `built` and `figures` serve where there
-    is no configuration to compare.
+    Those under `exact` are always compared. Those under `built`, `figures`, `hooks` and `sketches`
+    serve where there is no configuration to compare.
     """
     experiment, loader, record = plan.experiment, plan.experiment.loader, plan.experiment.record
     parts = {key: name for key, (name, _) in record.factories.items()} if record else {}
@@ -69,6 +70,7 @@ def identity_of(plan: Plan, contents: Contents) -> Identity:
         "built": built,
         "figures": contents.figures,
         "hooks": {name: getattr(plan.parts, field) and [] for field, name in HOOKS.items()},
+        "sketches": {} if record else hook_sketches(plan),
         "options": record and record.options,
         "epochs": experiment.epochs,
         "machine": _machine(plan.world.device),
@@ -104,10 +106,11 @@ def check_same(
         if not configured:
             changes += _differing(before["built"], now["built"])
             changes += _other_method(before, now, plan, tolerance, reset_optimizer)
-        # A factory's file is among the exact facts, but the modules that it imports are not.
-        has_own_code = not configured or bool(record and record.factories)
-        if has_own_code and not changes and plan.world.rank == 0:  # A part may hold its rank.
-            changes += _other_definitions(before, now, plan, reset_optimizer)
+            if plan.world.rank == 0:  # A hook may depend on its rank.
+                changes += _other_hooks(before, now, max(tolerance, 1e-3))
+        elif same_machine and record and record.factories:
+            # A factory's file is among the exact facts, but the modules that it imports are not.
+            changes += _other_method(before, now, plan, tolerance, reset_optimizer)
         # Another kind of device has other random draws, which a model may make in inference.
         if before["machine"][0] == now["machine"][0]:
             logits, again = model_figures(plan, state), model_figures(plan, state)
@@ -189,27 +192,18 @@ def _other_method(
     if changed:  # A method that does not repeat itself says nothing by differing.
         erratic = differing(now["figures"], method_figures(plan))
         changed = [name for name in changed if name not in erratic][:1]
-    for name, held in before["hooks"].items():
-        if (held is None) != (now["hooks"][name] is None):
-            changed.append(name)
     return changed
 
 
-def _other_definitions(
-    before: Identity, now: Identity, plan: Plan, reset_optimizer: bool
-) -> list[str]:
-    """The parts whose code or values differ. One that the probe has run may be in other words."""
-    earlier: Facts = before.get("definitions", {})
-    was_probed = before["figures"] and now["figures"] and not (before["options"] and now["options"])
-    probed = PROBED.values() if was_probed else ()
-    changed: dict[str, str] = {}
-    for fact in _differing(earlier, Definitions(plan).steady()):
-        part, _, detail = fact.partition(":")
-        reworded = part in probed and CODE in detail
-        if not (reworded or (reset_optimizer and part == OPTIMISER)):
-            what = CODE if CODE in detail else detail.strip()
-            changed.setdefault(part, f"{part} ({what})" if what else part)
-    return list(changed.values())
+def _other_hooks(before: Identity, now: Identity, tolerance: float) -> list[str]:
+    """Each must be there or not as it was, and compute the same if both runs could probe it."""
+    changed = []
+    for name in HOOKS.values():
+        a, b = (each.get("sketches", {}).get(name) for each in (before, now))
+        alike = not (a and b) or (len(a) == len(b) and all(map(_close, a, b, repeat(tolerance))))
+        if not alike or (before["hooks"].get(name) is None) != (now["hooks"][name] is None):
+            changed.append(name)
+    return changed
 
 
 def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

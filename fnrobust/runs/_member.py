@@ -13,7 +13,6 @@ from ..training import Execution, State
 from ._alignment import check_alignment
 from ._candidates import candidates_of, weights_of
 from ._closing import Stopped, closing_figure, ends_with_attack
-from ._definitions import Definitions
 from ._experiment import Row
 from ._folder import Folder
 from ._history import PREFIXES, History, diagnose, means, scored, summary
@@ -45,7 +44,6 @@ class Member:
         self._experiment, self._world = plan.experiment, plan.world
         self._folder: Folder | None = None
         self._identity: dict[str, Any] = {}
-        self._definitions = Definitions(plan)
 
     def open(self, resume: bool | str, reset_optimizer: bool) -> None:
         """Claim the folder, and take up the saved state or else a new one."""
@@ -136,7 +134,6 @@ class Member:
         with self._world.together():
             if self._folder is not None:
                 mark = mark_of(self.plan, self.state, self.history) | statistics_of(self.plan)
-                mark["definitions"] = self._definitions.steady()
                 self._folder.save(self.state, self.history, mark)
 
     def poll(self) -> None:

@@ -134,7 +134,9 @@ def test_a_frozen_backbone_is_attacked_through():
 
     trainer, state = start(FGSM, probe())
     state, metrics = run(trainer.step, state)
-    assert_close(weights(state), by_torch(probe()))
+    reference = probe()
+    reference.bn.eval().train = lambda mode: reference.bn  # Torch would update its statistics.
+    assert_close(weights(state), by_torch(reference))
     assert metrics["unmoved"] == 0
 
 

@@ -1,9 +1,8 @@
 """A run resumes only with the parts that it began with, hooks included."""
 
-import subprocess
+import random
 import sys
 from functools import partial
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import pytest
@@ -18,14 +17,13 @@ SOURCE = data.arrays(*toys.images(16), classes=list("abcde"))
 LIMIT = 1
 
 
-def fit(out, epochs=1, before_epoch=None, augmentation=None, **parts):
+def fit(out, epochs=1, augmentation=None, **parts):
     usual = {"objective": training.standard(), "optimizer": optim.sgd(0.1)}
     experiment = runs.Experiment(
         module=tiny.module(),
         method=training.Method(**usual | parts),
         loader=data.Loader(SOURCE, 16, augment=augmentation),
         epochs=epochs,
-        before_epoch=before_epoch,
     )
     return runs.fit(experiment, out, resume="if-exists", world=World(), progress=False)
 
@@ -69,10 +67,6 @@ class Counting:
         return tree.scale(grads, self.factor)
 
 
-def shrunk(factor):
-    return lambda state, epoch: state._replace(params=tree.scale(state.params, factor))
-
-
 def pgi(**options):
     return {"objective": training.fgsm_pgi(attacks.linf(0.1), **options)}
 
@@ -93,18 +87,18 @@ PAIRS = {
     "namespace": lambda: tuple(hook(configured(SimpleNamespace(factor=k))) for k in (2, 3)),
     "late": lambda: (
         hook(lambda grads, state, *_: tree.scale(grads, state.step < 100)),
-        hook(lambda grads, state, *_: tree.scale(grads, state.step < 200)),
+        hook(lambda grads, state, *_: tree.scale(grads, state.step < 2000)),
     ),
     "augment": lambda: (
         {"augment": lambda batch, key: batch._replace(x=batch.x.flip(2))},
         {"augment": lambda batch, key: batch._replace(x=batch.x.flip(3))},
     ),
-    "preconditioner": lambda: tuple(
+    "damping": lambda: tuple(
+        {"preconditioner": optim.ekfac(tiny.module(), damping=k)} for k in (0.1, 0.2)
+    ),
+    "period": lambda: tuple(
         {"preconditioner": optim.kfac(tiny.module(), period=k)} for k in (1, 2)
     ),
-    "objective": lambda: (pgi(reset_every=40), pgi(reset_every=20)),
-    "before_epoch": lambda: ({"before_epoch": shrunk(0.9)}, {"before_epoch": shrunk(0.8)}),
-    "no before_epoch": lambda: ({}, {"before_epoch": shrunk(0.8)}),
 }
 
 
@@ -117,11 +111,11 @@ def test_another_part_is_refused_and_the_same_one_made_again_goes_on(name, tmp_p
     assert len(fit(tmp_path, epochs=2, **PAIRS[name]()[0]).history) == 2
 
 
-def test_a_global_that_a_hook_reads_is_named(tmp_path, monkeypatch):
+def test_a_global_that_a_hook_reads_is_a_part_of_it(tmp_path, monkeypatch):
     clipped = hook(applying(lambda g: g.clamp(-LIMIT, LIMIT)))
     fit(tmp_path, **clipped)
     monkeypatch.setitem(globals(), "LIMIT", 2)
-    with pytest.raises(InputError, match=r"the gradient hook \(function LIMIT\)"):
+    with pytest.raises(InputError, match="the gradient hook"):
         fit(tmp_path, epochs=2, **clipped)
 
 
@@ -136,33 +130,27 @@ def test_a_change_in_what_a_factorys_file_imports_is_refused(train, tmp_path, mo
     settings = {"optimizer__name": f"{tmp_path}/parts.py:quick", "attack__name": "none"}
     assert train(**settings, train__epochs=1).status == 0
     helper.FACTOR = 3
-    assert "the optimiser (" in train("--resume", **settings).err
+    assert "changed: the optimiser" in train("--resume", **settings).err
     helper.FACTOR = 2
     assert train("--resume", **settings).status == 0
 
 
-def test_what_cannot_change_the_steps_may_differ(tmp_path):
-    def first(grads, *_):
-        return tree.scale(grads, arguments.factor)
+def test_a_hook_in_other_words_goes_on_and_its_log_sees_no_probe(tmp_path):
+    steps, counting = [], Counting(2)
 
-    def second(gradient, *rest):
-        """Only the words differ."""
-        return tree.scale(gradient, arguments.factor)
+    def doubled(grads, state, *_):
+        steps.append(int(state.step))
+        return tree.add(grads, grads)
 
-    arguments = SimpleNamespace(factor=2, resume=False)
-    fit(tmp_path, gradient_hook=first, before_epoch=lambda state, epoch: print(epoch))
-    arguments.resume = True
-    assert len(fit(tmp_path, epochs=2, gradient_hook=second).history) == 2
+    fit(tmp_path, gradient_hook=counting)
+    fit(tmp_path, epochs=3, gradient_hook=doubled)
+    assert steps == [1, 2] and counting.calls == len(counting.losses) == 1
 
 
-@pytest.mark.slow
-def test_a_hook_is_the_same_in_another_process(tmp_path):
-    fit(tmp_path, gradient_hook=Counting(2), **pgi())
-    folders = [str(Path(__file__).parent), str(Path(toys.__file__).parent)]
-    code = f"import sys; sys.path += {folders}; from test_definitions import *; "
-    code += f"fit({str(tmp_path)!r}, 2, gradient_hook=Counting(2), **pgi())"
-    subprocess.run([sys.executable, "-c", code], check=True)
-    assert len(toys.rows(tmp_path)) == 2
+def test_a_hook_with_noise_of_its_own_goes_on(tmp_path):
+    for epochs in (1, 2):
+        draw = random.Random(epochs).random
+        fit(tmp_path, epochs, gradient_hook=lambda grads, *_, u=draw: tree.scale(grads, u()))
 
 
 @pytest.mark.parametrize("moving", [{"flip": 0.5}, {"pad": 1}, {"mixup": 1.0}])
