@@ -25,13 +25,22 @@ FORMER_BEHAVIOUR: dict[str, Any] = {
 
 FORMER_RECIPES: dict[str, Any] = {
     "train.batch_size": 96,
+    "train.epochs": 25,
     "data.hold_out": False,
+    "model.name": "wrn_28_10",
     "model.options": {},
+    "attack.training_mode": False,
     "objective.clean_pass": False,
     "optimizer.nesterov": False,
     "optimizer.clip": 5.0,
     "optimizer.weight_decay": 1.0,
+    "perturbation.delay": 0.05,
+    "schedule.advance": "step",
+    "schedule.milestones": (0.5, 0.75),
     "schedule.warmup": 20 / 300,
+    "schedule.warmup_factor": 0.0,
+    "validation.initial": False,
+    "validation.select": "robust_accuracy",
 }
 """Values that some recipe once gave. A run that has one keeps it when it resumes."""
 
