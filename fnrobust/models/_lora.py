@@ -99,7 +99,9 @@ def add_lora(network: nn.Module, rank: int, on: str, seed: int | None) -> None:
     for parameter in head:
         parameter.requires_grad_(True)
     with nullcontext() if seed is None else random.forked(random.fold(random.key(seed, "cpu"), 1)):
-        adapted = {layer: Adapted(layer, rank, adapts_weight=on == "weights") for layer in chosen}
+        adapted: dict[nn.Module, nn.Module] = {
+            layer: Adapted(layer, rank, adapts_weight=on == "weights") for layer in chosen
+        }
         replace_layers(network, adapted.get)
         for owner, name in matrices:
             register_parametrization(owner, name, LowRankChange(getattr(owner, name), rank))

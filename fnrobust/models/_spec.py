@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from .._factories import is_factory, pin
 from .._support.errors import InputError, check_range
+from .._support.words import counted
 
 SMALL_CNN = "small-cnn"
 
@@ -82,4 +83,6 @@ class ModelSpec:
             return values * self.channels
         if self.channels == 1 and values:  # Statistics of colour images, for grey ones.
             return (sum(values) / len(values),)
-        raise InputError(f"{name} has {len(values)} values, for {self.channels} channels.")
+        raise InputError(
+            f"{name} has {counted(len(values), 'value')}, for {counted(self.channels, 'channel')}."
+        )

@@ -17,7 +17,6 @@ import fnrobust
 from fnrobust import InputError, data, models, runs
 from fnrobust._api._foreign import foreign
 from fnrobust._api._subject import choice_of
-from fnrobust.models._lora import merged
 
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 VIT = {**TINY, "image_size": 8, "intermediate_size": 16, "initializer_range": 0.3}
@@ -122,13 +121,11 @@ def test_lora_trains_and_resumes_with_no_copy_of_the_encoder(encoder, train, mon
 
 
 @pytest.mark.slow
-def test_an_export_is_merged_and_takes_other_sizes(hf, encoder, train, monkeypatch):
+def test_an_export_is_merged_and_takes_other_sizes(hf, encoder, train):
     run = train("--model", encoder, **SHORT, model__lora=2).path
     saved = runs.load_checkpoint(run / "best.safetensors")
     adapted = saved.module(model=models.create_model(saved.spec))
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "peft", None)
-        files = fnrobust.export(run)
+    files = fnrobust.export(run)
     program, wide = torch.export.load(files.program).module(), X.repeat(1, 1, 2, 3)
     assert files.any_size and not [n for n in torch.load(files.weights) if "lora" in n]
     torch.testing.assert_close((program(X), program(wide)), (adapted(X), adapted(wide)))
@@ -158,6 +155,7 @@ def test_a_source_that_has_moved_or_changed_is_named(hf, encoder, cli, train, tm
     settings = {**SHORT, "train__epochs": 1, "model__name": encoder, "attack__name": "none"}
     probe, tuned = train(**settings, model__freeze="features"), train(**settings, out="tuned")
     moved = encoder.rename(tmp_path / "moved")
+    (probe.path / "frozen.safetensors").unlink()  # As in a run of version 0.1.0.
     assert cli("evaluate", tuned.path, "--suite=clean").status == 0  # It holds all that it needs.
     saved = runs.load_checkpoint(tuned.path / "last.safetensors")
     earlier = replace(saved.spec, config={**saved.spec.config, "transformers_version": "4.0"})
@@ -198,22 +196,6 @@ def test_clip_gives_its_projected_embedding_and_takes_small_grey_images(hf, tmp_
     torch.testing.assert_close(network.embed(X), expected)
     spec = models.ModelSpec(str(folder), channels=1, size=3, options={"resize": 8})
     assert models.create_model(spec)(X[:, :1, :3, :3]).shape == (3, 10)
-
-
-@pytest.mark.parametrize(
-    ("name", "adapted"),
-    [("test_vit", "attn.qkv"), ("wrn_10_1", "convShortcut")],
-)
-def test_merged_adapters_compute_what_peft_does(hf, name, adapted):
-    module = models.create_model(models.ModelSpec(name, size=16, lora=2)).eval()
-    trainable = {n: p for n, p in module.named_parameters() if p.requires_grad}
-    assert any(adapted in n for n in trainable) and sum("lora" not in n for n in trainable) == 2
-    plain, x = models.create_model(models.ModelSpec(name, size=16)).eval(), X.repeat(1, 1, 2, 2)
-    torch.testing.assert_close(module(x), plain(x))
-    for parameter in trainable.values():
-        torch.nn.init.normal_(parameter, std=0.2)
-    plain.load_state_dict(merged(module.state_dict()))
-    torch.testing.assert_close(module(x), plain(x), rtol=1e-4, atol=1e-4)
 
 
 def test_nothing_in_a_folder_or_a_checkpoint_makes_code_run(classifier, tmp_path):
@@ -259,7 +241,7 @@ def test_a_published_classifier_gives_its_own_logits_on_a_photo(hf):
 
 _WITHOUT_US = """
 import sys, torch
-sys.modules.update(fnrobust=None, peft=None, transformers=None, timm=None)
+sys.modules.update(fnrobust=None, transformers=None, timm=None)
 x, logits = torch.load(sys.argv[2])
 torch.testing.assert_close(torch.export.load(sys.argv[1]).module()(x), logits, rtol=0, atol=1e-4)
 """
@@ -271,7 +253,8 @@ def test_a_published_model_with_lora_has_a_small_run_and_a_whole_export(hf, name
     settings = {**SHORT, "train__epochs": 1, "model__lora": 8, "data__val_size": 3}
     settings.update(data__size=28, data__limit=16, execution__tuned=False)
     result = train("--model", name, "--pretrained", **settings)
-    assert sum(path.stat().st_size for path in result.path.iterdir()) < 20e6
+    sizes = {path.name: path.stat().st_size for path in result.path.iterdir()}
+    assert sizes.pop("frozen.safetensors") > 40e6 and sum(sizes.values()) < 20e6
     saved = runs.load_checkpoint(result.path / "best.safetensors")
     assert len(saved.spec.source.partition("@")[2]) == 40
     x = torch.rand(3, 3, 28, 28)
