@@ -4,16 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ._layout import is_channels_last
 from ._steps import Step
-from ._unseen import is_mislaid
+from ._unseen import Unseen, is_mislaid
 
 Function = Callable[..., Any]
 
-METADATA = {
+PLAIN_TYPES = (Tensor, nn.Parameter, Unseen)
+
+_METADATA = {
     Tensor.dim,
     Tensor.size,
     Tensor.numel,
@@ -24,7 +26,6 @@ METADATA = {
         for name in ("shape", "ndim", "dtype", "device", "is_cpu", "is_cuda", "requires_grad")
     ),
 }
-"""These read neither values nor strides."""
 
 JOINING: dict[Function, Step] = {
     F.batch_norm: "norm",
@@ -52,6 +53,14 @@ _ANY_LAYOUT = {
 
 From contiguous tensors they make a contiguous one.
 """
+
+
+def reads_metadata(func: Function, args: Any) -> bool:
+    """Whether a call reads neither values nor strides, of a tensor that has no rules of its own.
+
+    `size(axis)` is left out. It is the last call of `vmap` before that copies a tensor's strides.
+    """
+    return func in _METADATA and len(args) == 1 and type(args[0]) in PLAIN_TYPES
 
 
 def takes_any_layout(func: Function, args: Any, kwargs: Any, tensors: list[Tensor]) -> bool:

@@ -3,7 +3,7 @@
 Inductor fuses its own.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -56,10 +56,12 @@ class Normalization(NamedTuple):
     activation: Literal["relu", "silu"] | None = None
     pooled: bool = False
 
+    DIFFERENTIABLE = ("x", "weight", "bias")  # type: ignore[misc]
+
     @property
     def shape(self) -> tuple[int, ...]:
-        sides = [side // 2 if self.pooled else side for side in self.x.shape[2:]]
-        return *self.x.shape[:2], *sides
+        n, channels, height, width = shape = self.x.shape
+        return (n, channels, height // 2, width // 2) if self.pooled else shape
 
     @property
     def is_complete(self) -> bool:
@@ -71,9 +73,12 @@ class Normalization(NamedTuple):
         call("normalize", channels_last(self.x), *self._settings(), y, *_matrix(self.x))
         return y
 
-    def to_save(self, output: Tensor) -> dict[str, Tensor | None]:
-        """The tensors that its gradients need."""
-        return {name: getattr(self, name) for name in ("x", "weight", "bias", "mean", "variance")}
+    def to_save(self, output: Tensor) -> tuple[Tensor, None]:
+        """Its input and its output, as far as its gradients need them."""
+        return self.x, None
+
+    def without_activations(self) -> Self:
+        return self._replace(x=None)  # type: ignore[arg-type]
 
     def gradients(
         self, grad: Tensor, output: None, wanted: set[str], prepared: Prepared
@@ -90,16 +95,20 @@ class Normalization(NamedTuple):
         return {"x": dx, "weight": dweight, "bias": dbias}
 
     def step_gradients(
-        self, step: Step, grad: Tensor, output: Tensor | None, wanted: set[str]
+        self, step: Step, grad: Tensor, kept: Tensor | None, wanted: set[str]
     ) -> Gradients:
-        """Those of its last step alone, by torch's operations."""
+        """Those of its last step alone, by torch's operations.
+
+        Args:
+            kept: The activation's input, or a ReLU's output, which has the same slope.
+        """
         if step == "normalization":
             inputs = {"x": self.x, "weight": self.weight, "bias": self.bias}
             return pulled_back(self._activated, inputs, grad, wanted)
         if step == "pool":
             return {"previous": F.interpolate(grad / 4, scale_factor=2)}
-        before = output
-        if step == "silu" or before is None:  # A ReLU's output is positive where its input is.
+        before = kept
+        if before is None or (step == "silu" and torch.is_grad_enabled()):
             before = self._replace(activation=None)._activated(self.x, self.weight, self.bias)
         activation = _ACTIVATIONS[self.activation]
         return pulled_back(activation, {"previous": before}, grad, wanted)

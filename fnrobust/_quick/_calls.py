@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _batch_norm
+from . import _batch_norm, _winograd
 from ._batch_norm import Normalization, batch_statistics
 from ._convolution import Convolution
 
@@ -41,8 +41,17 @@ def convolution(
     if not (fits and input.is_floating_point() and _alike(input, weight, bias)):
         return None
     size = tuple(input.shape)
-    layer = Convolution(input, weight, bias, size, stride, padding, dilation, groups, kernels)
-    return layer if min(layer.shape[2:]) > 0 else None
+    geometry = zip(size[2:], (height, width), stride, padding, dilation, strict=True)
+    sides = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in geometry]
+    if min(sides) < 1:
+        return None
+    dense = groups == 1 and dilation == (1, 1) and _is_cpu_float32(input)
+    even = padding == (1, 1) and stride[0] == stride[1]
+    tuned = kernels and dense and even and _winograd.suits(size, weight, stride[0])
+    shape = size[0], outputs, *sides
+    return Convolution(
+        input, weight, bias, size, shape, stride, padding, dilation, groups, dense, tuned
+    )
 
 
 def normalization(
@@ -136,15 +145,17 @@ def with_pooling(
     return None if layer.shape[2] % 2 or layer.shape[3] % 2 else layer._replace(pooled=True)
 
 
-def _pair(value: Any) -> tuple[int, int] | None:
-    given = value if isinstance(value, (tuple, list)) else [value]
-    if len(given) not in (1, 2) or not all(type(each) is int for each in given):
-        return None
-    return given[0], given[-1]
+def _pair(value: Any) -> Any:
+    """Two integers, or None."""
+    given = value if isinstance(value, (tuple, list)) else (value,)
+    if len(given) in (1, 2) and type(given[0]) is type(given[-1]) is int:
+        return given[0], given[-1]
+    return None
 
 
 def _alike(first: Tensor, *others: Tensor | None) -> bool:
-    return all(t is None or (t.dtype == first.dtype and t.device == first.device) for t in others)
+    dtype, device = first.dtype, first.device
+    return all(t.dtype == dtype and t.device == device for t in others if t is not None)
 
 
 def _is_cpu_float32(x: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """A convolution, with the batch norm, residual and ReLU that have joined it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from ._layout import channels_last, empty, is_channels_last
 from ._prepared import Prepared
 from ._steps import Gradients, Step, pulled_back
 
-NORM = ("mean", "variance", "norm_weight", "norm_bias")
+_gated = torch.ops.aten.threshold_backward.default
 
 
 class Convolution(NamedTuple):
@@ -19,7 +19,9 @@ class Convolution(NamedTuple):
 
     Attributes:
         size: The shape of `x`, which a backward pass may no longer have.
-        kernels: The tuned convolution is allowed.
+        shape: That of the output.
+        dense: It is one of the plain kind, in float32 on a CPU.
+        tuned: The tuned convolution runs it.
         mean: None if there is no batch norm. With one, only x and the residual get a gradient
             from the whole layer.
     """
@@ -28,11 +30,13 @@ class Convolution(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     size: tuple[int, ...]
+    shape: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
-    kernels: bool
+    dense: bool
+    tuned: bool
     mean: Tensor | None = None
     variance: Tensor | None = None
     norm_weight: Tensor | None = None
@@ -41,59 +45,40 @@ class Convolution(NamedTuple):
     residual: Tensor | None = None
     relu: bool = False
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        geometry = self.size[2:], self.weight.shape[2:], self.stride, self.padding, self.dilation
-        sides = [
-            (n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in zip(*geometry, strict=True)
-        ]
-        return self.size[0], self.weight.shape[0], *sides
+    DIFFERENTIABLE = ("x", "weight", "bias", "norm_weight", "norm_bias", "residual")  # type: ignore[misc]
 
     @property
     def is_complete(self) -> bool:
         """Whether no later call could join it."""
         return self.relu
 
-    @property
-    def is_dense(self) -> bool:
-        """Whether it is one of the plain kind, in float32 on a CPU."""
-        plain = self.groups == 1 and self.dilation == (1, 1)
-        return plain and self.weight.is_cpu and self.weight.dtype == torch.float32
-
-    @property
-    def is_tuned(self) -> bool:
-        """Whether the tuned convolution runs it."""
-        even = self.padding == (1, 1) and self.stride[0] == self.stride[1]
-        possible = self.kernels and even and self.is_dense
-        return possible and _winograd.suits(self.size, self.weight, self.stride[0])
-
     def compute(self, prepared: Prepared) -> Tensor:
         weight, bias = self._weights(prepared)
-        if self.is_tuned:
+        if self.tuned:
             x = self.x.detach()
             return _winograd.conv3x3(x, weight, self.stride[0], bias, self.residual, self.relu)
         y = F.conv2d(self.x, weight, bias, *self._geometry())
         y = y if self.residual is None else y.add_(self.residual)
         return y.relu_() if self.relu else y
 
-    def to_save(self, output: Tensor) -> dict[str, Tensor | None]:
-        """The tensors that its gradients need. An attack lets go of the input."""
-        saved = {name: getattr(self, name) for name in ("weight", "bias", *NORM)}
-        if not self.is_tuned or any(t is not None and t.requires_grad for t in saved.values()):
-            saved["x"] = self.x
-        if self.mean is None:
-            del saved["bias"]
-        return {**saved, "output": output if self.relu else None}
+    def to_save(self, output: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """Its input and output, as far as its gradients need them. An attack lets go of x."""
+        weights = self.weight, self.bias, self.norm_weight, self.norm_bias
+        trained = any(each is not None and each.requires_grad for each in weights)
+        return self.x if trained or not self.tuned else None, output if self.relu else None
+
+    def without_activations(self) -> Self:
+        return self._replace(x=None, residual=None)  # type: ignore[arg-type]
 
     def gradients(
         self, grad: Tensor, output: Tensor | None, wanted: set[str], prepared: Prepared
     ) -> Gradients:
         """Those of the whole layer."""
-        weight, tuned = self._weights(prepared)[0], self.is_tuned
+        weight, tuned = self._weights(prepared)[0], self.tuned
         if tuned:  # For the residual's sake too, whose layers would inherit another layout.
             grad = channels_last(grad)
         if self.relu:
-            grad = torch.ops.aten.threshold_backward(grad, output, 0)
+            grad = _gated(grad, output, 0)
         found: Gradients = {"residual": grad}
         sides, stride = list(self.size[2:]), self.stride[0]
         if tuned:
@@ -103,7 +88,7 @@ class Convolution(NamedTuple):
                 found["weight"] = _winograd.conv3x3_weight_gradient(grad, self.x, stride)
             if "bias" in wanted:
                 found["bias"] = grad.sum((0, 2, 3))
-        elif wanted == {"x"} and self.is_dense and self.size[1] <= _stem.MOST_CHANNELS:
+        elif wanted == {"x"} and self.dense and self.size[1] <= _stem.MOST_CHANNELS:
             found["x"] = _stem.stem_input_gradient(grad, weight, sides, self.stride, self.padding)
         else:
             found.update(self._torchs_gradients(grad, weight, wanted))
@@ -114,7 +99,7 @@ class Convolution(NamedTuple):
     ) -> Gradients:
         """Those of its last step alone, by torch's operations."""
         if step == "relu":
-            return {"previous": torch.ops.aten.threshold_backward(grad, output, 0)}
+            return {"previous": _gated(grad, output, 0)}
         if step == "sum":
             return {"previous": grad, "residual": grad}
         if step == "convolution":
@@ -134,7 +119,7 @@ class Convolution(NamedTuple):
         names = "x", "weight", "bias"
         x = empty(grad, *self.size) if self.x is None else self.x
         geometry = self.stride, self.padding, self.dilation, False, (0, 0), self.groups
-        found = torch.ops.aten.convolution_backward(
+        found = torch.ops.aten.convolution_backward.default(
             grad, x, weight, [len(weight)], *geometry, [name in wanted for name in names]
         )
         return dict(zip(names, found, strict=True))
@@ -145,8 +130,8 @@ class Convolution(NamedTuple):
     def _weights(self, prepared: Prepared) -> tuple[Tensor, Tensor | None]:
         """The kernel in the channels-last layout and the bias, with any batch norm folded in."""
         if self.mean is not None:
-            norm = [getattr(self, name) for name in NORM]
-            return prepared.once(self._folded, self.weight, self.bias, *norm, self.eps)
+            norm = self.mean, self.variance, self.norm_weight, self.norm_bias
+            return prepared.once(self._folded, self.weight, self.bias, *norm, float(self.eps))
         if is_channels_last(self.weight):
             return self.weight, self.bias
         return prepared.once(self._laid_out, self.weight), self.bias

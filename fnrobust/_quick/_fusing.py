@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -25,8 +25,9 @@ from . import _allowed, _calls
 from ._allowed import Function
 from ._calls import Layer
 from ._layout import is_channels_last
-from ._node import Node, Pass, Request
+from ._node import Pass, Request, output_of
 from ._prepared import Prepared, memory_of
+from ._recomputed import Recomputed
 from ._unseen import (
     Difference,
     History,
@@ -72,6 +73,7 @@ class Fusing(TorchFunctionMode):
         self.histories: list[History] = []
         self.made: list[weakref.ref[Tensor]] = []
         self.deferred: list[weakref.ref[Tensor]] = []
+        self.recomputed = Recomputed()
         self.native: NativeCalls | None = None
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -81,7 +83,7 @@ class Fusing(TorchFunctionMode):
         finally:
             self.native, self.within.running = None, False
         self._compute_deferred()
-        for tensor in tensors_in(result):
+        for tensor in tensors_in([result]):
             reveal(tensor)
         if isinstance(self.shared, set):
             self.shared.update(h.place for h in self.histories if h.computed + h.joins > 1)
@@ -91,7 +93,7 @@ class Fusing(TorchFunctionMode):
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, native = kwargs or {}, self.native
-        if func in _allowed.METADATA and args and isinstance(args[0], Unseen):
+        if _allowed.reads_metadata(func, args):
             with as_plain_tensors():
                 return func(*args, **kwargs)
         if native is None or not native.pause():
@@ -103,9 +105,7 @@ class Fusing(TorchFunctionMode):
             native.resume()
 
     def _call(self, func: Function, args: Any, kwargs: Any) -> Any:
-        if func in _allowed.METADATA:
-            return func(*args, **kwargs)
-        tensors = list(tensors_in((args, kwargs)))
+        tensors = tensors_in((*args, *kwargs.values()))
         with without_overrides():
             understood = all(_is_plain(each) for each in tensors) and is_ordinary_autograd()
             if understood and (output := self._as_layer(func, args, kwargs, tensors)) is not None:
@@ -115,9 +115,9 @@ class Fusing(TorchFunctionMode):
                 self._make_ready(tensors, _allowed.written(func, args, kwargs))
             elif understood:
                 self._compute_deferred()
+                self._distrust(tensors)
                 for tensor in tensors:
                     reveal(tensor)
-                self.within.prepared.distrust(tensors)
             else:
                 self._reveal_all(tensors)
         if not allowed:
@@ -139,7 +139,7 @@ class Fusing(TorchFunctionMode):
             return self._convolution(*args, **kwargs)
         if func not in _allowed.JOINING or not args or not isinstance(args[0], Tensor):
             return None
-        if (output := self._joined(func, args, kwargs)) is not None:
+        if (output := self._joined(func, args, kwargs, tensors)) is not None:
             return output
         if not self.kernels or func not in (F.batch_norm, F.silu):
             return None
@@ -177,13 +177,16 @@ class Fusing(TorchFunctionMode):
             return self._unseen(cast, Difference(True))
         return cast
 
-    def _joined(self, func: Function, args: Any, kwargs: Any) -> Tensor | None:
+    def _joined(
+        self, func: Function, args: Any, kwargs: Any, tensors: list[Tensor]
+    ) -> Tensor | None:
         """The call's output, if a deferred layer among its arguments can take it in."""
         step, in_place = _allowed.JOINING[func], _allowed.is_in_place(func, kwargs)
         previous, *rest = args
         if step == "sum" and len(rest) == 1 and not in_place and not _can_be_joined(previous):
             previous, rest = rest[0], [previous]
-        if not _can_be_joined(previous) or any(t is previous for t in tensors_in((rest, kwargs))):
+        others = [each for each in tensors if each is not previous]
+        if not _can_be_joined(previous) or len(others) + 1 < len(tensors):
             return None
         before = previous.difference
         layer: Layer | None = None
@@ -197,7 +200,7 @@ class Fusing(TorchFunctionMode):
             layer = _calls.with_residual(before.layer, rest[0])
         if layer is None:
             return None
-        for tensor in tensors_in(layer):
+        for tensor in others:
             read(tensor)
         before.read = True
         before.history.joins += 1
@@ -214,8 +217,10 @@ class Fusing(TorchFunctionMode):
     ) -> Tensor:
         now = layer.is_complete or self.shared is None or history.place in self.shared
         request = Request(layer, history, self.within, mislaid, in_place, now)
-        output = Node.apply(request, previous, *layer)
+        output = output_of(request, previous)
         self.histories.append(history)
+        if output.requires_grad:
+            self.recomputed.add(layer, history)
         if now:
             return self._unseen(output, Difference(mislaid, history))
         self.deferred.append(weakref.ref(output))
@@ -234,12 +239,12 @@ class Fusing(TorchFunctionMode):
             read(tensor)
         if not written:
             return
-        self.within.prepared.distrust(written)
+        self._distrust(written)
         changed = {memory_of(each) for each in written}
         waiting = [each for each in _alive(self.deferred) if _layer_of(each) is not None]
         self.deferred = [weakref.ref(each) for each in waiting]
         for tensor in waiting:
-            if any(memory_of(each) in changed for each in tensors_in(_layer_of(tensor))):
+            if any(memory_of(each) in changed for each in tensors_in([_layer_of(tensor)])):
                 compute(tensor)
 
     def _compute_deferred(self) -> None:
@@ -254,7 +259,12 @@ class Fusing(TorchFunctionMode):
         for tensor in made:
             reveal(tensor)
         with without_overrides():
-            self.within.prepared.distrust(tensors_in(arguments))
+            self._distrust(tensors_in(arguments))
+
+    def _distrust(self, tensors: list[Tensor]) -> None:
+        """Before a call that may write to these tensors, or hand out their memory."""
+        self.within.prepared.distrust(tensors)
+        self.recomputed.keep_what_reads(tensors)
 
 
 def _alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
@@ -263,12 +273,12 @@ def _alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    known = type(tensor) in (Tensor, nn.Parameter, Unseen)
-    return known and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_neg())
+    known = type(tensor) in _allowed.PLAIN_TYPES
+    return known and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _autocasts(x: Tensor) -> bool:
-    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+    return not x.is_meta and torch.is_autocast_enabled("cpu" if x.is_cpu else x.device.type)
 
 
 def _layer_of(value: Any) -> Layer | None:

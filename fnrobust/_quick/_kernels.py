@@ -105,11 +105,13 @@ def call(name: str, *arguments: Tensor | float | None) -> bool:
 
 
 def _for_c(value: Tensor | float | None) -> object:
-    if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
+    if value is None:
+        return None
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
     if isinstance(value, float):
         return ctypes.c_double(value)
-    return None if value is None else ctypes.c_int64(value)
+    return ctypes.c_void_p(value.data_ptr())
 
 
 def _digest(content: bytes) -> str:

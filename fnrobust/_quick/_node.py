@@ -1,5 +1,6 @@
 """A step of a layer in autograd's graph."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,14 +25,14 @@ class Pass:
     prepared: Prepared
     fixed: bool
     running: bool = True
-    _nans: dict[tuple[torch.dtype, torch.device], Tensor] = field(default_factory=dict)
+    _blanks: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def blank(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         """A tensor of NaNs that takes no memory, and is no view as far as autograd knows."""
-        kind = like.dtype, like.device
-        if kind not in self._nans:
-            self._nans[kind] = like.new_full((), torch.nan)
-        return self._nans[kind].expand(shape).data
+        kind = like.dtype, like.device, shape
+        if kind not in self._blanks:
+            self._blanks[kind] = like.new_full((), torch.nan).expand(shape)
+        return self._blanks[kind].data
 
 
 class Request(NamedTuple):
@@ -45,66 +46,69 @@ class Request(NamedTuple):
     now: bool
 
 
-class Node(torch.autograd.Function):
-    """`apply(request, previous, *request.layer)`, where `previous` is the output that it joins.
+def output_of(request: Request, previous: Tensor | None) -> Tensor:
+    """The output of a step, which joins `previous` or else begins a layer."""
+    if not (torch.is_grad_enabled() or request.in_place):
+        return _made(request)
+    inputs = {} if previous is None else {"previous": previous}
+    for name in request.layer.DIFFERENTIABLE:
+        tensor = getattr(request.layer, name)
+        if tensor is not None and tensor.requires_grad:
+            inputs[name] = tensor
+    return _Node.apply(request, inputs, *inputs.values())
 
-    It has two ways back. The short one goes straight to the inputs of the whole layer. The long
-    one is the graph that torch would have built: to `previous`, by torch's own operations. That is
-    taken whenever anything could tell the two apart.
+
+def _made(request: Request) -> Tensor:
+    if not request.now:
+        return request.within.blank(request.layer.x, request.layer.shape)
+    with values_only():
+        return request.layer.compute(request.within.prepared)
+
+
+class _Node(torch.autograd.Function):
+    """It has two ways back. The short one goes straight to the inputs of the whole layer.
+
+    The long one is the graph that torch would have built: to the previous step, by torch's own
+    operations. That is taken whenever anything could tell the two apart.
     """
 
     @staticmethod
-    def forward(ctx: Any, request: Request, previous: Any, *fields: Any) -> Tensor:
-        layer = request.layer
-        if request.now:
-            with values_only():
-                output = layer.compute(request.within.prepared)
-        else:
-            output = request.within.blank(layer.x, layer.shape)
-        if request.in_place:
-            ctx.mark_dirty(previous)
-            previous.data, output = output, previous
-        if any(ctx.needs_input_grad):
-            _keep(ctx, request, output)
+    def forward(ctx: Any, request: Request, inputs: dict[str, Tensor], *tensors: Tensor) -> Tensor:
+        layer, history, within, mislaid, in_place, _ = request
+        output = _made(request)
+        if in_place:
+            inputs["previous"].data = output
+            output = inputs["previous"]
+            ctx.mark_dirty(output)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*layer.to_save(output))
+        ctx.layer, ctx.history, ctx.within = layer.without_activations(), history, within
+        ctx.names = list(inputs)
+        # These gradients may reach the model's own code, so they get the layout that torch's have.
+        ctx.contiguous = []
+        if mislaid and not is_mislaid(layer.x):
+            ctx.contiguous.append("x")
+        if mislaid and "weight" in inputs and not inputs["weight"].is_leaf:
+            ctx.contiguous.append("weight")
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        names = ("request", "previous", *ctx.layer._fields)
         if grad is None:
-            return (None,) * len(names)
-        wanted = {name for name, needed in zip(names, ctx.needs_input_grad, strict=True) if needed}
-        history, within = ctx.history, ctx.within
-        if not within.running:
-            wanted -= ctx.constants
+            return (None,) * (2 + len(ctx.names))
+        history, within, wanted = ctx.history, ctx.within, set(ctx.names)
+        if within.fixed and not within.running:
+            held = {name: getattr(ctx.layer, name, None) for name in wanted}
+            wanted = {name for name in wanted if not isinstance(held[name], nn.Parameter)}
         with without_overrides():
-            saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
-            output = saved.pop("output", None)
-            layer = ctx.layer._replace(**saved)
+            x, output = ctx.saved_tensors
+            layer = ctx.layer._replace(x=x)
             if torch.is_grad_enabled() or within.running or history.is_watched:
-                output = output if history.revealed is None else history.revealed
+                output = output if history.kept is None else history.kept
                 found = layer.step_gradients(history.place[1], grad, output, wanted)
             else:
                 found = layer.gradients(grad, output, wanted - {"previous"}, within.prepared)
-            for name in ctx.contiguous & wanted:
+            for name in ctx.contiguous:
                 if found.get(name) is not None:
                     found[name] = found[name].contiguous()
-        return tuple(found.get(name) if name in wanted else None for name in names)
-
-
-def _keep(ctx: Any, request: Request, output: Tensor) -> None:
-    layer = request.layer
-    tensors = {name: t for name, t in layer._asdict().items() if isinstance(t, Tensor)}
-    saved = layer.to_save(output)
-    ctx.save_for_backward(*saved.values())
-    ctx.set_materialize_grads(False)
-    ctx.saved_names, ctx.layer = list(saved), layer._replace(**dict.fromkeys(tensors))
-    ctx.history, ctx.within = request.history, request.within
-    parameters = {name for name, t in tensors.items() if isinstance(t, nn.Parameter)}
-    ctx.constants = parameters - {"x", "residual"} if request.within.fixed else set()
-    # These gradients may reach the model's own code, so they get the layout that torch's have.
-    ctx.contiguous = set()
-    if request.mislaid and not is_mislaid(layer.x):
-        ctx.contiguous.add("x")
-    if request.mislaid and layer.weight is not None and not layer.weight.is_leaf:
-        ctx.contiguous.add("weight")
+        return None, None, *(found.get(name) if name in wanted else None for name in ctx.names)

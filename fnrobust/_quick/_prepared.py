@@ -1,7 +1,7 @@
 """Keeping what is made from weights, for as long as they are known not to have changed."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,25 +21,39 @@ class Prepared:
 
     def __init__(self) -> None:
         self._kept = WeakIdKeyDictionary()
+        self._relied_on: set[int] = set()
         self._distrusted: set[int] = set()
 
     def distrust(self, tensors: Iterable[Tensor]) -> None:
-        self._distrusted.update(memory_of(each) for each in tensors)
+        memories = {memory_of(each) for each in tensors}
+        self._distrusted |= memories
+        if not memories.isdisjoint(self._relied_on):
+            self._kept, self._relied_on = WeakIdKeyDictionary(), set()
 
-    def once(self, make: Callable[[], T], weight: Tensor, *others: Tensor | float | None) -> T:
-        """`make()`, which depends on these arguments alone, and does not return `weight` itself."""
-        tensors = [each for each in (weight, *others) if isinstance(each, Tensor)]
-        if any(t.is_inference() or memory_of(t) in self._distrusted for t in tensors):
-            return make()
-        stamp = [
-            (id(each), each.data_ptr(), writes_to(each)) if isinstance(each, Tensor) else each
-            for each in (weight, *others)
-        ]
+    def once(self, make: Callable[[], T], weight: Tensor, *others: Any) -> T:
+        """`make()`, which depends on these tensors and floats alone, and is not `weight` itself."""
+        sources = weight, *others
         kept = self._kept.get(weight)
-        if kept is None or kept[0] != stamp:
+        if kept is not None and kept[0] == _stamp(sources):
+            return kept[1]
+        made = make()
+        memories = {memory_of(each) for each in sources if isinstance(each, Tensor)}
+        if memories.isdisjoint(self._distrusted) and (stamp := _stamp(sources)) is not None:
             # Holding the others keeps their identities from being given to new tensors.
-            kept = self._kept[weight] = stamp, make(), others
-        return kept[1]
+            self._kept[weight] = stamp, made, others
+            self._relied_on |= memories
+        return made
+
+
+def _stamp(sources: tuple[Any, ...]) -> list[Any] | None:
+    """None if one of them was made in inference mode, where writes are not counted."""
+    try:
+        return [
+            t if t is None or type(t) is float else (id(t), t.data_ptr(), writes_to(t))
+            for t in sources
+        ]
+    except RuntimeError:
+        return None
 
 
 def memory_of(tensor: Tensor) -> int:

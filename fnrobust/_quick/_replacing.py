@@ -30,7 +30,7 @@ class Replacing(TorchFunctionMode):
         if layer is None or not _can_be_replaced(layer):
             return func(*args, **kwargs)
         x, weight, bias = layer.x, layer.weight, layer.bias
-        if layer.is_tuned:
+        if layer.tuned:
             y = _winograd.conv3x3(x, laid_out(weight), layer.stride[0], bias)
             return (
                 laid_out(y) if is_channels_last(x) or is_channels_last(weight) else y.contiguous()
@@ -41,7 +41,7 @@ class Replacing(TorchFunctionMode):
 
 
 def _can_be_replaced(layer: Convolution) -> bool:
-    if not layer.is_dense or torch.is_autocast_enabled("cpu"):
+    if not layer.dense or torch.is_autocast_enabled("cpu"):
         return False
     if torch.compiler.is_compiling():
         return True

@@ -51,5 +51,5 @@ class Survey(TorchFunctionMode):
         elif func is F.conv2d and (layer := convolution(True, *args, **(kwargs or {}))):
             count = result.numel() * layer.weight[0].numel() / self._images
             self.total += count
-            self.winograd += count * layer.is_tuned
+            self.winograd += count * layer.tuned
         return result

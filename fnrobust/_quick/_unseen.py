@@ -7,7 +7,7 @@ be. `reveal` mends both in place, so the model's code can never tell.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +20,13 @@ from ._layout import usual
 from ._prepared import Prepared
 from ._steps import Step
 
+_SCALARS = {type(None), bool, int, float, str}
+
 Place = tuple[int, Step]
 """The convolutions so far and a step, which name a call of a pass."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class History:
     """What became of one step's output. It holds no layer, so that autograd can keep it.
 
@@ -32,25 +34,25 @@ class History:
         previous: That of the step which this one joined.
         computed: Its own values were needed, and not only those of a later step.
         joins: The steps that joined it.
-        revealed: For a ReLU, the memory that the model's code has been given.
+        kept: What torch would have saved for the gradient of this activation, once the model's
+            code could change that, or could change what it would be computed from.
     """
 
     place: Place
     previous: History | None
     computed: bool = False
     joins: int = 0
-    revealed: Tensor | None = None
+    kept: Tensor | None = None
 
     @property
     def is_watched(self) -> bool:
-        """Whether the model's code might have a hook on an earlier step, or changed this one."""
-        earlier = self.previous
-        while earlier is not None and not earlier.computed:
-            earlier = earlier.previous
-        return earlier is not None or self.revealed is not None
+        """Whether the model's code might have a hook on an earlier step, or have changed a step."""
+        if self.kept is not None:
+            return True
+        return self.previous is not None and (self.previous.computed or self.previous.is_watched)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Difference:
     """How an `Unseen` differs from the tensor that torch would have made.
 
@@ -130,16 +132,22 @@ def reveal(tensor: Tensor) -> None:
             if tensor.requires_grad and difference.read:
                 tensor.register_hook(_contiguous)
         if difference.history is not None and difference.history.place[1] == "relu":
-            difference.history.revealed = tensor.data
+            difference.history.kept = tensor.data
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Those in tuples, lists and dictionaries, at any depth."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (tuple, list, dict)):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(each)
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Also those inside tuples, lists and dictionaries, at any depth."""
+    found = []
+    for value in values:
+        if type(value) in _SCALARS:  # The commonest, and `isinstance` is slow to refuse them.
+            continue
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            found += tensors_in(value)
+        elif isinstance(value, dict):
+            found += tensors_in(value.values())
+    return found
 
 
 def _contiguous(grad: Tensor | None) -> Tensor | None:

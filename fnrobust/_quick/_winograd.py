@@ -45,6 +45,10 @@ def _sizes(x: Tensor, weight: Tensor, y: Tensor, stride: int, *more: Tensor | No
     return [n, h, w, inputs, outputs, stride]
 
 
+def _expanded(tensor: Tensor, shape: torch.Size) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.expand(shape)
+
+
 def _output(x: Tensor, weight: Tensor, stride: int, *_: Any) -> Tensor:
     return empty(x, x.shape[0], weight.shape[0], *_output_size(x.shape[2:], stride))
 
@@ -55,8 +59,8 @@ def _conv3x3(
 ) -> Tensor:
     y = _output(x, weight, stride)
     sizes = _sizes(x, weight, y, stride, bias, residual)
-    bias = None if bias is None else bias.expand(y.shape[1]).contiguous()
-    residual = None if residual is None else channels_last(residual.expand_as(y))
+    bias = None if bias is None else _expanded(bias, y.shape[1:2]).contiguous()
+    residual = None if residual is None else channels_last(_expanded(residual, y.shape))
     if call("forward", channels_last(x), channels_last(weight), bias, residual, relu, y, *sizes):
         y.copy_(F.conv2d(x, weight, bias, stride, 1))
         y = y if residual is None else y.add_(residual)

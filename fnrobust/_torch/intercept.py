@@ -1,7 +1,7 @@
 """Standing between a model's code and torch: what `_quick` needs of torch's private names."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -83,13 +83,14 @@ def as_plain_tensors() -> AbstractContextManager[Any]:
 @contextmanager
 def values_only() -> Iterator[None]:
     """Compute with no gradient, autocast, transform or override, whichever the caller has on."""
-    with without_overrides(), torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False), torch.no_grad():
-                yield
-        else:
-            with torch.no_grad():
-                yield
+    inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+    with without_overrides(), torch._C._DisableAutocast(), torch._C._DisableFuncTorch(), inference:
+        recording = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)  # `no_grad` takes as long as a small layer.
+        try:
+            yield
+        finally:
+            torch._C._set_grad_enabled(recording)
 
 
 def move_to(tensor: Tensor, memory: Tensor) -> None:

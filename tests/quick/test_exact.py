@@ -347,6 +347,7 @@ def test_each_oddity_is_reproduced_wherever_it_falls_in_a_fused_layer(oddity, ca
         [layer[0], (oddity, 0, 1), *layer[1:]],
         [*layer, (oddity, 0, 1)],
         [*layer, (oddity, 1, 3), ("sum", 0, 1)],
+        [*layer[1:], (oddity, 2, 2), ("sum", 0, 1)],
     ]
     layout = torch.contiguous_format
     ran = [check(moves, train, layout, calls) for moves in places for train in (False, True)]
@@ -369,6 +370,10 @@ def test_autocast_gives_torchs_types_and_layouts(train):
             logits = form(net, BRIGHT[0])
         found.append((logits, net.notes))
     torch.testing.assert_close(*found, rtol=0, atol=5e-3)
+
+
+def test_vmap_finds_the_strides_of_a_channels_last_network(calls):
+    assert check([("conv", 0, 0), ("vmap", 0, 0)], False, torch.channels_last, calls)
 
 
 @pytest.mark.parametrize("oddity", ["view", "reshape", "contiguous", "strides"])
