@@ -21,6 +21,7 @@ def compare(
         ),
     ],
     data: option.Data = None,
+    read: option.Read = None,
     suite: Annotated[
         str | None, typer.Option(metavar="NAME", help="As for evaluate. [standard]")
     ] = None,

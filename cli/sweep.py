@@ -23,6 +23,7 @@ def sweep(
         ),
     ] = None,
     data: option.Data = None,
+    read: option.Read = None,
     model: option.Model = None,
     pretrained: option.Pretrained = False,
     weights: option.Weights = None,

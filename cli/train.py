@@ -17,6 +17,7 @@ def train(
     context: typer.Context,
     recipe: option.Recipe = None,
     data: option.Data = None,
+    read: option.Read = None,
     model: option.Model = None,
     pretrained: option.Pretrained = False,
     weights: option.Weights = None,

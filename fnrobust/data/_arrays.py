@@ -161,12 +161,13 @@ def _scale_of(name: str, sample: np.ndarray, options: ReadOptions) -> Scale:
     is_unit = kind == "f" and high <= 1 + _SLACK
     if white is not None and white > 1 and is_unit and not _are_whole(sample):
         raise InputError(f"The images of {name} are in [0, 1] already. Leave out pixel_max.")
-    is_dark = kind != "f" and high == 1
+    # Pictures in black and white, and not images of one flat value each.
+    is_dark = kind != "f" and high == 1 and np.ptp(sample.reshape(len(sample), -1), axis=1).any()
     if white is None and not is_unit and (kind == "f" or is_dark or high > 255):
         white = 255 if options.guess else options.inherited.get("pixel_max")
-    if white is None and is_dark:
+    if white is None and is_dark and sample.min() == 0:
         raise Ambiguous(
-            f"The images of {name} are whole numbers up to 1. If 1 is white, give "
+            f"The images of {name} are all either 0 or 1. If 1 is white, give "
             f"{flag('pixel_max', 1)}. If 255 is, and they are nearly black, give pixel_max=255."
         )
     if white == 255 and kind == "f" and _are_whole(sample):
