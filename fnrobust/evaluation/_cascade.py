@@ -70,6 +70,10 @@ class Cascade:
         threat = threat or self.threat
         return survey(engine.exact, engine.examples, examples, threat, engine.batching)
 
+    def depend_on(self, examples: Tensor) -> None:
+        """Have the records of the stages from here on hold only for this choice of examples."""
+        self.lineage = digest(self.lineage, [examples])
+
     def _within(self, finds: dict[int, Find]) -> dict[int, Find]:
         return {i: find for i, find in finds.items() if find.norm <= self.radius}
 

@@ -26,7 +26,7 @@ from ._follow_up import follow_up
 from ._gradients import SAMPLE, check_can_move, survey
 from ._identity import behaviour, content_digest
 from ._journal import Cached, Journal, Record
-from ._outputs import inspect_outputs
+from ._outputs import Outputs, inspect_outputs
 from ._randomised import averaged
 from ._result import ADDED, THEN, Audit, Progress, Result
 from ._setup import PRECISIONS, runners
@@ -140,13 +140,7 @@ def evaluate(
                 size = size if batching.size == _INSPECTED else min(size, batching.size)
                 batching.size = min(world.gather(size))
             traits = world.first(batching.locally(lambda: checks.inspect(admitted, few())))
-
-            def in_batches(z: Tensor) -> Tensor:
-                return torch.cat([admitted(part) for part in batching.split(z)])
-
-            outputs = world.first(
-                batching.locally(lambda: inspect_outputs(in_batches, first(_INSPECTED)[1]))
-            )
+            outputs = _outputs_of(admitted, first(_INSPECTED)[1], batching)
         _check_searchable(asked, outputs.fault)
         if minimum and traits.randomised:
             raise InputError(
@@ -254,6 +248,13 @@ def evaluate(
     results = [_result(each, fitted, warnings, weights_hash=weights, **facts) for each in cascades]
     main = next(result for result in results if result.threat is threat)
     return replace(main, curve=tuple(results)) if len(results) > 1 else main
+
+
+def _outputs_of(model: Logits, x: Tensor, batching: Batching) -> Outputs:
+    def in_batches(z: Tensor) -> Tensor:
+        return torch.cat([model(part) for part in batching.split(z)])
+
+    return batching.world.first(batching.locally(lambda: inspect_outputs(in_batches, x)))
 
 
 def _check_searchable(suite: Suite, fault: str | None) -> None:

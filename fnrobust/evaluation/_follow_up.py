@@ -21,7 +21,6 @@ from ._cascade import Cascade
 from ._gradients import SAMPLE, can_search_at_random, widespread
 from ._result import ADDED
 from ._stages import Stage, plan_of
-from ._subject import digest
 from ._suites import SUITES, Suite
 
 _SATURATED = 16.0  # From this lead, the true class's probability rounds to 1 in float32.
@@ -91,8 +90,7 @@ def _add(cascade: Cascade, stage: Stage, examples: Tensor, reason: str) -> None:
     targets = min(plan.targets, cascade.engine.classes - 1)
     loss = "margin" if plan.loss == "dlr" else plan.loss  # It serves any number of classes.
     plan = plan._replace(targets=targets, loss=loss, stream=f"{plan.stream}/added")
-    # A recorded stage holds only for the examples that it was given.
-    cascade.lineage = digest(cascade.lineage, [examples])
+    cascade.depend_on(examples)
     attempts = torch.arange(max(targets, 1) * plan.restarts)
     cascade.run(
         plan,

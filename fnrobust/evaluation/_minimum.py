@@ -99,6 +99,7 @@ def _shrink(cascade: Cascade, stage: Stage, examples: Tensor, targets: Tensor) -
         stream=f"{plan.stream}/minimum/{len(cascade.stages)}",
         shrinks=True,
     )
+    cascade.depend_on(examples)
     cascade.run(
         plan,
         examples.repeat(len(attempts)),
