@@ -56,8 +56,6 @@ class Normalization(NamedTuple):
     activation: Literal["relu", "silu"] | None = None
     pooled: bool = False
 
-    DIFFERENTIABLE = ("x", "weight", "bias")  # type: ignore[misc]
-
     @property
     def shape(self) -> tuple[int, ...]:
         n, channels, height, width = shape = self.x.shape

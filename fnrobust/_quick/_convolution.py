@@ -45,8 +45,6 @@ class Convolution(NamedTuple):
     residual: Tensor | None = None
     relu: bool = False
 
-    DIFFERENTIABLE = ("x", "weight", "bias", "norm_weight", "norm_bias", "residual")  # type: ignore[misc]
-
     @property
     def is_complete(self) -> bool:
         """Whether no later call could join it."""

@@ -12,6 +12,8 @@ from ._calls import Layer
 from ._prepared import Prepared
 from ._unseen import History, is_mislaid
 
+_DIFFERENTIABLE = ("x", "weight", "bias", "norm_weight", "norm_bias", "residual")
+
 
 @dataclass
 class Pass:
@@ -51,8 +53,8 @@ def output_of(request: Request, previous: Tensor | None) -> Tensor:
     if not (torch.is_grad_enabled() or request.in_place):
         return _made(request)
     inputs = {} if previous is None else {"previous": previous}
-    for name in request.layer.DIFFERENTIABLE:
-        tensor = getattr(request.layer, name)
+    for name in _DIFFERENTIABLE:
+        tensor = getattr(request.layer, name, None)
         if tensor is not None and tensor.requires_grad:
             inputs[name] = tensor
     return _Node.apply(request, inputs, *inputs.values())

@@ -1,7 +1,7 @@
 """The calls that make up a fused layer, and the gradient of one of them alone."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ def pulled_back(
     function: Callable[..., Tensor], inputs: Gradients, grad: Tensor, wanted: set[str]
 ) -> Gradients:
     """Torch's own gradients of `function(*inputs.values())`, which can be differentiated again."""
-    again, at = torch.is_grad_enabled(), dict(inputs)
+    again = torch.is_grad_enabled()
+    at: dict[str, Any] = dict(inputs)
     names = [name for name in inputs if name in wanted]
     with torch.enable_grad():
         for name, tensor in inputs.items():
@@ -26,5 +27,5 @@ def pulled_back(
                 connected = again and tensor.requires_grad
                 at[name] = tensor.view_as(tensor) if connected else tensor.detach().requires_grad_()
         output = function(*at.values())
-    found = torch.autograd.grad(output, [at[name] for name in names], grad, create_graph=again)  # type: ignore[misc]
+    found = torch.autograd.grad(output, [at[name] for name in names], grad, create_graph=again)
     return dict(zip(names, found, strict=True))
