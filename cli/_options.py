@@ -144,8 +144,10 @@ Channels = Annotated[
 
 def keywords(context: typer.Context) -> dict[str, Any]:
     """A command's options under the names of their flags, which its function takes as keywords."""
-    return {
+    given = {
         each.opts[0].removeprefix("--").replace("-", "_"): context.params[str(each.name)]
         for each in context.command.params
         if each.param_type_name == "option"
     }
+    # A flag that can be repeated is an empty tuple when it is left out.
+    return {name: None if value == () else value for name, value in given.items()}

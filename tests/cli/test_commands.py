@@ -143,7 +143,7 @@ def test_compare_tests_on_the_shared_examples(cli, report, train, trained, tmp_p
     right = np.equal(first["examples"]["clean_predictions"], first["examples"]["labels"])[:20].sum()
     assert found["clean"]["difference"] == (second["clean_correct"] - right) / 20
     assert found["clean"]["significant"] and found["shared_examples"] == 20
-    same = cli("compare", trained, trained).out
+    same = cli("compare", trained, trained, "--suite=pgd").out
     assert "not significant" in same and "100.00% of images; soft cross-entropy" in same
     report(trained, "--eps=0.2", name="b.json")
     assert "attacked differently" in cli("compare", tmp_path / "a.json", tmp_path / "b.json").out
@@ -169,7 +169,7 @@ def test_compare_averages_a_sweep_over_its_seeds(cli, toy, tmp_path):
         "--grid=seed=0,1,2",
         "--grid=optimizer.lr=0,0.01",
     )
-    output = cli("compare", tmp_path, "--limit=20").out
+    output = cli("compare", tmp_path, "--limit=20", "--suite=pgd").out
     assert "optimizer.lr=0.01 against optimizer.lr=0" in output and "Welch" in output
 
 
@@ -283,7 +283,7 @@ def test_damaged_and_foreign_json_is_named(cli, report, trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     (run / "metrics.jsonl").write_text('{"epo')
     for item in (tmp_path / "report.json", tmp_path, run):
-        result = cli("compare", item, trained)
+        result = cli("compare", item, trained, "--suite=pgd")
         assert result.status == 2 and " is not " in result.err
 
 
