@@ -252,7 +252,7 @@ def evaluate(
 
 def _outputs_of(model: Logits, x: Tensor, batching: Batching) -> Outputs:
     def in_batches(z: Tensor) -> Tensor:
-        return torch.cat([model(part) for part in batching.split(z)])
+        return torch.cat([model(part) for part in z.split(min(batching.size, len(x)))])
 
     return batching.world.first(batching.locally(lambda: inspect_outputs(in_batches, x)))
 

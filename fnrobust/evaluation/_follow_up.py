@@ -21,7 +21,7 @@ from ._cascade import Cascade
 from ._gradients import SAMPLE, can_search_at_random, widespread
 from ._result import ADDED
 from ._stages import Stage, plan_of
-from ._suites import SUITES, Suite
+from ._suites import PIXEL_QUERIES, SUITES, Suite
 
 _SATURATED = 16.0  # From this lead, the true class's probability rounds to 1 in float32.
 _MASKING, _FEWEST_MASKED = 0.02, 2
@@ -58,7 +58,8 @@ def follow_up(cascade: Cascade, suite: Suite) -> None:
         return
     standing = cascade.survivors()
     if on_pixels and "gradient" in families:
-        _add(cascade, Stage("square"), standing, "gradients predict such changes poorly")
+        search = Stage("square", steps=PIXEL_QUERIES)
+        _add(cascade, search, standing, "gradients predict such changes poorly")
     elif masked or NOT_FINITE in cascade.warnings:
         _add(cascade, Stage("square"), standing, "the gradients are masked")
     elif gradients.stuck.any():

@@ -105,9 +105,12 @@ def _on_pixels(title: str, restarts: int, queries: int) -> SuiteKind:
     return SuiteKind(title, "", lambda threat: stages)
 
 
+PIXEL_QUERIES = 1000
+"""Of the short random search under L0 and patches."""
+
 _ON_PIXELS = {
     "short": _on_pixels("Greedy attack", 1, 0),
-    "fast": _on_pixels("Greedy attack and a short random search", 1, 1000),
+    "fast": _on_pixels("Greedy attack and a short random search", 1, PIXEL_QUERIES),
     "standard": _on_pixels("Greedy attack and random search", 1, 5000),
     **dict.fromkeys(
         ("plus", "strong"), _on_pixels("Restarted greedy attack and random search", 5, 10000)

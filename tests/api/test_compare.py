@@ -93,7 +93,8 @@ def test_a_row_for_each_setting_and_a_column_for_each_threat(tmp_path):
     seeds = [copy.deepcopy(model) for _ in range(3)]
     for i, each in enumerate(seeds):
         each[1].bias.data[0] += 8 * i
-    threats, suite = {"l0 5": ("l0", 5), "patch 3": ("patch", 3)}, [Stage("greedy", steps=1)]
+    threats = {"l0 5": ("l0", 5), "patch 3": ("patch", 3)}
+    suite = [Stage("greedy", steps=1), Stage("square", steps=1)]
     options = {
         "threats": "l0:5,patch:3",
         "suite": suite,

@@ -185,7 +185,7 @@ def test_a_list_mixes_suites_and_attacks():
 def test_an_interrupted_evaluation_never_gives_a_stale_figure(changed, tmp_path, monkeypatch):
     """The first attempt has a model or an attack under which nothing falls."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    hook = "model.register_forward_pre_hook(lambda _, x: x[0].detach() + 0 * x[0])"
+    hook = "model.register_forward_pre_hook(lambda _, x: 2 * x[0].detach() - x[0])"
     masked = channels.SOURCE.replace("return model", f"{hook}\n    return model")
     stop = "\n\ndef stop(threat):\n    def attack(score, x, key):\n"
     stop += "        import os\n        if os.environ.get('STOP'):\n"
@@ -275,10 +275,10 @@ def test_the_figures_survive_a_full_disk():
         fnrobust.evaluate(channels.model(), (X, Y), json="/dev/full", **PGD)
 
 
-def test_a_limit_that_leaves_classes_out_reaches_the_report():
+def test_a_limit_spreads_over_sorted_classes():
     order = Y.argsort(stable=True)
     report = fnrobust.evaluate(channels.model(), (X[order], Y[order]), limit=10, **PGD)
-    assert any("1, 2" in warning for warning in report.warnings)
+    assert report.n == 10 and set(report.examples["labels"]) == {0, 1, 2}
 
 
 @pytest.mark.parametrize(

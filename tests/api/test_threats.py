@@ -23,6 +23,11 @@ def evaluate(model=MODEL, x=X, **options):
     return fnrobust.evaluate(model, (x, Y), **{"quiet": True, **options})
 
 
+@pytest.fixture(autouse=True)
+def _short_added_search(monkeypatch):
+    monkeypatch.setattr("fnrobust.evaluation._follow_up.PIXEL_QUERIES", 5)
+
+
 def standing(figures):
     return torch.tensor(figures["predictions"]) == Y
 
@@ -38,7 +43,8 @@ def other_model():
 def test_one_step_at_each_class_gives_the_exact_count(norm, radii):
     model, x, y = spread_out(classes=10, count=100)
     threat = attacks.threat_model(norm, radii[0])
-    result = evaluation.evaluate(model, x, y, threat, [Stage("greedy", steps=1)], radii=radii)
+    suite = [Stage("greedy", steps=1), Stage("square", steps=1)]
+    result = evaluation.evaluate(model, x, y, threat, suite, radii=radii)
     for eps, each in zip(radii, result.curve, strict=True):
         assert torch.equal(each.robust, withstands(model, x, y, norm, eps))
         assert each.audit.largest_norm == eps
@@ -68,7 +74,9 @@ def test_random_search_sees_through_masked_gradients(norm):
 
 @pytest.fixture(scope="module")
 def union():
-    return evaluate(threats=THREATS, suite="short")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fnrobust.evaluation._follow_up.PIXEL_QUERIES", 5)
+        return evaluate(threats=THREATS, suite="short")
 
 
 def test_a_union_and_each_of_its_members_are_exact(union):

@@ -23,6 +23,7 @@ TRUTH = truly_robust(MODEL, X, Y, EPS)
 
 @pytest.fixture(autouse=True)
 def _short_attacks(monkeypatch):
+    monkeypatch.setattr("fnrobust.evaluation._follow_up.PIXEL_QUERIES", 300)
     for name, steps in {"square": 300, "anneal": 20, "apgd-t": 10, "apgd-ce": 10}.items():
         monkeypatch.setitem(attacks.ATTACKS, name, attacks.ATTACKS[name]._replace(steps=steps))
     for name in ("fab-t", "apgd-dlr"):
