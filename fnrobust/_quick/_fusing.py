@@ -126,9 +126,9 @@ class Fusing(TorchFunctionMode):
             output = func(*args, **kwargs)
             if not any(is_mislaid(t) for t in tensors) or any(output is t for t in tensors):
                 return output
-            return (
-                self._unseen(output, Difference(True)) if output.ndim == 4 else output.contiguous()
-            )
+            if output.ndim != 4:
+                return output.contiguous()
+            return self._unseen(output, Difference(mislaid=True))
 
     def _as_layer(
         self, func: Function, args: Any, kwargs: Any, tensors: list[Tensor]
@@ -174,7 +174,7 @@ class Fusing(TorchFunctionMode):
             return tensor
         cast = tensor.to(torch.get_autocast_dtype(tensor.device.type))
         if cast is not tensor and is_mislaid(tensor):
-            return self._unseen(cast, Difference(True))
+            return self._unseen(cast, Difference(mislaid=True))
         return cast
 
     def _joined(

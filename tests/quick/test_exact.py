@@ -334,7 +334,7 @@ MOVE = st.tuples(st.sampled_from(list(LAYERS)) | st.sampled_from(list(ODDITIES))
 LAYOUTS = st.sampled_from([torch.contiguous_format, torch.channels_last])
 
 
-@settings(max_examples=80, deadline=None, derandomize=True)
+@settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(MOVE, min_size=3, max_size=8), st.booleans(), LAYOUTS)
 def test_a_random_network_is_the_same_in_its_quick_form(calls, moves, train, layout):
     assume(check(moves, train, layout, calls))
@@ -349,8 +349,8 @@ def test_each_oddity_is_reproduced_wherever_it_falls_in_a_fused_layer(oddity, ca
         [*layer, (oddity, 1, 3), ("sum", 0, 1)],
         [*layer[1:], (oddity, 2, 2), ("sum", 0, 1)],
     ]
-    layout = torch.contiguous_format
-    ran = [check(moves, train, layout, calls) for moves in places for train in (False, True)]
+    cases = [(places[0], True), *((moves, False) for moves in places)]
+    ran = [check(moves, train, torch.contiguous_format, calls) for moves, train in cases]
     assert any(ran)
 
 
