@@ -58,13 +58,14 @@ def subject(name: str, count: int, device: torch.device, size: int = 28) -> Subj
     """A trained model and the first test images, all on the device."""
     world = World(device=device)
     settings = {"validation.every": 0, "execution.compile": False, "data.size": size}
-    settings |= MODELS[name]
+    settings |= {"optimizer.name": "adamw", "optimizer.weight_decay": 0.01}
+    settings |= {"objective.smoothing": 0, **MODELS[name]}
     experiment = config.build(config.load(None, settings), world=world)
     out = cache_folder() / "benchmarks" / f"{name}-{size}-{device.type}"
     if not (out / "model.safetensors").exists():
         runs.fit(experiment, out, resume="if-exists", world=world, progress=False)
         (out / "best.safetensors").rename(out / "model.safetensors")
-    module = runs.load_checkpoint(out / "model.safetensors").module()
+    module = runs.load_checkpoint(out / "model.safetensors").module(ema=False)
     source = data.open_test("fashion-mnist-sample", limit=count)
     (batch,) = data.eval_batches(source, experiment.loader.preprocess, count, world)
     module = Rounded(module) if name.endswith("rounded") else module

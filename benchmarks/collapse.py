@@ -24,6 +24,8 @@ SETTING = {
     "train.batch_size": 64,
     "optimizer.name": "muon",
     "optimizer.lr": 0.01,
+    "optimizer.weight_decay": 0.01,
+    "objective.smoothing": 0,
     "ema.decay": "none",
     "validation.every": 0,
 }

@@ -101,7 +101,8 @@ def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Row]]:
     torch.backends.cudnn.benchmark = True
     batch = options.batch_size or ((128 if small else 64) if on_gpu else (32 if small else 8))
     classes = 10 if small else 1000
-    module = models.create_model(models.ModelSpec(work.model, classes, size=(work.size,) * 2))
+    spec = models.ModelSpec(work.model, classes, size=(work.size,) * 2)
+    module = models.create_model(spec, seed=0)
     x = random.uniform(random.key(0, device), (batch, 3, work.size, work.size))
     y = random.randint(random.key(1, device), classes, (batch,))
     initial = torch.cat([p.detach().flatten() for p in module.parameters()]).to(device)

@@ -1,7 +1,8 @@
 """Eight small models trained in one stack, beside the same eight trained in turn.
 
 Each side is a whole call of `runs.sweep` with the default configuration: the same epochs,
-validation and checkpoints. The rows named `steps` count only the time of the training steps.
+validation and checkpoints. The closing attack, which each member makes alone, is left out. The
+rows named `steps` count only the time of the training steps.
 """
 
 import itertools
@@ -26,6 +27,7 @@ if __name__ == "__main__":
         "train.batch_size": options.batch_size,
         "data.limit": 6000 if on_gpu else 1920,
         "data.val_size": 128,
+        "validation.closing_images": 0,
     }
     stepping: dict[int, list[float]] = {8: [], 1: []}
     losses = {}

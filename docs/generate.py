@@ -18,7 +18,6 @@ INTRODUCTION = """# Configuration
 
 `fnrobust train` and `fnrobust sweep` take their settings from four layers, each overriding the one
 before: the defaults below, a recipe, a TOML file, and flags, including `--set section.key=value`.
-A command that names no recipe and no file may follow [`starter`](training.md#with-no-recipe).
 
 ```toml
 recipe = "cifar10-pgd"  # Optional.

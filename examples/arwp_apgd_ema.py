@@ -4,7 +4,8 @@ import torch.nn.functional as F
 
 from fnrobust import attacks, data, models, optim, random, tree
 
-params, buffers, apply = models.functional(models.create_model(models.ModelSpec(channels=1)))
+module = models.create_model(models.ModelSpec(channels=1), seed=0)
+params, buffers, apply = models.functional(module)
 attack = attacks.apgd(attacks.linf(0.1), steps=2)
 noise, optimizer, ema = optim.arwp(0.005), optim.adamw(2e-3), optim.ema(0.9)
 

@@ -30,7 +30,7 @@ def signum(lr):
 splits, spec = data.open_data("fashion-mnist-sample"), models.ModelSpec(channels=1, size=(28, 28))
 loader = data.Loader(splits.train, batch_size=64)
 experiment = runs.Experiment(
-    module=models.create_model(spec),
+    module=models.create_model(spec, seed=0),
     spec=spec,
     method=lambda lr: training.Method(training.adversarial(momentum_attack), signum(lr)),
     settings={"lr": optim.RateSchedule().build(1e-3, 2, loader.steps_per_epoch)},

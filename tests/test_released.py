@@ -59,7 +59,7 @@ def test_a_run_opens_and_resumes(cli, tmp_path):
 
 
 def test_a_sweep_opens_and_an_interrupted_one_resumes(cli, tmp_path):
-    (row,) = fnrobust.compare(STORED / "sweep", limit=50, quiet=True).rows
+    (row,) = fnrobust.compare(STORED / "sweep", limit=50, suite="pgd", quiet=True).rows
     assert (row["name"], row["runs"]) == ("all", 2)
     folder = shutil.copytree(STORED / "interrupted-sweep", tmp_path / "sweep")
     result = cli("sweep", *SWEEP.split(), "--set=data.val_size=64", "--resume", "--out", folder)
@@ -94,7 +94,7 @@ def test_reports_and_comparisons_open_with_their_figures(tmp_path):
     stored = fnrobust.compare(STORED / "comparison.json")
     assert stored.to_dict() == read("comparison.json")
     subjects = [STORED / name for name in ("run", "sweep/seed=0", "report.json")]
-    again = fnrobust.compare(subjects, limit=50, quiet=True)
+    again = fnrobust.compare(subjects, limit=50, suite="pgd", quiet=True)
     for now, then in zip(again.differences, stored.differences, strict=True):
         assert now.keys() == then.keys() and now["clean"]["p"] == pytest.approx(then["clean"]["p"])
 

@@ -29,6 +29,8 @@ FORMER_RECIPES: dict[str, Any] = {
     "data.hold_out": False,
     "model.name": "wrn_28_10",
     "model.options": {},
+    "model.bn_momentum": None,
+    "execution.part_size": None,
     "attack.training_mode": False,
     "objective.clean_pass": False,
     "optimizer.nesterov": False,

@@ -37,7 +37,7 @@ def inherited(saved: list[Layer]) -> Layer:
 def as_begun(layers: list[Layer], saved: list[Layer]) -> list[Layer]:
     """A command's layers, in which defaults and recipes mean what they did when the run began."""
     stored = saved[-1].values if saved else {}
-    former = {key: value for key, value in FORMER_RECIPES.items() if stored.get(key) == value}
+    former = {k: v for k, v in FORMER_RECIPES.items() if saved and stored.get(k) == v}
     begun = str(stored.get("model.name"))
     layers = [  # A model on the Hub stays at the revision that the run began with.
         layer._replace(values={**layer.values, "model.name": begun})
@@ -45,9 +45,10 @@ def as_begun(layers: list[Layer], saved: list[Layer]) -> list[Layer]:
         else layer
         for layer in layers
     ]
-    recipes = sum(layer.is_recipe for layer in layers)
-    corrected = [Layer(former, is_recipe=True)] if recipes else []
-    return [inherited(saved), *layers[:recipes], *corrected, *layers[recipes:]]
+    recipes = [place for place, layer in enumerate(layers) if layer.is_recipe]
+    if recipes:
+        layers.insert(recipes[-1] + 1, Layer(former, is_recipe=True))
+    return [inherited(saved), *layers]
 
 
 def resuming(

@@ -88,10 +88,17 @@ def _within(budget: Budget, trials: list["_Trial"], criterion: str) -> tuple[Row
 
 
 def _contest(trials: list["_Trial"], count: int, criterion: str) -> tuple["_Trial", list[Row]]:
-    """The trial that does best on `count` images, and all their figures. Ties go to the first."""
-    compared = [trial.figures(count) for trial in trials]
-    scores = [score_of(figures, criterion) or 0.0 for figures in compared]
-    return trials[scores.index(max(scores))], compared
+    """The first trial of those that do best on `count` images, and the figures behind that."""
+    winner, highest, compared = trials[0], -1.0, []
+    for trial in trials:
+        in_its_epoch = trial.candidate.figure(criterion)
+        if count >= trial.available and in_its_epoch is not None and in_its_epoch <= highest:
+            continue  # On these same images, its epoch's attack has shown that it cannot win.
+        compared.append(trial.figures(count))
+        score = score_of(compared[-1], criterion)
+        if score is not None and score > highest:
+            winner, highest = trial, score
+    return winner, compared
 
 
 class _Trial:

@@ -217,7 +217,7 @@ class Member:
             stored = self._folder.best_tensors() if self._folder else None
         earlier, stored = self.history.best(), self._world.first(stored)
         candidates = candidates_of(self.plan, self.state, row, earlier, stored)
-        self.say(f"Attacking {counted(len(candidates), 'candidate')} for the closing figure.")
+        self.say(f"Closing with a full attack on {counted(len(candidates), 'candidate')}.")
         try:
             row["closing"] = closing_figure(self.plan, candidates, stopping)
         except Stopped:

@@ -132,7 +132,7 @@ def test_fractions_parse_to_their_quotient(above, below):
 @pytest.mark.parametrize("name", config.recipes())
 def test_every_recipe_takes_real_steps_with_its_own_model(tmp_path, cli, name):
     recipe = config.load(name)
-    side = 16 if recipe.model.name.startswith("wrn") else 32  # At 32 they take a minute each.
+    side = 16 if "wrn" in recipe.model.name else 32  # At 32 they take a minute each.
     images, labels = toys.images(10, side=side)
     np.savez(tmp_path / "data.npz", images=images, labels=labels)
     changes = {
