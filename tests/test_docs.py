@@ -37,7 +37,9 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs_and_its_commands_parse(page, tmp_path, monkeypatch):
+def test_a_pages_code_runs_and_its_commands_parse(page, tmp_path, monkeypatch, request):
+    if page.name == "training.md":
+        request.getfixturevalue("closing")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     for text in blocks(page, "(?:python|toml)"):

@@ -94,7 +94,7 @@ def test_reports_and_comparisons_open_with_their_figures(tmp_path):
     stored = fnrobust.compare(STORED / "comparison.json")
     assert stored.to_dict() == read("comparison.json")
     subjects = [STORED / name for name in ("run", "sweep/seed=0", "report.json")]
-    again = fnrobust.compare(subjects, limit=50, suite="pgd", quiet=True)
+    again = fnrobust.compare(subjects, limit=50, quiet=True)
     for now, then in zip(again.differences, stored.differences, strict=True):
         assert now.keys() == then.keys() and now["clean"]["p"] == pytest.approx(then["clean"]["p"])
 

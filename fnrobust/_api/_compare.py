@@ -66,7 +66,7 @@ def compare(
             rows, and a list as one of its values is averaged. A saved comparison, given alone,
             is opened.
         data: As for `evaluate`. By default each run's own.
-        suite: As for `evaluate`, and so by default "standard".
+        suite: As for `evaluate`, and so by default "standard". Beside reports, it is theirs.
         norm: As for `evaluate`.
         eps: As for `evaluate`.
         threats: As for `evaluate`. Each gets a column, and so does their union.
@@ -85,7 +85,7 @@ def compare(
         trust_code: Run the Python code that someone else's run names.
         quiet: Print nothing.
     """
-    arguments = {**locals(), "suite": suite or "standard"}
+    arguments = dict(locals())
     items = _named(subjects) if names is None else _gathered(_named(subjects), names)
     groups = _groups(items)
     members = [member for group in groups.values() for member in group]
@@ -117,6 +117,7 @@ def compare(
         raise InputError("Give at least two runs or reports to compare.")
     else:
         documents = {_key(m): _report(m).to_dict() for m in members if _is_report(m)}
+        arguments["suite"] = suite or _usual_suite(documents.values())
         tests = tests_of(arguments, figure=figure is not None)
         cases: dict[object, tuple[Case, parallel.World]] = {}
         with silenced(quiet):
@@ -139,6 +140,14 @@ def compare(
             with saving(path, comparison):
                 write_bytes(path, write(comparison))
     return comparison
+
+
+def _usual_suite(reports: Iterable[Document]) -> str:
+    """The suite that some reports share, so that all rows are attacked alike, or else standard."""
+    suites = {report["suite"] for report in reports}
+    if len(suites) == 1 and suites <= evaluation.SUITES.keys():
+        return suites.pop()
+    return "standard"
 
 
 def _under(case: Case, tests: Tests) -> Tests:

@@ -108,7 +108,8 @@ def _attack(device: torch.device) -> Finding:
     linear.bias.copy_(linear.weight.sum(1) / -2)
     model, y = nn.Sequential(nn.Flatten(), linear).to(device), (margins > 0).long()
     result = evaluation.evaluate(model, x, y, attacks.linf(eps), ["apgd-ce"], compile=False)
-    if wrong := int((result.robust.cpu() != (radii > eps)).sum()):
+    withstood = result.broken_by != 0  # Later stages would make up for a fault in the gradients.
+    if wrong := int((withstood != (radii > eps)).sum()):
         raise RunError(f"APGD gave the wrong verdict for {wrong} of {count} images.")
     return Finding(f"APGD gives the exact verdict for all {count} images of a linear model.")
 

@@ -23,6 +23,9 @@ FORMER_BEHAVIOUR: dict[str, Any] = {
 }
 """What runs did before these options existed. It holds under such a file that a run wrote."""
 
+GUESSED = ("data.size", "data.crop_fraction", "data.interpolation", "data.channels")
+"""Such a run settled these by other rules, so it keeps its own values when it resumes."""
+
 FORMER_RECIPES: dict[str, Any] = {
     "train.batch_size": 96,
     "train.epochs": 25,

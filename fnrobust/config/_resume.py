@@ -8,7 +8,7 @@ from ..runs import Experiment
 from ..runs._folder import CONFIG
 from ..runs._identity import check_options
 from ..runs._remote import is_remote, joined, local_path, read_file, staging
-from ._former import FORMER_BEHAVIOUR, FORMER_DEFAULTS, FORMER_RECIPES
+from ._former import FORMER_BEHAVIOUR, FORMER_DEFAULTS, FORMER_RECIPES, GUESSED
 from ._load import Layer, Values, merge, read, to_values
 from ._record import BY_FLAG
 
@@ -27,14 +27,17 @@ def saved_layers(out: str) -> list[Layer]:
     return []
 
 
-def inherited(saved: list[Layer]) -> Layer:
-    """The former defaults that a run has."""
+def inherited(saved: list[Layer], *, own: bool = True) -> Layer:
+    """The former defaults that a run has. Unless it is the caller's `own`, it is a sibling."""
     stored = {key: value for layer in saved for key, value in layer.values.items()}
     former = FORMER_DEFAULTS | FORMER_BEHAVIOUR
-    return Layer({k: v for k, v in former.items() if stored.get(k) == v}, is_default=True)
+    values = {key: value for key, value in former.items() if stored.get(key) == value}
+    if own and stored.get("data.guess"):
+        values |= {key: stored[key] for key in GUESSED if key in stored}
+    return Layer(values, is_default=True)
 
 
-def as_begun(layers: list[Layer], saved: list[Layer]) -> list[Layer]:
+def as_begun(layers: list[Layer], saved: list[Layer], *, own: bool = True) -> list[Layer]:
     """A command's layers, in which defaults and recipes mean what they did when the run began."""
     stored = saved[-1].values if saved else {}
     former = {k: v for k, v in FORMER_RECIPES.items() if saved and stored.get(k) == v}
@@ -48,7 +51,7 @@ def as_begun(layers: list[Layer], saved: list[Layer]) -> list[Layer]:
     recipes = [place for place, layer in enumerate(layers) if layer.is_recipe]
     if recipes:
         layers.insert(recipes[-1] + 1, Layer(former, is_recipe=True))
-    return [inherited(saved), *layers]
+    return [inherited(saved, own=own), *layers]
 
 
 def resuming(

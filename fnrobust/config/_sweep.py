@@ -140,7 +140,8 @@ def _sweep(request: Request, plan: Plan, quiet: bool, world: parallel.World) -> 
 
         def make(point: dict[str, Any]) -> runs.Experiment:
             layers, name = plan.layers_at(point), folder_name(point)
-            config = merge(as_begun(layers, saved[name] or any_saved), note)
+            begun = as_begun(layers, saved[name] or any_saved, own=bool(saved[name]))
+            config = merge(begun, note)
             alone = parallel.World(device=world.device)
             resumed = joined(out, name) if saved[name] else None
             config, experiment = settle(config, alone, request.shared, resumed=resumed)

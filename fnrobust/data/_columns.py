@@ -13,6 +13,7 @@ _OF_LABELS = frozenset(
 )
 _ABOUT_LABELS = frozenset(
     {"name", "names", "text", "str", "size", "weight", "weights", "source", "count", "map"}
+    | {"num", "n"}
 )
 """A heading such as `label_name` describes the column `label`, and is no rival to it."""
 

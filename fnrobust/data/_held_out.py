@@ -23,7 +23,7 @@ def hold_out(source: Source, count: int | None, *, stratified: bool) -> tuple[So
             "for validation. Lower val_size."
         )
     if stratified:
-        rows = _stratified(source.labels, count)
+        rows = stratified_rows(source.labels, count)
     else:
         rows = shuffled(random.key(0), torch.arange(count), len(source)).numpy()
     if reader_of(source).stream is not None:
@@ -39,7 +39,7 @@ def hold_out(source: Source, count: int | None, *, stratified: bool) -> tuple[So
     return replace(rest, split="train"), replace(held, split="held-out")
 
 
-def _stratified(labels: np.ndarray, count: int) -> np.ndarray:
+def stratified_rows(labels: np.ndarray, count: int) -> np.ndarray:
     """Rows in which each class has its share, as has any first part of them.
 
     The k-th image of a class of n, in a random order, takes its turn at (k + ½)/n. That is

@@ -30,9 +30,11 @@ def _open(path: Path, images: str, labels: str, _: str | None, options: ReadOpti
     comes_last = x.shape[-1] == count and (x.shape[0] != count or x.ndim == 4)
     if comes_last:  # MATLAB's own order is H×W×C×N.
         x = np.ascontiguousarray(np.moveaxis(x, -1, 0))
-    as_svhn = (images, labels) == ("X", "y") and comes_last and x.shape[3:] == (3,)
-    are_digits = y.dtype.kind in "iuf" and np.isin(y, range(1, 11)).all()
-    if as_svhn and are_digits and "first_label" not in options.given:
+    is_svhn = (images, labels) == ("X", "y") and (
+        x.shape[1:] == (32, 32, 3) or "32x32" in path.name or "svhn" in str(path).lower()
+    )
+    are_digits = y.dtype.kind in "iuf" and np.isin(y, range(1, 11)).all() and y.max() == 10
+    if is_svhn and are_digits and "first_label" not in options.given:
         y, options = y % 10, options.counting_from_zero()  # SVHN's digit 0 has the label 10.
     return array_source(str(path), x.shape, x.__getitem__, np.atleast_1d(y), None, options)
 

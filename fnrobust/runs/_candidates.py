@@ -64,11 +64,7 @@ def candidates_of(
         return score, candidate.row["epoch"], candidate.weights == "live"
 
     found.sort(key=rank, reverse=True)
-    if criterion not in ROBUST_CRITERIA:
-        return found[:1]
-    if found[0].row is last:  # The last epoch is the best too.
-        return [candidate for candidate in found if candidate.row is last]
-    return found
+    return found if criterion in ROBUST_CRITERIA else found[:1]
 
 
 def _replaced(tensors: Tensors, stored: Weights) -> Tensors:

@@ -1,8 +1,8 @@
 """The attack with which a run ends. It chooses the best weights, and gives the run's figure.
 
 1. A few held-out images show what the fast suite costs on this model.
-2. Half of the budget goes to all the candidates, on the same images.
-3. The rest goes to the one that did best, on more images.
+2. Up to half of the budget goes to the candidates, on the same images.
+3. The rest goes to the one that did best, on a few more images at a time.
 
 Costs are counted in passes through the model, and not timed, so that a run always repeats.
 """
@@ -18,7 +18,8 @@ from .. import evaluation, tree
 from .._support.errors import InputError
 from ..attacks import ThreatModel
 from ..data import LazyImages
-from ..data._limit import limited_rows
+from ..data._held_out import stratified_rows
+from ..data._limit import is_grouped
 from ..evaluation._statistics import wilson_interval
 from ._candidates import Candidate
 from ._closing_budget import Budget, cost_per_image, passes_of
@@ -77,14 +78,20 @@ def _within(budget: Budget, trials: list["_Trial"], criterion: str) -> tuple[Row
     favourite = trials[0]
     budget.check_affords(_PILOT_IMAGES, favourite.candidate.figure("robust_accuracy"))
     favourite.figures(_PILOT_IMAGES)
-    count = budget.images(len(trials) * favourite.cost, spent(), _FEWEST_TO_CHOOSE_BY, share=0.5)
-    if len(trials) == 1 or count < min(_FEWEST_TO_CHOOSE_BY, favourite.available):
+    cost = len(trials) * favourite.cost
+    count = budget.images(cost, spent(), _FEWEST_TO_CHOOSE_BY, share=0.5)
+    if count < min(_FEWEST_TO_CHOOSE_BY, favourite.available):
         winner, compared = _contest([favourite], _PILOT_IMAGES, criterion)
     else:
-        winner, compared = _contest(trials, min(count, _MOST_IMAGES), criterion)
-    done = compared[0]["n"]
-    more = budget.images(winner.cost, spent(), _FEWEST_TO_REPORT - done, share=1.0)
-    return winner.figures(min(done + more, _MOST_IMAGES)), compared
+        winner, compared = _contest(trials, count, criterion)
+    count, most = compared[0]["n"], min(winner.available, _MOST_IMAGES)
+    while count < most:
+        more = budget.images(winner.cost, spent(), _FEWEST_TO_REPORT - count, share=1.0)
+        if more < min(_PILOT_IMAGES, most - count):
+            break
+        count = min(count + more, most)
+        winner.figures(count)
+    return winner.figures(count), compared
 
 
 def _contest(trials: list["_Trial"], count: int, criterion: str) -> tuple["_Trial", list[Row]]:
@@ -92,8 +99,8 @@ def _contest(trials: list["_Trial"], count: int, criterion: str) -> tuple["_Tria
     winner, highest, compared = trials[0], -1.0, []
     for trial in trials:
         in_its_epoch = trial.candidate.figure(criterion)
-        if count >= trial.available and in_its_epoch is not None and in_its_epoch <= highest:
-            continue  # On these same images, its epoch's attack has shown that it cannot win.
+        if in_its_epoch is not None and in_its_epoch <= highest:
+            continue  # It did no better than that even under the short attack.
         compared.append(trial.figures(count))
         score = score_of(compared[-1], criterion)
         if score is not None and score > highest:
@@ -117,32 +124,28 @@ class _Trial:
         self.suite = _suite_for(self._validation.closing_threats)
         self.available = len(self._validation.source)
         self.passes = self.cost = 0.0
-        self._attacked = np.zeros(self.available, bool)
-        self._correct = np.zeros(self.available, bool)
-        self._robust = np.zeros(self.available, bool)
+        self._order = _fair_order(self._validation.source.labels)
+        self._correct: list[bool] = []
+        self._robust: list[bool] = []
 
     def figures(self, count: int) -> Row:
-        """The accuracies on the held-out images that a limit of `count` selects."""
-        rows = np.arange(self.available)
-        if count < self.available:
-            rows = limited_rows(self._validation.source.labels, count)
-        new = rows[~self._attacked[rows]]
-        if len(new):
-            self._attack(new)
+        """The accuracies on the first `count` held-out images."""
+        rows = self._order[:count]
+        if len(rows) > len(self._robust):
+            self._attack(rows[len(self._robust) :])
         return {
             "epoch": self.candidate.row["epoch"],
             "weights": self.candidate.weights,
             "n": len(rows),
-            "accuracy": float(self._correct[rows].mean()),
-            "robust_accuracy": float(self._robust[rows].mean()),
+            "accuracy": sum(self._correct[:count]) / len(rows),
+            "robust_accuracy": sum(self._robust[:count]) / len(rows),
         }
 
     def _attack(self, rows: np.ndarray) -> None:
         """Under a union, an image stands only if it does under every threat model."""
         results = [self._evaluated(rows, threat) for threat in self._validation.closing_threats]
-        self._attacked[rows] = True
-        self._correct[rows] = results[0].correct.numpy()
-        self._robust[rows] = torch.stack([result.robust for result in results]).all(0).numpy()
+        self._correct += results[0].correct.tolist()
+        self._robust += torch.stack([result.robust for result in results]).all(0).tolist()
         costs = sum(map(passes_of, results)), sum(map(cost_per_image, results))
         passes, self.cost = self._plan.world.first(costs)
         self.passes += passes
@@ -175,6 +178,11 @@ class _Trial:
             world=world,
             progress=check,
         )
+
+
+def _fair_order(labels: np.ndarray) -> np.ndarray:
+    """An order of the images in which any first part is a fair sample."""
+    return stratified_rows(labels, len(labels)) if is_grouped(labels) else np.arange(len(labels))
 
 
 def _suite_for(threats: Sequence[ThreatModel]) -> str:

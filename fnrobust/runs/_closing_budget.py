@@ -19,6 +19,10 @@ _PROBE_PASSES, _PROBED = 400, 32
 
 _LEAST_COST = 100
 
+_STANDARD_COST, _AT_A_TIME = 4000, 128
+"""The fast suite may turn into the standard one, which spends so much on a survivor. So it gets
+only as many images at a time as the budget could then bear, or this many."""
+
 
 class Budget:
     """A share of the passes that training takes, and never less than some seconds' worth."""
@@ -36,13 +40,14 @@ class Budget:
         self._most = max(self._usual, _MOST_SECONDS * each_second)
 
     def images(self, cost: float, spent: float, wanted: int, *, share: float) -> int:
-        """How many more images to attack at `cost` each, with a share of what is left.
+        """How many images to attack next, at `cost` each, with a share of what is left.
 
         If that gives fewer than are `wanted`, a short run spends more to reach them.
         """
         usual = share * (self._usual - spent) / cost
         most = (self._most - spent) / cost
-        return max(int(usual), min(wanted, int(most)), 0)
+        at_a_time = max(int(self._usual / _STANDARD_COST), _AT_A_TIME)
+        return min(max(int(usual), min(wanted, int(most)), 0), at_a_time)
 
     def check_affords(self, images: int, robust_accuracy: float | None) -> None:
         """Refuse to spend longer on a few images than on all of training. Survivors cost most."""

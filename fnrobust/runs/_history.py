@@ -165,7 +165,9 @@ def verdict(best: Row, closing: Row | None) -> str:
     weights = "EMA" if best["best_weights"] == "ema" else "live"
     chosen = f"Best: epoch {best['epoch']}, {weights} weights."
     if closing is None:
-        return f"{chosen} {summary({k: v for k, v in best.items() if 'val_' in k})}"
+        figures = summary({name: value for name, value in best.items() if "val_" in name})
+        caveat = ", under its epoch's short attack" if "robust" in figures else ""
+        return f"{chosen} {figures}{caveat}"
     low, high = (100 * end for end in closing["interval"])
     images = counted(closing["n"], "held-out image")
     clean, robust = closing["accuracy"], closing["robust_accuracy"]

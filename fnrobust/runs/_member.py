@@ -222,7 +222,9 @@ class Member:
             row["closing"] = closing_figure(self.plan, candidates, stopping)
         except Stopped:
             return False
-        except InputError as error:
+        except Exception as error:  # The model is anyone's code, and its training must stand.
+            if self._world.size > 1 and not isinstance(error, InputError):
+                raise  # The other processes may not have met it.
             self.say(
                 f"There is no closing figure, and those of the epochs overrate the model. {error}",
                 warning=True,

@@ -69,7 +69,7 @@ def test_an_attack_on_the_margin_is_not_given_smoothed_labels(train):
     assert train(attack__loss="margin", train__epochs=1).status == 0
 
 
-@pytest.mark.parametrize("name", set(config.recipes()) - {"starter"})
+@pytest.mark.parametrize("name", sorted(set(config.recipes()) - {"starter"}))
 def test_no_recipe_leaves_its_method_to_the_defaults(name, tmp_path):
     """So it means what it did under the former ones."""
     text = config.recipe(name).replace("format_version = 2", "format_version = 1")
@@ -100,6 +100,16 @@ def test_a_stored_run_resumes_as_it_was_made_under_its_first_command_again_and_a
     fnrobust.train(file, **command)
     assert method_of(options_of(run)) == method_of(before) == ["adamw", 0.01, 0.0, None]
     assert options_of(run)["validation.attack"] == "pgd"
+
+
+def test_a_stored_run_keeps_the_zoom_that_its_size_once_implied(tmp_path, monkeypatch):
+    photos, run = toys.write_folders(tmp_path / "photos", side=80), tmp_path / "run"
+    (file := tmp_path / "c.toml").write_text("[data]\nsize = 8")
+    then = {"data.guess": True, "data.crop_fraction": 0.875}
+    with toys.interrupted_at(monkeypatch, 1), pytest.raises(runs.Interrupted):
+        fnrobust.train(file, data=photos, out=run, set=then, **SHORT)
+    fnrobust.train(file, data=photos, out=run, resume=True, **SHORT)
+    assert options_of(run)["data.crop_fraction"] == 0.875
 
 
 def test_a_sweep_from_a_file_of_the_first_format_resumes_with_its_defaults(

@@ -53,6 +53,7 @@ def test_a_module_and_tensors_train_as_in_plain_pytorch(tmp_path):
     module, plain = network(), network()
     settings = {"optimizer.name": "sgd", "optimizer.lr": 0.1, "optimizer.weight_decay": 0}
     settings |= {"schedule.shape": "constant", "schedule.warmup": 0, "attack.start": "none"}
+    settings |= {"objective.smoothing": 0}
     given = {"data": {"train": (X, Y), "val": (X[:9], Y[:9])}, "attack": "fgsm", "eps": 0.03}
     out = tmp_path / "<b>"
     run = config.train(model=module, epochs=3, batch_size=60, out=out, set=settings, **given)
@@ -166,11 +167,11 @@ def parts(tmp_path, monkeypatch):
     own |= {"attack__name": "my_parts:attack", "attack__options__steps": 3}
     own |= {"optimizer__name": f"{file}:optimizer", "optimizer__options__momentum": 0.5}
     own |= {"threat__norm": f"{file}:threat", "threat__options__scale": 2, "threat__eps": 0.25}
-    own |= {"validation__step_size": 0.1}
     named = {"objective__name": "trades", "objective__beta": 2, "attack__name": "pgd"}
     named |= {"attack__steps": 3, "optimizer__name": "sgd", "optimizer__momentum": 0.5}
     named |= {"optimizer__weight_decay": 0, "threat__norm": "l2", "threat__eps": 0.5}
-    named |= {"validation__step_size": 0.1}
+    named |= {"objective__smoothing": 0}
+    both |= {"validation__attack": "pgd", "validation__step_size": 0.1}
     return SimpleNamespace(file=file, own=own | both, named=named | both)
 
 
@@ -262,7 +263,7 @@ def test_a_named_model_brings_its_crop_mode(tmp_path, monkeypatch):
     toys.write_folders(tmp_path, count=6, side=300)
     own = models.model_defaults("resnet10t")
     for mode in ("center", "squash", "border"):
-        defaults = SimpleNamespace(**{**own._asdict(), "size": (16, 16), "crop_mode": mode})
+        defaults = own._replace(size=(16, 16), crop_mode=mode)
         monkeypatch.setattr(models, "model_defaults", lambda name, found=defaults: found)
         built = config.build(config.load(None, {"data.source": tmp_path}))
         preprocess = built.loader.preprocess

@@ -238,6 +238,17 @@ def test_svhn_loads_with_ten_as_the_digit_zero(tmp_path):
         assert np.array_equal(pixels(source), colour) and np.array_equal(source.labels, LABELS)
 
 
+def test_another_mat_file_counts_its_labels_from_one(tmp_path):
+    colour = np.stack([IMAGES] * 3, 3).transpose(1, 2, 3, 0)
+    scipy.io.savemat(tmp_path / "mine.mat", {"X": colour, "y": LABELS + 1})
+    assert np.array_equal(data.open_test(tmp_path / "mine.mat").labels, LABELS)
+
+
+def test_a_count_beside_the_labels_is_no_rival_to_them(tmp_path):
+    np.savez(tmp_path / "a.npz", images=IMAGES, labels=LABELS, num_labels=10)
+    assert np.array_equal(data.open_test(tmp_path / "a.npz").labels, LABELS)
+
+
 def test_labels_from_one_are_as_many_classes_in_every_split():
     class Flow(IterableDataset):
         def __iter__(self):

@@ -176,7 +176,7 @@ def test_odd_models_have_the_hidden_weights_of_their_order(kind):
 
 
 def test_a_run_trains_with_it(train):
-    result = train(optimizer__name="muon", optimizer__options__iterations=3, train__epochs=3)
+    result = train(objective__smoothing=0, optimizer__options__iterations=3, train__epochs=3)
     state = load_file(result.path / "state.safetensors")
     assert {k for k in state if k.startswith("optimizer/momentum")} == {
         f"optimizer/momentum/{name}.weight" for name in ("conv2", "hidden")

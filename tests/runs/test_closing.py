@@ -75,16 +75,16 @@ def twins(count):
     return x, y
 
 
-@pytest.mark.parametrize("robust_epoch", [1, 2])
+@pytest.mark.parametrize(("robust_epoch", "favoured"), [(1, 2), (2, 1)])
 def test_the_closing_attack_chooses_the_best_and_its_figure_is_the_true_one(
-    tmp_path, capsys, robust_epoch
+    tmp_path, capsys, robust_epoch, favoured
 ):
     (x, y), sturdy, fragile = twins(40), linear(0), shifted()
     modules = [sturdy, fragile] if robust_epoch == 1 else [fragile, sturdy]
-    modules[1][1].weight.data[0] *= 0.85  # So the last looks worse to an attack that finds nothing.
+    sturdy[1].weight.data[0] *= 0.85  # So it looks worse to an attack that finds nothing.
     experiment = scripted(modules, x, y, attack=idle, threats=[attacks.linf(EPS)])
     run = runs.fit(experiment, tmp_path)
-    assert run.history[0]["score"] > run.history[1]["score"]
+    assert run.history[favoured - 1]["score"] > run.history[robust_epoch - 1]["score"]
     expected = int(truth(sturdy, x, y).sum())
     assert expected > int(truth(fragile, x, y).sum()) + 5
     assert run.best["epoch"] == run.closing["epoch"] == robust_epoch
@@ -198,6 +198,14 @@ def test_the_attack_keeps_to_its_share_of_a_long_run(tmp_path, monkeypatch):
     n = run.closing["n"]
     assert 100 < n < 2000 and sum(result.n for result in results) == n
     assert run.closing["robust_accuracy"] == int(truth(linear(1), x[:n], y[:n]).sum()) / n
+
+
+def test_a_failure_of_the_closing_attack_leaves_the_run_complete(train, monkeypatch, caplog):
+    monkeypatch.setattr(evaluation, "evaluate", lambda *args, **options: 1 / 0)
+    result = train(validation__closing_images=4, train__epochs=1)
+    assert result.status == 0 and len(toys.rows(result.path)) == 1
+    assert "division by zero" in caplog.text + result.err
+    assert "under its epoch's short attack" in result.out
 
 
 def test_a_run_too_short_for_its_model_says_that_it_has_no_figure(train, monkeypatch, caplog):

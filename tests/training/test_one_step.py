@@ -175,7 +175,6 @@ def test_a_sweep_stacks_each_members_own_perturbations(cli, train, toy, tmp_path
         ({"objective.name": "free", "objective.options.replays": 1.5}, "must be a whole number"),
         ({"objective.name": "nuat", "objective.options.progress": 1}, "Choose from: weight"),
         ({"validation.attack": "n-fgsm"}, "Unknown validation.attack"),
-        ({"attack.smoothed": True}, "objective.smoothing is set"),
     ],
 )
 def test_bad_settings_are_refused(toy, settings, message):
