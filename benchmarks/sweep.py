@@ -1,6 +1,6 @@
 """Eight small models trained in one stack, beside the same eight trained in turn.
 
-Each side is a whole call of `runs.sweep` with the default configuration: the same epochs,
+Each side is a whole call of `runs.sweep` with AdamW and validation by PGD: the same epochs,
 validation and checkpoints. The closing attack, which each member makes alone, is left out. The
 rows named `steps` count only the time of the training steps.
 """
@@ -27,6 +27,8 @@ if __name__ == "__main__":
         "train.batch_size": options.batch_size,
         "data.limit": 6000 if on_gpu else 1920,
         "data.val_size": 128,
+        "optimizer.name": "adamw",
+        "validation.attack": "pgd",
         "validation.closing_images": 0,
     }
     stepping: dict[int, list[float]] = {8: [], 1: []}

@@ -141,8 +141,11 @@ def trained(tmp_path_factory, toy):
 def fashion(tmp_path_factory):
     """A briefly trained robust model, with 100 test images."""
     settings = {"train.epochs": 1, "validation.every": 0, "execution.device": "cpu"}
+    settings |= {"optimizer.name": "adamw", "optimizer.weight_decay": 0.01}
+    settings |= {"objective.smoothing": 0}
     experiment, out = config.build(config.load(None, settings)), tmp_path_factory.mktemp("fashion")
     runs.fit(experiment, out, world=World(), progress=False)
     source = data.open_test("fashion-mnist-sample", limit=100)
     (batch,) = data.eval_batches(source, experiment.loader.preprocess, 100)
-    return runs.load_checkpoint(out / "last.safetensors").module(), batch.x / 255, batch.y
+    module = runs.load_checkpoint(out / "last.safetensors").module(ema=False)
+    return module, batch.x / 255, batch.y

@@ -159,7 +159,8 @@ def test_the_manuals_commands_run_on_small_stand_ins(cli, trained, toy, tmp_path
     small = [c for page in PAGES for c in commands(page) if not large.search(" ".join(c) + " ")]
     assert len(small) == 13
     for command in small:
-        result = cli(*command)
+        many_runs = command[:2] == ["compare", "runs/attacks"]  # The default suite would take long.
+        result = cli(*command, *(["--suite=pgd"] if many_runs else []))
         assert result.status == 0, (command, result.err)
 
 

@@ -42,7 +42,9 @@ def follow_up(cascade: Cascade, suite: Suite) -> None:
         for stage in SUITES["short"].stages(cascade.threat):
             _add(cascade, stage, cascade.survivors(), "l1 needs large radii")
     gradients = cascade.gradients(cascade.survivors()[:SAMPLE])
-    masked = gradients.masked or (_square_outdid_gradients(cascade) and not on_pixels)
+    # AutoAttack relies on Square for such models, and its figure must stay comparable.
+    outdone = _square_outdid_gradients(cascade) and not (on_pixels or suite.autoattack)
+    masked = gradients.masked or outdone
     if widespread(gradients.misleading):
         cascade.warnings.append(
             "Gradient masking is likely: steps along the gradient do far less than it promises. "

@@ -171,7 +171,9 @@ def test_an_attack_of_ones_own_counts_only_inside_the_ball():
     assert "outside the ball" in cheat.warnings[0]
 
 
-@pytest.mark.parametrize("suite", [BRIEF, "fast"], ids=["custom", "fast"])
+@pytest.mark.parametrize(
+    "suite", [BRIEF, pytest.param("fast", marks=pytest.mark.slow)], ids=["custom", "fast"]
+)
 def test_resuming_loses_nothing_and_refuses_another_evaluation(tmp_path, suite):
     model, x, y = linear()
     threat, options = attacks.linf(0.03), {"state": tmp_path / "state", "batch_size": 4}

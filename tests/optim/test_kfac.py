@@ -235,6 +235,7 @@ def test_mixed_precision_gives_unscaled_float32(network, known, name, device):
 
 @pytest.mark.parametrize("name", ["kfac_norm", "ekfac", "ekfac_running"])
 @pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.slow
 def test_two_passes_are_the_same_eager_compiled_and_vmapped(network, name):
     model, method = functional(network.module), METHODS[name](network.module)
 

@@ -121,6 +121,7 @@ def test_vmap_over_settings_matches_a_loop(name):
     assert_close(tree.leaves(together), tree.leaves(alone))
 
 
+@pytest.mark.slow
 def test_everything_compiles_once_for_all_settings():
     def step(params, states, grads, lr, decay):
         clips = [optim.clip_by_norm(lr), optim.clip_by_value(lr), optim.clip_adaptive(lr)]

@@ -144,6 +144,7 @@ def test_without_validation_the_averaged_weights_are_preferred(train):
     assert "closing" not in toys.rows(run)[-1]
 
 
+@pytest.mark.slow
 def test_an_interrupted_closing_attack_resumes_and_a_longer_run_closes_again(
     train, cli, monkeypatch
 ):
@@ -178,6 +179,7 @@ def test_a_sweeps_table_has_the_closing_figures(toy, tmp_path):
     assert "closing attack" in done.table
 
 
+@pytest.mark.slow
 def test_the_attack_keeps_to_its_share_of_a_long_run(tmp_path, monkeypatch):
     """A run counts as long here since the seconds that any run may spend are set to none."""
     monkeypatch.setattr(_closing_budget, "_SECONDS", 0)
@@ -217,7 +219,8 @@ def test_a_run_too_short_for_its_model_says_that_it_has_no_figure(train, monkeyp
 
 @pytest.mark.slow
 def test_two_processes_close_as_one_does(toy, tmp_path):
-    settings = {"validation__closing_images": "none", "model__options__batch_norm": "false"}
+    settings = {"validation__closing_images": 4, "model__options__batch_norm": "false"}
+    settings |= {"train__epochs": 1, "ema__decay": "none"}
     for devices in (1, 2):
         flags = toys.flags(toy, tmp_path / str(devices), threat__others="l2:0.2", **settings)
         toys.run(*toys.FNROBUST, "train", *flags, "--devices", devices)

@@ -142,6 +142,7 @@ def test_a_sweep_resumes_and_is_never_overwritten(tmp_path, monkeypatch):
         assert_same_run(*(tmp_path / name / f"seed={seed}" for name in "ab"))
 
 
+@pytest.mark.slow
 def test_members_that_cannot_share_a_graph_or_memory_are_kept_apart(
     cli, toy, tmp_path, monkeypatch
 ):
