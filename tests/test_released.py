@@ -58,6 +58,15 @@ def test_a_run_opens_and_resumes(cli, tmp_path):
         assert toys.rows(folder)[-1]["train_loss"] == pytest.approx(expected, rel=5e-3)
 
 
+def test_a_run_with_a_closing_figure_opens(cli, tmp_path):
+    run = shutil.copytree(STORED.with_name("v4") / "run", tmp_path / "run")
+    closing = toys.rows(run)[-1]["closing"]
+    assert f"{closing['robust_accuracy']:.1%} robust" in cli("train", "--resume", "--out", run).out
+    checkpoint = runs.load_checkpoint(run / "best.safetensors")
+    assert checkpoint.info["closing"] == closing
+    assert checkpoint.uses_ema() == (closing["weights"] == "ema")
+
+
 def test_a_sweep_opens_and_an_interrupted_one_resumes(cli, tmp_path):
     (row,) = fnrobust.compare(STORED / "sweep", limit=50, suite="pgd", quiet=True).rows
     assert (row["name"], row["runs"]) == ("all", 2)

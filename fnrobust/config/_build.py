@@ -278,7 +278,7 @@ def _choices(config: Config, spec: models.ModelSpec | None, preprocess: data.Pre
         else usual.get("start"),
         "optimizer.lr": float(f"{rate / 300 if gentle else rate / 10 if trained else rate:g}"),
         "optimizer.weight_decay": decay / 10 if trained else decay,
-        "validation.steps": 7 if anneals else 10,
+        "validation.steps": 5 if anneals else 10,
         "validation.targets": 2 if anneals else 0,
         "validation.batch_size": max(config.train.batch_size, least),
         "validation.select": "accuracy" if clean else "robust_accuracy",

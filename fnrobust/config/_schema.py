@@ -288,7 +288,7 @@ class Validation:
     options: dict[str, Any] = field(default_factory=dict)
     """Keywords for the factory."""
     steps: int | Auto = "auto"
-    """Of the attack, at each target. By default 7 for anneal, and 10 for the others."""
+    """Of the attack, at each target. By default 5 for anneal, and 10 for the others."""
     targets: int | Auto = "auto"
     """How many of the likeliest wrong classes it aims at, in turn. With 0 it maximises the
     cross-entropy. By default 2 for anneal, and 0 for the others."""

@@ -64,7 +64,12 @@ def candidates_of(
         return score, candidate.row["epoch"], candidate.weights == "live"
 
     found.sort(key=rank, reverse=True)
-    return found if criterion in ROBUST_CRITERIA else found[:1]
+    if criterion not in ROBUST_CRITERIA:
+        return found[:1]
+    of_the_last = [candidate for candidate in found if candidate.row is last]
+    of_the_earlier = [candidate for candidate in found if candidate.row is not last]
+    # Where the last epoch is the best, the former best stays in case that figure is overrated.
+    return of_the_last + of_the_earlier[:1] if found[0].row is last else found
 
 
 def _replaced(tensors: Tensors, stored: Weights) -> Tensors:

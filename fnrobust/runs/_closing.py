@@ -79,7 +79,7 @@ def _within(budget: Budget, trials: list["_Trial"], criterion: str) -> tuple[Row
     budget.check_affords(_PILOT_IMAGES, favourite.candidate.figure("robust_accuracy"))
     favourite.figures(_PILOT_IMAGES)
     cost = len(trials) * favourite.cost
-    count = budget.images(cost, spent(), _FEWEST_TO_CHOOSE_BY, share=0.5)
+    count = budget.images(cost, spent(), _FEWEST_TO_REPORT, share=0.5)
     if count < min(_FEWEST_TO_CHOOSE_BY, favourite.available):
         winner, compared = _contest([favourite], _PILOT_IMAGES, criterion)
     else:

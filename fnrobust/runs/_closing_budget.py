@@ -8,7 +8,7 @@ from ..models import count_model
 from ._plan import Plan
 
 _SHARE = 0.08  # Of the run's passes. An attack's are a little slower, so this comes to a tenth.
-_SECONDS = 15  # What even the shortest run spends.
+_SECONDS = 8  # What even the shortest run spends.
 _MOST_SECONDS = 60  # What it spends if that buys too few images.
 
 _RATES = {"cpu": 1e11, "cuda": 5e12}

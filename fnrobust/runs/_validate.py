@@ -145,11 +145,12 @@ class Validator:
             targets = _likeliest_wrong(logits, y, validation.targets)
             traced = validation.trace if first else None
             z, found.trace = self._first_attack(watch, batch, keys, targets, traced)
-            batch = batch._replace(x_adv=z.detach())
             for turn, target in enumerate(targets[1:], 1):
                 with torch.no_grad():
-                    stands = (predictions(logits) == y) & (predictions(exact(batch.x_adv)) == y)
-                batch = self._attack_again(quick, batch, random.fold(keys, turn), target, stands)
+                    stands = (predictions(logits) == y) & (predictions(exact(z)) == y)
+                again = self._attack_again(quick, batch, random.fold(keys, turn), target, stands)
+                z = pick(stands, again, z)
+            batch = batch._replace(x_adv=z.detach())
         with torch.no_grad():
             predicted = predictions(logits)
             likeliest = logits.topk(min(5, logits.shape[1])).indices
@@ -194,17 +195,17 @@ class Validator:
 
     def _attack_again(
         self, model: Logits, batch: Batch, keys: Key, target: Tensor, stands: Tensor
-    ) -> Batch:
-        """Attack the examples that still stand, at another target."""
-        assert self._attack is not None and batch.x_adv is not None
+    ) -> Tensor:
+        """The batch's images, with those that still stand attacked at another target."""
+        assert self._attack is not None
         unit = math.ceil(len(stands) / _SIZES)
         count = unit * math.ceil(int(stands.sum()) / unit)
         if not count:
-            return batch
+            return batch.x
         rows = stands.int().argsort(descending=True, stable=True)[:count]
         score = attacks.ModelScore(model, batch.y[rows], loss=attacks.margin, target=target[rows])
         z = self._attack(score, batch.x[rows], keys[rows]).detach()
-        return batch._replace(x_adv=pick(stands, batch.x_adv.index_copy(0, rows, z), batch.x_adv))
+        return batch.x.index_copy(0, rows, z)
 
     def _row(self, parts: list[_Found]) -> Row:
         source, votes = self.validation.source, sum((part.votes for part in parts), Counter[int]())

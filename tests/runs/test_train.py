@@ -255,7 +255,7 @@ def test_the_best_few_snapshots_traces_and_csv_are_kept(train):
     expected = {f"best-{row['epoch']:04}" for row in best} | {"epoch-0002", "epoch-0004"}
     assert {path.stem for path in (run / "checkpoints").iterdir()} == expected
     trace = history[-1]["val_trace"]
-    assert len(trace) == 9 and trace[-1]["loss"] > trace[0]["loss"]
+    assert len(trace) == 7 and trace[-1]["loss"] > trace[0]["loss"]
     with (run / "metrics.csv").open() as file:
         assert [float(r["train_loss"]) for r in csv.DictReader(file)] == [
             r["train_loss"] for r in history
