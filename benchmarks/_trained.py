@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fnrobust import attacks, config, data, runs
-from fnrobust._support.files import cache_folder
+from fnrobust.files import cache_folder
 from fnrobust.parallel import World
 
 RADII = {"linf": 0.1, "l2": 1.5, "l1": 10.0}

@@ -16,8 +16,8 @@ from _trained import Subject, reference, scaled_threat, subject
 
 import fnrobust
 from fnrobust import attacks, evaluation
-from fnrobust._support.files import cache_folder
-from fnrobust.evaluation._subject import weights_hash
+from fnrobust.evaluation.subject import weights_hash
+from fnrobust.files import cache_folder
 
 MODELS = ["cnn-apgd", "cnn-trades", "cnn-silu", "cnn-pgd", "vit", "cnn-rounded"]
 DEAR = ["cnn-silu", "vit"]  # Their passes cost the most, so they get half of the images.

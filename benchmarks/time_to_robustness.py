@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 
 import fnrobust
 from fnrobust import config, data
-from fnrobust._support.files import cache_folder
+from fnrobust.files import cache_folder
 
 RECIPE, LOOP = "cifar10-quick", "eager-wong"
 SETTINGS = config.load(RECIPE)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from fnrobust import attacks, evaluation
-from fnrobust.optim._table import OPTIMIZERS
-from fnrobust.training._table import OBJECTIVES
+from fnrobust.optim.table import OPTIMIZERS
+from fnrobust.training.objectives.table import OBJECTIVES
 
 PATH = Path(__file__).parent.parent / "cli" / "_choices.py"
 

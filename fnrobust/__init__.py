@@ -7,14 +7,17 @@ those are made of. Everything is imported on first use, so that the command line
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._support.errors import InputError, RunError
+from .errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from ._api import Export, Info, compare, evaluate, export, info
-    from ._doctor import Diagnosis, doctor
+    from .commands.compare import compare
+    from .commands.doctor import Diagnosis, doctor
+    from .commands.evaluate import evaluate
+    from .commands.export import Export, export
+    from .commands.info import Info, info
     from .config import sweep, train
-    from .evaluation._comparison import Comparison
-    from .evaluation._report import Report
+    from .report.comparison import Comparison
+    from .report.report import Report
 
 __version__ = "0.2.0"
 
@@ -37,11 +40,18 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("Export", "Info", "compare", "evaluate", "export", "info"), "_api"),
-    **dict.fromkeys(("Diagnosis", "doctor"), "_doctor"),
-    **dict.fromkeys(("sweep", "train"), "config"),
-    "Comparison": "evaluation._comparison",
-    "Report": "evaluation._report",
+    "Comparison": "report.comparison",
+    "Diagnosis": "commands.doctor",
+    "Export": "commands.export",
+    "Info": "commands.info",
+    "Report": "report.report",
+    "compare": "commands.compare",
+    "doctor": "commands.doctor",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
+    "info": "commands.info",
+    "sweep": "config",
+    "train": "config",
 }
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 
 from . import tree
-from ._support.errors import InputError, RunError, check_range
-from .tree._types import Tree
+from .errors import InputError, RunError, check_range
+from .tree import Tree
 
 __all__ = ["World", "join"]
 

@@ -15,8 +15,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ._support.errors import check_range
-from .tree._types import Key
+from .errors import check_range
+from .tree.types import Key
 
 __all__ = ["fold", "forked", "key", "normal", "permutation", "randint", "split", "uniform"]
 

@@ -32,15 +32,15 @@ def twice(threat):
     return pgd(threat, steps=2)
 """
 ADDITIONS = [
-    ("optim/_table.py", "OPTIMIZERS", "signs", OPTIMISER, "Optimizer(new.signs)"),
+    ("optim/table.py", "OPTIMIZERS", "signs", OPTIMISER, "Optimizer(new.signs)"),
     (
-        "attacks/_tables.py",
+        "attacks/tables.py",
         "THREAT_MODELS",
         "darker",
         THREAT_MODEL,
         "ThreatKind(new.Darker, '', (0.2, 0.2, 0.2))",
     ),
-    ("attacks/_tables.py", "ATTACKS", "twice", ATTACK, "AttackKind('', new.twice, new.search)"),
+    ("attacks/tables.py", "ATTACKS", "twice", ATTACK, "AttackKind('', new.twice, new.search)"),
 ]
 
 

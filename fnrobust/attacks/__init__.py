@@ -4,19 +4,19 @@
 """
 
 from ._apgd import apgd
-from ._call import Attack, best_of, with_random_start
 from ._fab import fab
 from ._losses import cross_entropy, dlr, kl, margin, random_targets
 from ._norms import L1, L2, Linf, l1, l2, linf
-from ._perturb import perturb
 from ._pgd import fgsm, n_fgsm, pgd
-from ._pixels import l0, patch
-from ._score import ModelScore, Reading, Score
-from ._search import Move, Search
 from ._square import square
-from ._tables import ATTACKS, LOSSES, THREAT_MODELS, parse_number, threat_model
-from ._threat import ThreatModel
 from ._trace import TracePoint, trace
+from .call import Attack, best_of, with_random_start
+from .direct import perturb
+from .pixels import l0, patch
+from .score import ModelScore, Reading, Score
+from .search import Move, Search
+from .tables import ATTACKS, LOSSES, THREAT_MODELS, parse_number, threat_model
+from .threat import ThreatModel
 
 __all__ = [
     "ATTACKS",

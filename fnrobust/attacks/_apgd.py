@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._support.errors import check_range
-from .._torch.tracing import replaceable
-from ..tree._types import Key
-from ._call import Attack, Built
+from ..errors import check_range
+from ..torch_internals.tracing import replaceable
+from ..tree.types import Key
 from ._norms import sparse_sign
-from ._rows import pick, total, wide
-from ._score import Reading, Score, read
-from ._search import Budget, Move, Search, improves, record, run
-from ._threat import Region, ThreatModel
+from .call import Attack, Built
+from .rows import pick, total, wide
+from .score import Reading, Score, read
+from .search import Budget, Move, Search, improves, record, run
+from .threat import Region, ThreatModel
 
 
 def apgd(threat: ThreatModel, *, steps: int, random_start: bool = False, eot: int = 1) -> Attack:

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._support.errors import check_range
-from .._torch.tracing import is_plain_eager, replaceable
-from ..tree._types import Key
-from ._call import Attack, Built, looks_like_labels
+from ..errors import check_range
+from ..torch_internals.tracing import is_plain_eager, replaceable
+from ..tree.types import Key
 from ._losses import margin
-from ._rows import TINY, largest, pick, total, wide
-from ._score import ModelScore, Reading, Score, one_each, read
-from ._search import Budget, Move, Search, run
-from ._threat import UNIT, ThreatModel, bounds, lacking, settle
+from .call import Attack, Built, looks_like_labels
+from .rows import TINY, largest, pick, total, wide
+from .score import ModelScore, Reading, Score, one_each, read
+from .search import Budget, Move, Search, run
+from .threat import UNIT, ThreatModel, bounds, lacking, settle
 
 _BIAS, _OVERSHOOT, _BACK_STEP = 0.1, 1.05, 0.9
 

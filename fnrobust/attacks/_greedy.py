@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._support.errors import InputError
-from .._torch.tracing import replaceable
-from ..tree._types import Key
-from ._pixels import Pixels
-from ._rows import largest, over_channels, wide
-from ._score import Reading
-from ._search import Budget, Move, Search
-from ._threat import ThreatModel, bounds
+from ..errors import InputError
+from ..torch_internals.tracing import replaceable
+from ..tree.types import Key
+from .pixels import Pixels
+from .rows import largest, over_channels, wide
+from .score import Reading
+from .search import Budget, Move, Search
+from .threat import ThreatModel, bounds
 
 _STRIDE = 0.5  # Of the colours at first, in widths of the box.
 _RENEWAL = 0.3  # The latest gradient's weight in the worth at first.

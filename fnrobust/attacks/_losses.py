@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._support.errors import InputError
-from .._torch.tracing import is_plain_eager
-from ..tree._types import Key
-from ._rows import TINY, keys_for
+from ..errors import InputError
+from ..torch_internals.tracing import is_plain_eager
+from ..tree.types import Key
+from .rows import TINY, keys_for
 
 
 def cross_entropy(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Tensor:

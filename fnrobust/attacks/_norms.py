@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._support.errors import InputError, check_range
-from .._torch.tracing import is_plain_eager
-from ..tree._types import Key, Scalar
-from ._rows import TINY, axes, bisect, blend, exceeds, keys_for, largest, total, wide
-from ._threat import UNIT, Box, Region, Threat, ThreatModel
+from ..errors import InputError, check_range
+from ..torch_internals.tracing import is_plain_eager
+from ..tree import Scalar
+from ..tree.types import Key
+from .rows import TINY, axes, bisect, blend, exceeds, keys_for, largest, total, wide
+from .threat import UNIT, Box, Region, Threat, ThreatModel
 
 # Enough to solve `_fill` to float32's precision, unless nearly every pixel hits the box.
 _NEWTON_STEPS = 6

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._support.errors import check_range, unknown
-from .._torch.tracing import replaceable
-from ..tree._types import Key, Scalar
-from ._call import Attack, Built
-from ._rows import per_example
-from ._score import Reading, Score, read
-from ._search import Budget, Move, Search, record
-from ._threat import Region, ThreatModel
+from ..errors import check_range, unknown
+from ..torch_internals.tracing import replaceable
+from ..tree import Scalar
+from ..tree.types import Key
+from .call import Attack, Built
+from .rows import per_example
+from .score import Reading, Score, read
+from .search import Budget, Move, Search, record
+from .threat import Region, ThreatModel
 
 _STARTS = ("uniform", "gaussian", "none")
 

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from .. import random
-from ..tree._types import Key
+from ..tree.types import Key
 from ._proposals import _search, _State
-from ._rows import largest, over_channels
-from ._score import Reading
-from ._search import Search, record
-from ._threat import bounds
+from .rows import largest, over_channels
+from .score import Reading
+from .search import Search, record
+from .threat import bounds
 
 if TYPE_CHECKING:
-    from ._pixels import Patch, Pixels
+    from .pixels import Patch, Pixels
 
 _REPLACED = 0.375  # Times Square's area, so that the share of positions begins at 0.3.
 _MOVES = 0.25  # The share of a patch's queries that move it.

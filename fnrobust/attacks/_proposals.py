@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._torch.tracing import replaceable
-from ..tree._types import Key
-from ._rows import TINY, wide
-from ._score import Reading
-from ._search import Move, Search, record
+from ..torch_internals.tracing import replaceable
+from ..tree.types import Key
+from .rows import TINY, wide
+from .score import Reading
+from .search import Move, Search, record
 
 if TYPE_CHECKING:
-    from ._threat import Region, ThreatModel
+    from .threat import Region, ThreatModel
 
 
 @replaceable

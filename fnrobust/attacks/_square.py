@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .._support.errors import InputError, check_range
-from ..tree._types import Key
-from ._call import Attack, Built
-from ._score import Score, read
-from ._search import Budget, Search, run
-from ._threat import ThreatModel, settle
+from ..errors import InputError, check_range
+from ..tree.types import Key
+from .call import Attack, Built
+from .score import Score, read
+from .search import Budget, Search, run
+from .threat import ThreatModel, settle
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..tree._types import Key
-from ._call import Attack
+from ..tree.types import Key
 from ._losses import cross_entropy, margin
-from ._score import ModelScore
-from ._threat import ThreatModel
+from .call import Attack
+from .score import ModelScore
+from .threat import ThreatModel
 
 
 class TracePoint(NamedTuple):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import attacks, evaluation
-from .._support.errors import InputError, choose, unknown
-from .._support.files import check_writable, writing
+from ..errors import InputError, choose, unknown
 from ..evaluation import Result, Stage
+from ..files import check_writable, writing
 from ..parallel import World, pick_device
 
 log = logging.getLogger("fnrobust")

@@ -9,20 +9,19 @@ from typing import Any
 from torch import nn
 
 from .. import attacks, data, models, runs
-from .._factories import is_factory, pin
-from .._factories._load import absolute
-from .._support.errors import InputError, check_range, choose
-from ..data._layout import SAMPLE
-from ..data._preprocess import crop_mode_of
-from ..models._door import OtherChannels
-from ..models._hub import is_hub
-from ..optim._table import OPTIMIZERS
+from ..data.layout import SAMPLE
+from ..data.transforms.preprocess import crop_mode_of
+from ..errors import InputError, check_range, choose
+from ..models.door import OtherChannels
+from ..models.published.hub import is_hub
+from ..optim.table import OPTIMIZERS
 from ..parallel import World, pick_device
-from ..runs._experiment import is_object
-from ..training._table import OBJECTIVES, is_unlabelled
+from ..plugins import is_factory, pin
+from ..plugins.load import absolute
+from ..runs.experiment import is_object
+from ..training.objectives.table import OBJECTIVES, is_unlabelled
 from ._data import open_second, open_splits, opening_options, preprocess_of, recorded_data
 from ._execution import execution_of, settled_execution
-from ._load import Values, as_written, to_values, updated
 from ._method import method_of, passes_of, replays_in, settings_of
 from ._model import given_model, named_model
 from ._parts import factories_of, union_of
@@ -33,6 +32,7 @@ from ._schema import ANNEAL, PARTS, TRAINING_ATTACKS, Config
 from ._trust import check_trust
 from ._validation import validation_of
 from ._values import options
+from .layers import Values, as_written, to_values, updated
 
 _SMALL_SIDE = 64
 _PATHS = ("data.source", "data.val", "data.second", "model.weights")

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from .._factories import is_factory
-from ..optim._rates import READ_BY
-from ..training._table import OBJECTIVES, is_unlabelled
+from ..optim.rates import READ_BY
+from ..plugins import is_factory
+from ..training.objectives.table import OBJECTIVES, is_unlabelled
 from ._keywords import KEYWORDS, spare_keywords
 
 

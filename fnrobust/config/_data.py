@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from .. import data, models
-from ..data._layout import SAMPLE
-from ..data._options import ReadOptions, checked_read
-from ..data._preprocess import crop_options
-from ..data._unlabelled import open_unlabelled
+from ..data.layout import SAMPLE
+from ..data.options import ReadOptions, checked_read
+from ..data.transforms.preprocess import crop_options
+from ..data.unlabelled import open_unlabelled
 
 _SMALL_SIDE = 64
 """Images that are brought to this size or less are never zoomed before they are cropped."""

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from .. import data, models, training
-from .._factories import is_factory
-from .._quick import Survey
-from .._support.errors import InputError
-from .._torch.compile import cannot_compile, cpu_has_bfloat16
+from ..errors import InputError
 from ..parallel import World
-from ..runs._experiment import is_object
-from ._load import Values, to_values
+from ..plugins import is_factory
+from ..runs.experiment import is_object
+from ..speed.compile import cannot_compile, cpu_has_bfloat16
+from ..speed.quick import Survey
 from ._parts import factories_of
 from ._schema import Config, Execution
+from .layers import Values, to_values
 
 log = logging.getLogger("fnrobust")
 

@@ -8,9 +8,9 @@ from pathlib import PurePath
 from typing import Any
 
 from .. import models
-from .._factories import is_factory
-from .._support.errors import InputError
-from ..runs._experiment import is_object
+from ..errors import InputError
+from ..plugins import is_factory
+from ..runs.experiment import is_object
 
 Note = Callable[[str], None]
 

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._support.errors import InputError
 from ..attacks import THREAT_MODELS
-from ..optim._table import OPTIMIZERS
-from ..training._table import OBJECTIVES
+from ..errors import InputError
+from ..optim.table import OPTIMIZERS
+from ..training.objectives.table import OBJECTIVES
 from ._schema import ANNEAL, TRAINING_ATTACKS, VALIDATION_ATTACKS
 
 _ATTACKS = {name: frozenset(row.options) for name, row in TRAINING_ATTACKS.items()}

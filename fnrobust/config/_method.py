@@ -9,17 +9,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import attacks, models, optim, training
-from .._factories import call_factory, is_factory
-from .._support.errors import InputError, check_range
-from ..attacks._union import Alternating
-from ..optim._table import OPTIMIZERS
+from ..attacks.union import Alternating
+from ..errors import InputError, check_range
+from ..optim.table import OPTIMIZERS
 from ..parallel import World
-from ..training._remembering import replays_of
-from ..training._table import OBJECTIVES, built_once
-from ..tree._types import Weights
-from ._load import to_values
+from ..plugins import call_factory, is_factory
+from ..training.objectives.remembering import replays_of
+from ..training.objectives.table import OBJECTIVES, built_once
+from ..tree.types import Weights
 from ._parts import attack_of, options_of, own_part, union_of
 from ._schema import Config
+from .layers import to_values
 
 log = logging.getLogger("fnrobust")
 

@@ -7,20 +7,20 @@ import torch
 from torch import nn
 
 from .. import data, models
-from .._factories import is_factory
-from .._support.errors import InputError
-from .._support.words import counted
-from ..models._hub import is_hub
-from ..models._loading import unwrap
-from ..models._lora import add_lora, merged
-from ..models._normalize import Statistics, network_of
-from ..models._recognize import check_normalization
-from ..models._statistics import frozen_norms, update_frozen_statistics
-from ..models._transformers import config_of
-from ..runs._likeness import copy_of
-from ..runs._remote import local_copy
-from ..training._table import is_unlabelled
-from ..tree._types import Weights
+from ..errors import InputError
+from ..models.lora import add_lora, merged
+from ..models.normalize import Statistics, network_of
+from ..models.published.hub import is_hub
+from ..models.published.transformers import config_of
+from ..models.statistics import frozen_norms, update_frozen_statistics
+from ..models.weights.loading import unwrap
+from ..models.weights.recognize import check_normalization
+from ..plugins import is_factory
+from ..runs.likeness import copy_of
+from ..runs.storage.remote import local_copy
+from ..training.objectives.table import is_unlabelled
+from ..tree.types import Weights
+from ..words import counted
 from ._pretrained import Start, files_of, options_for, source_of
 from ._schema import Config, Model
 

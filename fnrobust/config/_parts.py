@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import attacks, optim
-from .._factories import call_factory, is_factory, load_factory
-from .._support.errors import InputError, check_range, unknown
-from ..attacks._union import split_threats
+from ..attacks.union import split_threats
+from ..errors import InputError, check_range, unknown
+from ..plugins import call_factory, is_factory, load_factory
 from ._keywords import check_kinds, spare_keywords
-from ._load import to_values
 from ._schema import PARTS, TRAINING_ATTACKS, Config
+from .layers import to_values
 
 Part = Callable[..., Any]
 

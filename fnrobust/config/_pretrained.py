@@ -8,24 +8,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import data, models
-from .._factories import is_factory
-from .._support.errors import InputError
-from .._support.files import scratch_folder, write_text
-from ..data._labels import numerals, spelt_as
-from ..models._create import full_name
-from ..models._hub import CONFIG, HUB, file_of, first_of, is_hub, pinned
-from ..models._libraries import TORCHVISION, timm_repository
-from ..models._loading import statistics_in
-from ..models._recognize import recognize
-from ..models._spec import SMALL_CNN
-from ..models._transformers import PROCESSOR, RESIZE, labels_of
+from ..data.labels import numerals, spelt_as
+from ..errors import InputError
+from ..files import scratch_folder, write_text
+from ..models.create import full_name
+from ..models.published.hub import CONFIG, HUB, file_of, first_of, is_hub, pinned
+from ..models.published.libraries import TORCHVISION, timm_repository
+from ..models.published.transformers import PROCESSOR, RESIZE, labels_of
+from ..models.spec import SMALL_CNN
+from ..models.weights.loading import statistics_in
+from ..models.weights.recognize import recognize
+from ..plugins import is_factory
 from ..runs import Checkpoint, load_checkpoint
-from ..runs._checkpoint import is_whole, read_checkpoint
-from ..runs._folder import LAST
-from ..runs._remote import is_remote, joined, local_copy, local_path
-from ..training._table import is_unlabelled
-from ._load import Values, updated
+from ..runs.storage.checkpoint import is_whole, read_checkpoint
+from ..runs.storage.folder import LAST
+from ..runs.storage.remote import is_remote, joined, local_copy, local_path
+from ..training.objectives.table import is_unlabelled
 from ._schema import Config, Model
+from .layers import Values, updated
 
 _PROCESSORS = (PROCESSOR, "processor_config.json")
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from ..parallel import World
 from ..runs import Experiment
-from ..runs._experiment import Record
-from ..runs._folder import CONFIG
-from ..runs._likeness import architecture
+from ..runs.experiment import Record
+from ..runs.likeness import architecture
+from ..runs.storage.folder import CONFIG
 from ._execution import PASSED_ON, execution_of
-from ._load import as_written, to_toml, to_values
 from ._parts import factories_of
 from ._schema import Config
+from .layers import as_written, to_toml, to_values
 
 FREE = (
     "execution.",

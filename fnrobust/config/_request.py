@@ -12,18 +12,18 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from .._factories._trust import is_remembered
-from .._support.errors import InputError
-from ..attacks._union import split_threats
-from ..data._objects import batch_size_of
-from ..data._options import checked_read
+from ..attacks.union import split_threats
+from ..data.formats.objects import batch_size_of
+from ..data.options import checked_read
+from ..errors import InputError
 from ..parallel import World
-from ..runs._experiment import described, is_object
+from ..plugins import is_remembered
+from ..runs.experiment import described, is_object
 from ._build import Shared
-from ._load import Layer, Values, assignment, layers_of, parsed
 from ._parts import factories_of
 from ._schema import Config
 from ._values import known_key
+from .layers import Layer, Values, assignment, layers_of, parsed
 
 KEYS = {
     "data": "data.source",

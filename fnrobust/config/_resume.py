@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from .._support.errors import InputError
-from ..models._hub import is_hub
+from ..errors import InputError
+from ..models.published.hub import is_hub
 from ..runs import Experiment
-from ..runs._folder import CONFIG
-from ..runs._identity import check_options
-from ..runs._remote import is_remote, joined, local_path, read_file, staging
+from ..runs.identity import check_options
+from ..runs.storage.folder import CONFIG
+from ..runs.storage.remote import is_remote, joined, local_path, read_file, staging
 from ._former import FORMER_BEHAVIOUR, FORMER_DEFAULTS, FORMER_RECIPES, GUESSED
-from ._load import Layer, Values, merge, read, to_values
 from ._record import BY_FLAG
+from .layers import Layer, Values, merge, read, to_values
 
 _OF_THE_OPTIMISER = ("optimizer.", "schedule.")
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 from ..attacks import ATTACKS, LOSSES, THREAT_MODELS
 from ..data import Augment
 from ..optim import RateSchedule
-from ..optim._table import OPTIMIZERS
+from ..optim.table import OPTIMIZERS
 from ..runs import Output
-from ..training._table import OBJECTIVES
+from ..training.objectives.table import OBJECTIVES
 from ._data import Data
 
 Auto = Literal["auto"]

@@ -12,20 +12,20 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import parallel, runs
-from .._factories import remember
-from .._support.errors import InputError, check_format, reading
-from ..runs._launch import must_spread, spread
-from ..runs._remote import is_remote, joined, local_path, reached, read_file, write_file
-from ..runs._signals import Resumable
-from ..runs._sweep import folder_name, points_of, run_sweep
+from ..errors import InputError, check_format, reading
+from ..plugins import remember
+from ..runs.launch import must_spread, spread
+from ..runs.signals import Resumable
+from ..runs.storage.remote import is_remote, joined, local_path, reached, read_file, write_file
+from ..runs.sweeping import folder_name, points_of, run_sweep
 from ._build import located, settle
-from ._load import Layer, Values, assignment, merge, parsed, unheard
 from ._parts import factories_of
 from ._request import KEYS, Request, Settings, folder_for, request_of, way_to_resume
 from ._resume import as_begun, resuming, saved_layers
 from ._schema import Config
 from ._trust import check_trust
 from ._values import known_key
+from .layers import Layer, Values, assignment, merge, parsed, unheard
 
 log = logging.getLogger("fnrobust")
 

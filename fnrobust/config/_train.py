@@ -10,16 +10,16 @@ from typing import Any
 from torch import nn
 
 from .. import parallel, runs
-from .._support.errors import InputError
-from ..models._hub import is_hub, short
-from ..runs._folder import CONFIG, holds_run
-from ..runs._launch import must_spread, spread
-from ..runs._signals import Resumable
+from ..errors import InputError
+from ..models.published.hub import is_hub, short
+from ..runs.launch import must_spread, spread
+from ..runs.signals import Resumable
+from ..runs.storage.folder import CONFIG, holds_run
 from ._build import settle
-from ._load import Layer, merge, unheard
 from ._request import Request, Settings, folder_for, request_of, way_to_resume
 from ._resume import as_begun, resuming, saved_layers
 from ._trust import check_trust
+from .layers import Layer, merge, unheard
 
 log = logging.getLogger("fnrobust")
 

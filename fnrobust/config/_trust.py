@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from .._factories import is_factory
-from ..runs._trust import authorise
+from ..plugins import is_factory
+from ..runs.trust import authorise
 from ._schema import PARTS, Config
 from ._values import table_entry
 
 if TYPE_CHECKING:
-    from ._load import Layer
+    from .layers import Layer
 
 
 class StoredName(str):

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from .. import attacks, data, runs
-from .._support.errors import InputError, check_range
-from ..attacks._annealing import Annealing
-from ..attacks._union import worst_of
-from ..training._table import is_unlabelled
-from ._load import to_values
+from ..attacks.annealing import Annealing
+from ..attacks.union import worst_of
+from ..errors import InputError, check_range
+from ..training.objectives.table import is_unlabelled
 from ._parts import attack_of, own_part, union_of
 from ._schema import ANNEAL, Config
+from .layers import to_values
 
 
 def validation_of(config: Config, source: data.Source) -> runs.Validation | None:

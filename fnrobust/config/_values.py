@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 import numpy as np
 import pydantic
 
-from .._factories import is_factory
-from .._support.errors import InputError, unknown
 from ..attacks import parse_number
+from ..errors import InputError, unknown
+from ..plugins import is_factory
 from ._schema import Config
 
 _MAX_DEPTH = 8

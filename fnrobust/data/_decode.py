@@ -7,11 +7,11 @@ from contextlib import suppress
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
-from .._support.errors import InputError
-from ._limit import spread
-from ._options import NO_OPTIONS, Ambiguous, ReadOptions, flag
+from ..errors import InputError
 from ._reader import Pixels, Reader, as_image
-from ._source import Source, where
+from .limit import spread
+from .options import NO_OPTIONS, Ambiguous, ReadOptions, flag
+from .source import Source, where
 
 MAX_PIXELS = 80_000_000
 """Larger images are refused from their header, before any decoding."""

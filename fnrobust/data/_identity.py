@@ -12,12 +12,12 @@ import numpy as np
 import PIL
 from filelock import FileLock
 
-from .._support.files import atomic, cache_folder
+from ..files import atomic, cache_folder
 from ._decode import UnreadableImage, load, load_exactly
-from ._limit import spread
 from ._reader import DAMAGED, identity
-from ._source import Source, reader_of
-from ._workers import in_chunks
+from .limit import spread
+from .loading.workers import in_chunks
+from .source import Source, reader_of
 
 log = logging.getLogger("fnrobust")
 

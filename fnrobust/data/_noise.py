@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from .. import random
-from .._support.errors import InputError, check_range, unknown
-from ._order import shuffled
-from ._source import Source
+from ..errors import InputError, check_range, unknown
+from .loading.order import shuffled
+from .source import Source
 
 _STREAM = 0x1ABE1
 _CIFAR10_CONFUSIONS = np.array([0, 1, 0, 5, 7, 3, 6, 7, 8, 1])

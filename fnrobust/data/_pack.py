@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from .._support.errors import InputError, check_range, choose
-from .._support.files import check_writable
-from ._beton import write_beton
-from ._open import every_split
-from ._options import Read
-from ._source import dtype_of, match_classes
+from ..errors import InputError, check_range, choose
+from ..files import check_writable
+from .formats.beton import write_beton
+from .open import every_split
+from .options import Read
+from .source import dtype_of, match_classes
 
 
 def pack(

@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from .._support.errors import InputError
-from ._options import ReadOptions
+from ..errors import InputError
+from .options import ReadOptions
 
 Pixels: TypeAlias = Image.Image | np.ndarray
 """An image in Pillow's mode "L" or "RGB", or an H×W×C array: uint8, or float32 in [0, 1]."""

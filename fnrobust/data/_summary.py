@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ._decode import UnreadableImage, load
-from ._limit import spread
-from ._preprocess import Preprocess, default_preprocess, sample_shapes, size_of
-from ._source import Source, sample_of
+from .limit import spread
+from .source import Source, sample_of
+from .transforms.preprocess import Preprocess, default_preprocess, sample_shapes, size_of
 
 _SAMPLED_PIXELS = 2**24
 

@@ -2,9 +2,9 @@
 
 from ._agreement import agreement
 from ._evaluate import evaluate
-from ._result import Audit, Progress, Result, StageResult
-from ._stages import Stage
-from ._suites import SUITES, check_suite
+from .result import Audit, Progress, Result, StageResult
+from .suites.named import SUITES, check_suite
+from .suites.stages import Stage
 
 __all__ = [
     "SUITES",

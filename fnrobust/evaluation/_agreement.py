@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._support.errors import InputError
 from ..attacks import cross_entropy
+from ..errors import InputError
 from ..models import admit
-from ._subject import Examples, Logits, device_of, true_float32
+from .subject import Examples, Logits, device_of, true_float32
 
 
 @torch.no_grad()

@@ -12,28 +12,35 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._support.errors import InputError, check_range, choose
-from .._support.words import counted
-from .._torch.compile import cannot_compile
 from ..attacks import THREAT_MODELS, ThreatModel
-from ..attacks._pixels import Pixels
+from ..attacks.pixels import Pixels
+from ..errors import InputError, check_range, choose
 from ..parallel import World
-from . import _checks as checks
-from ._batching import Batching, fitting_batch_size
-from ._cascade import Cascade
-from ._engine import Engine
-from ._follow_up import follow_up
+from ..speed.compile import cannot_compile
+from ..words import counted
+from . import checks
 from ._gradients import SAMPLE, check_can_move, survey
-from ._identity import behaviour, content_digest
-from ._journal import Cached, Journal, Record
-from ._outputs import Outputs, inspect_outputs
-from ._randomised import averaged
-from ._result import ADDED, THEN, Audit, Progress, Result
-from ._setup import PRECISIONS, runners
-from ._subject import Examples, Logits, device_of, entered, true_float32, weights_hash, with_flip
-from ._suites import Choice, Suite, check_abilities, fit, qualified, suite_of, with_minimum
-from ._threats import check_threat, for_examples, is_usual, largest_radius, on_device, threats_for
-from ._verdicts import Judge, Store
+from .identity import behaviour, content_digest
+from .journal import Cached, Journal, Record
+from .outputs import Outputs, inspect_outputs
+from .result import ADDED, THEN, Audit, Progress, Result
+from .search.batching import Batching, fitting_batch_size
+from .search.scheduler import Engine
+from .search.setup import PRECISIONS, runners
+from .search.threats import (
+    check_threat,
+    for_examples,
+    is_usual,
+    largest_radius,
+    on_device,
+    threats_for,
+)
+from .search.verdicts import Judge, Store
+from .subject import Examples, Logits, device_of, entered, true_float32, weights_hash, with_flip
+from .suites.cascade import Cascade
+from .suites.follow_up import follow_up
+from .suites.named import Choice, Suite, check_abilities, fit, qualified, suite_of, with_minimum
+from .suites.randomised import averaged
 
 _INSPECTED = 32
 _PROBED = 4

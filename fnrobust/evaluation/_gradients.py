@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._support.errors import InputError
 from ..attacks import ModelScore, Search, ThreatModel, cross_entropy, margin
-from ..attacks._pixels import Pixels
-from ..attacks._rows import total
-from ..attacks._score import raw_reading
-from ..attacks._search import completed
-from ..attacks._soften import Softened
-from ._batching import Batching
-from ._runner import Runner
-from ._stages import Plan, Stage, plan_of
-from ._subject import Examples, true_float32
-from ._threats import for_examples, on_device
+from ..attacks.pixels import Pixels
+from ..attacks.rows import total
+from ..attacks.score import raw_reading
+from ..attacks.search import completed
+from ..attacks.soften import Softened
+from ..errors import InputError
+from .search.batching import Batching
+from .search.runner import Runner
+from .search.threats import for_examples, on_device
+from .subject import Examples, true_float32
+from .suites.stages import Plan, Stage, plan_of
 
 SAMPLE = 128
 """Examples that are enough to tell what a model's gradients are like."""

@@ -9,14 +9,14 @@ import math
 import torch
 from torch import Tensor
 
-from .._support.words import counted
-from ..attacks._anneal import nearest_for_evaluation
-from ..attacks._tables import AttackKind
-from ..attacks._threat import bounds
-from ._cascade import Cascade
+from ..attacks.anneal import nearest_for_evaluation
+from ..attacks.tables import AttackKind
+from ..attacks.threat import bounds
+from ..words import counted
 from ._gradients import SAMPLE, can_search_at_random
-from ._stages import Plan, Stage, plan_of
-from ._threats import for_examples, on_device
+from .search.threats import for_examples, on_device
+from .suites.cascade import Cascade
+from .suites.stages import Plan, Stage, plan_of
 
 _KIND = AttackKind("", search=nearest_for_evaluation, loss="margin")
 

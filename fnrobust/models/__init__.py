@@ -1,16 +1,16 @@
 """Models: modules as stateless functions, architectures, and their weights."""
 
 from ._counts import ModelCounts, count_model
-from ._create import count_outputs, create_model, model_defaults
-from ._door import Admitted, admit
-from ._functional import Model, functional, to_module
 from ._hidden import hidden_weights
-from ._libraries import ModelDefaults, model_names
-from ._loading import FinetuneReport, finetune_from, load_weights, resize_positions
-from ._normalize import Normalized, normalization
-from ._spec import ModelSpec
-from ._surgery import freeze
-from ._weight_files import read_weights
+from .create import count_outputs, create_model, model_defaults
+from .door import Admitted, admit
+from .normalize import Normalized, normalization
+from .published.libraries import ModelDefaults, model_names
+from .spec import ModelSpec
+from .stateless.functional import Model, functional, to_module
+from .surgery import freeze
+from .weights.files import read_weights
+from .weights.loading import FinetuneReport, finetune_from, load_weights, resize_positions
 
 __all__ = [
     "Admitted",

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from ._copies import named_tensors
-from ._functional import Run
-from ._normalize import network_of
+from .normalize import network_of
+from .stateless.copies import named_tensors
+from .stateless.functional import Run
 
 
 class ModelCounts(NamedTuple):

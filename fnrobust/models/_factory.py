@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from .._factories import call_factory, is_factory, pin
-from .._support.errors import InputError
+from ..errors import InputError
+from ..plugins import call_factory, is_factory, pin
 
 __all__ = ["is_factory", "pin", "run_factory"]
 

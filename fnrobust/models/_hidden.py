@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from .. import random, tree
-from ._copies import named_tensors
-from ._functional import Run
+from .stateless.copies import named_tensors
+from .stateless.functional import Run
 
 _NO_PRODUCTS = (F.embedding, F.layer_norm, F.rms_norm)
 

@@ -4,6 +4,4 @@ After `import fnrobust.models.architectures`, `timm.create_model` knows them by 
 `fnrobust.models.create_model` imports it when it is needed.
 """
 
-from . import _cifar, _convstem, _deepmind, _quick_cnn, _variants  # noqa: F401
-
-__all__: list[str] = []
+from .zoo import cifar, convstem, deepmind, quick_cnn, variants  # noqa: F401

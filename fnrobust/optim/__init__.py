@@ -11,9 +11,9 @@ from ._kfac import Preconditioner, ekfac, kfac
 from ._momentum import lion, rmsprop, sgd
 from ._muon import muon
 from ._perturb import Perturbation, arwp, awp, mixed_rwp, rwp, sam
-from ._rates import Rate, RateSchedule
 from ._schedules import Schedule, noise_schedule, radius_schedule, scale_rate
 from ._transform import Transform, chain, clip_adaptive, clip_by_norm, clip_by_value
+from .rates import Rate, RateSchedule
 
 __all__ = [
     "Average",

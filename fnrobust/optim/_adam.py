@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._support.errors import check_range
-from ..tree._leaves import Leaves
-from ..tree._types import Scalar, Tree
+from ..errors import check_range
+from ..tree import Leaves, Scalar, Tree
 from ._arithmetic import add_scaled, average_square, compute, root
 from ._decay import add_decay, decayed, is_zero
 from ._momentum import check_settings, descend

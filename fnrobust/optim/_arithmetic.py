@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.derivatives import is_differentiated
-from .._torch.tracing import foreach, is_plain_eager
-from ..tree._leaves import Leaves
-from ..tree._types import Scalar
+from ..torch_internals.derivatives import is_differentiated
+from ..torch_internals.tracing import foreach, is_plain_eager
+from ..tree import Leaves, Scalar
 
 
 def compute(op: str, first: Leaves, *rest: Any, reuse: bool = False, **constants: float) -> Leaves:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import tree
-from .._torch.tracing import is_plain_eager
-from ..tree._types import Scalar, Tree
+from ..torch_internals.tracing import is_plain_eager
+from ..tree import Scalar, Tree
 
 Tap = Callable[[str, nn.Module, Tensor, Tensor], Tensor]
 LossFn = Callable[[Tree, Tap], tuple[Tensor, Tree]]

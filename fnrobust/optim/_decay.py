@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from .. import tree
-from .._support.errors import InputError, unknown
-from .._torch.tracing import BatchNorm
-from ..tree._leaves import Leaves
-from ..tree._types import Scalar, Tree, Weights
+from ..errors import InputError, unknown
+from ..torch_internals.tracing import BatchNorm
+from ..tree import Leaves, Scalar, Tree
+from ..tree.types import Weights
 from ._arithmetic import add_scaled
 
 _KINDS = ("none", "rank", "name", "timm", "batch-norm")

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._support.errors import check_range, unknown
-from ..tree._leaves import Leaves
-from ..tree._types import Scalar, Tree
+from ..errors import check_range, unknown
+from ..tree import Leaves, Scalar, Tree
 from ._arithmetic import lerp
 from ._schedules import Schedule
 

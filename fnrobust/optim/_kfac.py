@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import tree
-from .._support.errors import InputError, check_range
-from .._torch.tracing import replaceable
+from ..errors import InputError, check_range
 from ..parallel import World
-from ..tree._types import Tree, Weights
+from ..torch_internals.tracing import replaceable
+from ..tree import Tree
+from ..tree.types import Weights
 from ._capture import Call, Captures
 from ._layers import Layer, find_layers
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._support.errors import InputError
-from ..tree._types import Weights
+from ..errors import InputError
+from ..tree.types import Weights
 from ._capture import Call
 
 Pair = tuple[int, int]

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .. import tree
-from .._support.errors import InputError, check_range
-from ..tree._leaves import Leaves
-from ..tree._types import Scalar, Tree
+from ..errors import InputError, check_range
+from ..tree import Leaves, Scalar, Tree
 from ._arithmetic import add_scaled, average_square, compute, root
 from ._decay import add_decay, is_zero
 from ._transform import Transform

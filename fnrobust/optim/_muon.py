@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import tree
-from .._support.errors import InputError, check_range, choose, unknown
-from ..tree._leaves import Leaves
-from ..tree._types import Scalar, Tree, Weights
+from ..errors import InputError, check_range, choose, unknown
+from ..tree import Leaves, Scalar, Tree
+from ..tree.types import Weights
 from ._adam import AdamState, Betas, adamw
 from ._momentum import check_settings, descend
 from ._transform import Transform

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._torch.tracing import is_plain_eager
-from ..tree._types import Key
+from ..torch_internals.tracing import is_plain_eager
+from ..tree.types import Key
 
 _BLOCK = 2**15
 """Hashes in a block. Its temporaries fit a CPU core's cache."""

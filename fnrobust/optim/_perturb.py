@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import random, tree
-from .._support.errors import InputError, check_range
+from ..errors import InputError, check_range
 from ..parallel import World
-from ..tree._leaves import Leaves
-from ..tree._types import Key, Scalar, Tree
+from ..tree import Leaves, Scalar, Tree
+from ..tree.types import Key
 from ._arithmetic import add_scaled, compute, row_norms
 from ._noise import normal_like
 from ._rows import Rows

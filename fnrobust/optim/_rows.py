@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.tracing import is_plain_eager
+from ..torch_internals.tracing import is_plain_eager
 
 
 class Rows:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from .._support.errors import check_range, choose
-from ._table import OPTIMIZERS
+from ..errors import check_range, choose
+from .table import OPTIMIZERS
 
 Schedule = Callable[[int], float]
 """A setting as a function of the step, counted from 0 over the whole run. It runs on the host."""

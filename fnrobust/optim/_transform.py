@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._support.errors import check_range
-from ..tree._types import Scalar, Tree
+from ..errors import check_range
+from ..tree import Scalar, Tree
 from ._arithmetic import row_norms
 
 

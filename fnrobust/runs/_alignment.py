@@ -2,7 +2,7 @@
 
 import torch
 
-from .._support.errors import InputError
+from ..errors import InputError
 from ..training import StatefulObjective
 from ._plan import Plan
 

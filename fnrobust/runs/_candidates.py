@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-from ..models._weight_files import split_ema
+from ..models.weights.files import split_ema
 from ..training import State
-from ..tree._types import Weights
-from ._experiment import ROBUST_CRITERIA, Row
-from ._history import PREFIXES, score_of
+from ..tree.types import Weights
 from ._plan import Plan
+from .experiment import ROBUST_CRITERIA, Row
+from .history import PREFIXES, score_of
 
 Tensors = tuple[Weights, Weights]
 """A model's parameters and its buffers."""

@@ -15,18 +15,18 @@ import torch
 from torch import Tensor
 
 from .. import evaluation, tree
-from .._support.errors import InputError
 from ..attacks import ThreatModel
 from ..data import LazyImages
-from ..data._held_out import stratified_rows
-from ..data._limit import is_grouped
-from ..evaluation._statistics import wilson_interval
+from ..data.held_out import stratified_rows
+from ..data.limit import is_grouped
+from ..errors import InputError
+from ..report.statistics import wilson_interval
 from ._candidates import Candidate
 from ._closing_budget import Budget, cost_per_image, passes_of
-from ._experiment import Row, Validation
-from ._history import score_of
 from ._plan import Plan
 from ._validate import predictor
+from .experiment import Row, Validation
+from .history import score_of
 
 _PILOT_IMAGES = 16
 _FEWEST_TO_CHOOSE_BY = 32

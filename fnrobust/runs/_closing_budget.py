@@ -2,7 +2,7 @@
 
 import math
 
-from .._support.errors import InputError
+from ..errors import InputError
 from ..evaluation import Result
 from ..models import count_model
 from ._plan import Plan

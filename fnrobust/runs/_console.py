@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich import console, progress
 from rich.text import Text
 
-from .._support.errors import printable
+from ..errors import printable
 
 log = logging.getLogger("fnrobust")
 

@@ -17,7 +17,8 @@ from torch import Tensor
 from .. import optim, random, tree
 from ..attacks import cross_entropy
 from ..training import Batch, State
-from ..tree._types import Key, Tree
+from ..tree import Tree
+from ..tree.types import Key
 from ._plan import Plan
 
 HOOKS = {

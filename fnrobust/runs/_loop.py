@@ -9,20 +9,20 @@ from typing import Literal
 import torch
 
 from .. import tree
-from .._support.errors import InputError, RunError
-from .._torch.switches import training_kernels
+from ..errors import InputError, RunError
 from ..parallel import World, pick_device
+from ..speed.switches import training_kernels
 from ..training import Execution
-from ..training._stages import Batches
+from ..training.stages import Batches
 from ._console import Console, transcribed
-from ._experiment import Experiment, as_resumed
-from ._history import verdict
 from ._member import Member
 from ._plan import Plan
 from ._result import Run
-from ._signals import Interrupted, Request, stop_requests
 from ._speed_ups import CheckedStep
 from ._stack import Stack
+from .experiment import Experiment, as_resumed
+from .history import verdict
+from .signals import Interrupted, Request, stop_requests
 
 Resume = bool | Literal["if-exists"]
 

@@ -7,20 +7,20 @@ from datetime import UTC, datetime
 from typing import Any
 
 from .. import tree
-from .._support.errors import InputError
-from .._support.words import counted
+from ..errors import InputError
 from ..training import Execution, State
+from ..words import counted
 from ._alignment import check_alignment
 from ._candidates import candidates_of, weights_of
 from ._closing import Stopped, closing_figure, ends_with_attack
-from ._experiment import Row
-from ._folder import Folder
-from ._history import PREFIXES, History, diagnose, means, scored, summary
-from ._identity import Contents, check_same, identity_of, mark_of
 from ._plan import Plan
 from ._result import Run
-from ._state_file import Saved
 from ._statistics import statistics_of, with_saved_statistics
+from .experiment import Row
+from .history import PREFIXES, History, diagnose, means, scored, summary
+from .identity import Contents, check_same, identity_of, mark_of
+from .storage.folder import Folder
+from .storage.state_file import Saved
 
 FORMAT_VERSION = 1
 """Of the rows of `metrics.jsonl` and `steps.jsonl`."""

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 
 from .. import random, tree
-from .._support.errors import InputError
 from ..data import batch_augment, match_classes
+from ..errors import InputError
 from ..models import Model, admit
 from ..parallel import World
 from ..training import Batch, Execution, Method, Sizes, State, Trainer, make_trainer
-from ..training._frozen import frozen_names
-from ..training._remembering import memory_bytes, replays_of
-from ..training._stages import Batches
-from ..tree._memory import is_out_of_memory
-from ._experiment import Experiment
+from ..training.frozen import frozen_names
+from ..training.objectives.remembering import memory_bytes, replays_of
+from ..training.stages import Batches
+from ..tree.memory import is_out_of_memory
 from ._memory import room_on
 from ._validate import Validator
+from .experiment import Experiment
 
 _VALIDATION_STREAM = -1
 _MIXING = "mix_probability"

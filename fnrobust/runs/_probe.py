@@ -13,8 +13,8 @@ from torch import Tensor
 from .. import random, tree
 from ..models import Model
 from ..training import Batch, Method, State, make_trainer
-from ..training._precision import scale_gradient
-from ..tree._types import Weights
+from ..training.precision import scale_gradient
+from ..tree.types import Weights
 from ._plan import Plan
 
 Figures = dict[str, list[float]]

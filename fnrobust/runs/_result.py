@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from .._support.errors import choose
 from ..data import Splits
+from ..errors import choose
 from ..training import State
-from ._checkpoint import load_checkpoint
-from ._experiment import Row
-from ._folder import BEST, LAST
-from ._history import verdict
-from ._likeness import copy_of
-from ._remote import joined
+from .experiment import Row
+from .history import verdict
+from .likeness import copy_of
+from .storage.checkpoint import load_checkpoint
+from .storage.folder import BEST, LAST
+from .storage.remote import joined
 
 _COLUMNS = {
     "train_loss": "Loss",

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import random, tree
-from .._support.errors import InputError, RunError
+from ..errors import InputError, RunError
 from ..training import Batch, Execution, State, Trainer
-from ..training._stages import Batches
-from ..tree._memory import is_out_of_memory
+from ..training.stages import Batches
+from ..tree.memory import is_out_of_memory
 from ._plan import Plan
 
 T = TypeVar("T")

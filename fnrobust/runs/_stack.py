@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .. import random, tree
 from ..training import State
-from ..training._stages import Batches
-from ._history import STEPS
+from ..training.stages import Batches
 from ._plan import Plan
 from ._speed_ups import CheckedStep
+from .history import STEPS
 
 Sums = dict[str, float]
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from .._support.errors import InputError
-from ..models._statistics import frozen_norms, update_frozen_statistics
-from ._likeness import copy_of
+from ..errors import InputError
+from ..models.statistics import frozen_norms, update_frozen_statistics
 from ._plan import Plan
-from ._state_file import Saved
+from .likeness import copy_of
+from .storage.state_file import Saved
 
 _HOLDS = "holds_statistics"
 

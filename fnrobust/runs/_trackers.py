@@ -14,8 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._support.errors import InputError, require
-from .._support.files import write_text
+from ..errors import InputError, require
+from ..files import write_text
 
 log = logging.getLogger("fnrobust")
 

@@ -12,23 +12,23 @@ import torch
 from torch import Tensor
 
 from .. import attacks, random, tree
-from .._quick import for_attacks
-from .._support.errors import RunError, unknown
-from .._torch.tracing import is_plain_eager
-from ..attacks._annealing import Annealing
-from ..attacks._rows import pick
-from ..attacks._score import predictions
-from ..attacks._soften import can_soften
+from ..attacks.annealing import Annealing
+from ..attacks.rows import pick
+from ..attacks.score import predictions
+from ..attacks.soften import can_soften
 from ..data import Preprocess, eval_batches
+from ..errors import RunError, unknown
 from ..models import Model
 from ..parallel import World
+from ..speed.quick import for_attacks
+from ..torch_internals.tracing import is_plain_eager
 from ..training import Batch, Execution
-from ..training._precision import autocast, widen
-from ..tree._memory import is_out_of_memory
-from ..tree._types import Key, Weights
-from ._experiment import ROBUST_CRITERIA, Logits, Row, Validation
-from ._history import UNATTACKED
+from ..training.precision import autocast, widen
+from ..tree.memory import is_out_of_memory
+from ..tree.types import Key, Weights
 from ._memory import room_on, saved_bytes
+from .experiment import ROBUST_CRITERIA, Logits, Row, Validation
+from .history import UNATTACKED
 
 log = logging.getLogger("fnrobust")
 

@@ -1,14 +1,14 @@
 """Objectives, the state, and the step that is composed from attacks and optimisers."""
 
-from ..tree._types import Batch
-from ._criteria import Criterion, binary_cross_entropy, cross_entropy, jensen_shannon
+from ..tree.types import Batch
 from ._execution import Execution
-from ._fare import fare
-from ._objectives import adversarial, mart, standard, trades
-from ._one_step import fgsm_pgi, free, nuat
-from ._protocols import Forward, Measure, Metrics, Objective, Sizes, StatefulObjective
 from ._state import Method, State
 from ._trainer import Trainer, make_trainer
+from .objectives.basic import adversarial, mart, standard, trades
+from .objectives.criteria import Criterion, binary_cross_entropy, cross_entropy, jensen_shannon
+from .objectives.fare import fare
+from .objectives.one_step import fgsm_pgi, free, nuat
+from .objectives.protocols import Forward, Measure, Metrics, Objective, Sizes, StatefulObjective
 
 __all__ = [
     "Batch",

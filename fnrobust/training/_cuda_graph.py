@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .. import tree
 from ..parallel import CAPTURED, World
-from ..tree._memory import overwrite
-from ..tree._types import Tree
+from ..tree import Tree
+from ..tree.memory import overwrite
 
 _WARM_UP_STEPS = 2
 

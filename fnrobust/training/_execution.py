@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from .._support.errors import InputError, check_range, choose, unknown
-from ._precision import PRECISIONS
+from ..errors import InputError, check_range, choose, unknown
+from .precision import PRECISIONS
 
 Precision = Literal["float32", "bfloat16", "float16"]
 AttackPrecision = Literal["same", "bfloat16"]

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._support.errors import InputError
-from ..models._functional import Apply
-from ..models._keyed import Tap
-from ..models._logits import tensor_of
-from ..models._sync_norm import SyncedNorm, WrittenOutNorm
+from ..errors import InputError
+from ..models.logits import tensor_of
+from ..models.stateless.functional import Apply
+from ..models.stateless.keyed import Tap
+from ..models.stateless.sync_norm import SyncedNorm, WrittenOutNorm
 from ..parallel import World
-from ..tree._types import Key, Weights
-from ._precision import autocast, widen
+from ..tree.types import Key, Weights
+from .precision import autocast, widen
 
 Outputs = tuple[Tensor, Tensor | None]
 """The logits, and the features if they were asked for."""

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from .. import random
-from .._support.errors import InputError
-from .._support.words import counted
-from .._torch.tracing import assert_on_device, is_plain_eager, is_transformed
-from ..attacks._call import SLACK
-from ..models import Model
-from ..models._door import CUT, input_gradient
-from ..models._functional import Run
-from ..models._logits import tensor_of
-from ..models._normalize import Normalized
-from ..tree._types import Batch
+from ..attacks.call import SLACK
+from ..errors import InputError
+from ..models import Model, Normalized
+from ..models.door import CUT, input_gradient
+from ..models.logits import tensor_of
+from ..models.stateless.functional import Run
+from ..torch_internals.tracing import assert_on_device, is_plain_eager, is_transformed
+from ..tree.types import Batch
+from ..words import counted
 
 log = logging.getLogger("fnrobust")
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from .. import tree
-from ..tree._types import Tree
-from ._frozen import sharing, without
-from ._protocols import Metrics
-from ._stages import Batches
+from ..tree import Tree
 from ._state import Method, State
+from .frozen import sharing, without
+from .objectives.protocols import Metrics
+from .stages import Batches
 
 
 def averaging_on_host(

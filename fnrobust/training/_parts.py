@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from .. import tree
-from .._support.errors import InputError
-from ..tree._types import Batch, LocatedBatch, Tree
-from ._remembering import check_rows, with_fields
+from ..errors import InputError
+from ..tree import Tree
+from ..tree.types import Batch, LocatedBatch
+from .objectives.remembering import check_rows, with_fields
 
 
 def in_parts(batch: Batch, keys: Tree, count: int) -> list[tuple[Batch, Tree]]:

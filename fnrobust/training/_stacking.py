@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from .. import tree
-from .._torch.compile import compiled
-from ..tree._memory import overwrite
+from ..speed.compile import compiled
+from ..tree.memory import overwrite
 from ._forward import Outputs
-from ._protocols import Metrics
-from ._stages import Batches, Stages
 from ._state import State
+from .objectives.protocols import Metrics
+from .stages import Batches, Stages
 
 
 def stacked_step(stages: Stages, backend: str | None, donate: bool) -> Callable[..., Any]:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._support.errors import unknown
-from .._torch.tracing import replaceable
+from ..errors import unknown
 from ..optim import Average, Perturbation, Preconditioner, Transform
-from ..tree._types import Batch, Key, Tree, Weights
-from ._precision import LossScale
-from ._protocols import Metrics, Objective, StatefulObjective
+from ..torch_internals.tracing import replaceable
+from ..tree import Tree
+from ..tree.types import Batch, Key, Weights
+from .objectives.protocols import Metrics, Objective, StatefulObjective
+from .precision import LossScale
 
 
 @replaceable

@@ -11,30 +11,30 @@ import torch
 from torch import Tensor
 
 from .. import random, tree
-from .._quick import PLAIN, describe
-from .._support.errors import InputError
-from .._torch.compile import compiled
-from .._torch.derivatives import is_differentiated
-from .._torch.tracing import is_plain_eager
-from ..attacks._call import checking_images
+from ..attacks.call import checking_images
+from ..errors import InputError
 from ..models import Model
-from ..models._functional import Run
-from ..models._logits import tensor_of
+from ..models.logits import tensor_of
+from ..models.stateless.functional import Run
 from ..parallel import World
-from ..tree._memory import is_out_of_memory, with_strides_of
-from ..tree._types import Key, Weights
-from . import _remembering
+from ..speed.compile import compiled
+from ..speed.quick import PLAIN, describe
+from ..torch_internals.derivatives import is_differentiated
+from ..torch_internals.tracing import is_plain_eager
+from ..tree.memory import is_out_of_memory, with_strides_of
+from ..tree.types import Key, Weights
 from ._cuda_graph import Graphed
 from ._execution import Execution, parts_for
 from ._forward import Passes
-from ._frozen import frozen_names, sharing, without
 from ._host_average import averaging_on_host
-from ._precision import PRECISIONS, initial_scale
-from ._protocols import Metrics, Sizes, StatefulObjective
 from ._stacking import stacked_step
-from ._stages import Batches, Findings, Stages
 from ._state import ExtendedState, Method, State
 from ._tuning import tuned_form
+from .frozen import frozen_names, sharing, without
+from .objectives import remembering as _remembering
+from .objectives.protocols import Metrics, Sizes, StatefulObjective
+from .precision import PRECISIONS, initial_scale
+from .stages import Batches, Findings, Stages
 
 Step = Callable[[State, Batches], tuple[State, Metrics]]
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import random, tree
-from .._quick import PLAIN, Form, Response, Survey, contrast, quicken
 from ..models import Model
-from ..tree._types import Tree, Weights
+from ..speed.quick import PLAIN, Form, Response, Survey, contrast, quicken
+from ..tree import Tree
+from ..tree.types import Weights
 
 _IMAGES = 6  # Enough for sound batch statistics, and divisible among augmentation splits.
 

@@ -10,10 +10,10 @@ import optree
 import torch
 from torch import Tensor
 
-from .._torch.derivatives import derivative_transforms
-from .._torch.tracing import is_plain_eager
+from ..torch_internals.derivatives import derivative_transforms
+from ..torch_internals.tracing import is_plain_eager
 from ._leaves import Leaves
-from ._types import Scalar, Tree
+from .types import Scalar, Tree
 
 __all__ = [
     "add",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.tracing import foreach, is_plain_eager
+from ..torch_internals.tracing import foreach, is_plain_eager
 
 
 class Leaves:

@@ -11,7 +11,7 @@ from linear import spread_out, withstands
 import fnrobust
 from fnrobust import InputError
 from fnrobust.evaluation import Stage
-from fnrobust.evaluation._charts import Series, line_chart
+from fnrobust.report.charts import Series, line_chart
 
 X, Y = channels.tensors()
 NAMES = ["=1+1", "a|b_*c* <i> [d](e)", r"[5%] & \input{x} $_#~^--"]

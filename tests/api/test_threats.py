@@ -11,8 +11,8 @@ from torch import nn
 
 import fnrobust
 from fnrobust import InputError, attacks, evaluation
-from fnrobust._support.files import cache_folder
 from fnrobust.evaluation import Stage
+from fnrobust.files import cache_folder
 
 MODEL, X, Y = spread_out(low=0.25, high=0.75)
 UNION = {"linf": 0.06, "l2": 0.25, "l0": 3, "patch": 2}
@@ -25,7 +25,7 @@ def evaluate(model=MODEL, x=X, **options):
 
 @pytest.fixture(autouse=True)
 def _short_added_search(monkeypatch):
-    monkeypatch.setattr("fnrobust.evaluation._follow_up.PIXEL_QUERIES", 5)
+    monkeypatch.setattr("fnrobust.evaluation.suites.follow_up.PIXEL_QUERIES", 5)
 
 
 def standing(figures):
@@ -75,7 +75,7 @@ def test_random_search_sees_through_masked_gradients(norm):
 @pytest.fixture(scope="module")
 def union():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fnrobust.evaluation._follow_up.PIXEL_QUERIES", 5)
+        patch.setattr("fnrobust.evaluation.suites.follow_up.PIXEL_QUERIES", 5)
         return evaluate(threats=THREATS, suite="short")
 
 

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from fnrobust import InputError, models, runs
-from fnrobust._factories import call_factory, is_factory
+from fnrobust.plugins import call_factory, is_factory
 
 TELLING = "import pathlib\npathlib.Path(__file__).with_name('ran').touch()\n" + channels.SOURCE
 KEY = "fnrobust.checkpoint"

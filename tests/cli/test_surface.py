@@ -28,11 +28,11 @@ def test_the_import_contract_finds_every_way_to_a_private_name():
     from public_names import private_uses
 
     for code in (
-        "from fnrobust._support.files import atomic",
-        "from fnrobust.data._layout import find_splits",
+        "from fnrobust.files import atomic",
+        "from fnrobust.data.layout import find_splits",
         "from fnrobust.data import _layout",
         "from fnrobust.parallel import pick_device",
-        "import fnrobust.runs._folder",
+        "import fnrobust.runs.storage.folder",
         "from .._errors import choose",
         "def f():\n    from fnrobust import data as d\n    d._layout.find_splits()",
         "import fnrobust\nfnrobust._support.errors.choose()",

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import fnrobust
 from fnrobust import InputError, attacks, config, data
-from fnrobust.config._load import assignment
 from fnrobust.config._values import options
+from fnrobust.config.layers import assignment
 
 
 @pytest.fixture

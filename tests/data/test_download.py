@@ -58,7 +58,7 @@ def server(tmp_path, monkeypatch):
 @pytest.mark.parametrize("fault", ["missing", "cut", "stall"])
 def test_a_failed_download_leaves_nothing(server, tmp_path, monkeypatch, fault):
     if fault == "stall":
-        monkeypatch.setattr("fnrobust.data._download.TIMEOUT", 0.3)
+        monkeypatch.setattr("fnrobust.data.formats.download.TIMEOUT", 0.3)
     server.fault = fault
     with pytest.raises(InputError, match="Could not download mnist"):
         data.open_source("mnist")

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import fnrobust
 from fnrobust import InputError, config, data
-from fnrobust.data._limit import limited_rows
+from fnrobust.data.limit import limited_rows
 
 SORTED = np.arange(400) // 40
 X, Y = (torch.arange(400) / 400).view(-1, 1, 1, 1), torch.from_numpy(SORTED)

@@ -11,9 +11,9 @@ from PIL import Image
 
 from fnrobust import data, random
 from fnrobust.data import Augment, Loader
-from fnrobust.data._mix import beta
-from fnrobust.data._order import shuffled
-from fnrobust.data._policies import Style, operate
+from fnrobust.data.loading.order import shuffled
+from fnrobust.data.transforms.mix import beta
+from fnrobust.data.transforms.policies import Style, operate
 from fnrobust.parallel import World
 from fnrobust.training import Batch
 

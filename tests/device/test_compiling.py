@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fnrobust._torch import compile as _compile
-from fnrobust._torch.compile import cannot_compile, ieee_float32, tf32_products
+from fnrobust.speed import compile as _compile
+from fnrobust.speed.compile import cannot_compile, ieee_float32, tf32_products
 
 backends = torch.backends
 SWITCHES = [

@@ -5,10 +5,10 @@ import torch
 import toys
 
 import fnrobust
-from fnrobust import _quick as quick
 from fnrobust import attacks, optim
-from fnrobust._doctor import _checks, _diagnosis, _workload
-from fnrobust._doctor._checks import CHECKS
+from fnrobust.commands.doctor import _checks, _diagnosis, _workload
+from fnrobust.commands.doctor._checks import CHECKS
+from fnrobust.speed import quick
 
 ON_A_CPU = [
     "compilers",

@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from fnrobust import attacks, data, evaluation, optim, training, tree
-from fnrobust._torch.compile import compiled
+from fnrobust.speed.compile import compiled
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 

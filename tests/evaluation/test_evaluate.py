@@ -7,7 +7,7 @@ from linear import linear, truly_robust
 
 from fnrobust import InputError, attacks, evaluation
 from fnrobust.evaluation import Stage, evaluate
-from fnrobust.evaluation._suites import suite_of
+from fnrobust.evaluation.suites.named import suite_of
 
 NORMS = {"linf": 0.03, "l2": 0.25, "l1": 1.0}
 BRIEF = [

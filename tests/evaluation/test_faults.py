@@ -10,7 +10,10 @@ from linear import linear, truly_robust
 from torch import nn
 
 from fnrobust import RunError, attacks, tree
-from fnrobust.evaluation import Stage, _batching, _runner, _setup, evaluate
+from fnrobust.evaluation import Stage, evaluate
+from fnrobust.evaluation.search import batching as _batching
+from fnrobust.evaluation.search import runner as _runner
+from fnrobust.evaluation.search import setup as _setup
 
 THREAT = attacks.linf(0.03)
 SUITE = [Stage("square", steps=10), attacks.fgsm(THREAT), Stage("apgd-t", steps=10, targets=4)]

@@ -10,9 +10,11 @@ from torch.nn.functional import one_hot
 import fnrobust
 from fnrobust import InputError, attacks
 from fnrobust.compat import AutoAttack
-from fnrobust.evaluation import Stage, _images, _votes, evaluate
-from fnrobust.evaluation._batching import Batching
+from fnrobust.evaluation import Stage, evaluate
+from fnrobust.evaluation.search import votes as _votes
+from fnrobust.evaluation.search.batching import Batching
 from fnrobust.parallel import World
+from fnrobust.report import images as _images
 
 EPS = 0.03
 THREAT, TARGETED = attacks.linf(EPS), Stage("apgd-t", steps=3, loss="margin")
@@ -23,7 +25,7 @@ TRUTH = truly_robust(MODEL, X, Y, EPS)
 
 @pytest.fixture(autouse=True)
 def _short_attacks(monkeypatch):
-    monkeypatch.setattr("fnrobust.evaluation._follow_up.PIXEL_QUERIES", 300)
+    monkeypatch.setattr("fnrobust.evaluation.suites.follow_up.PIXEL_QUERIES", 300)
     for name, steps in {"square": 300, "anneal": 20, "apgd-t": 10, "apgd-ce": 10}.items():
         monkeypatch.setitem(attacks.ATTACKS, name, attacks.ATTACKS[name]._replace(steps=steps))
     for name in ("fab-t", "apgd-dlr"):
@@ -218,7 +220,7 @@ def test_compare_has_the_default_of_evaluate():
 def test_x_adv_never_follows_the_callers_later_changes(monkeypatch, tmp_path, flat, large):
     if large:
         monkeypatch.setattr(_images, "_COPIED_BYTES", 0)
-        monkeypatch.setattr("fnrobust.data._evaluation._KEPT_BYTES", 0)
+        monkeypatch.setattr("fnrobust.data.loading.evaluation._KEPT_BYTES", 0)
     clean = X.flatten(1) if flat else X
     report = fnrobust.evaluate(MODEL, (x := clean.clone(), Y), eps=EPS, suite=TARGETED, quiet=True)
     report.save(tmp_path / "before.npz")

@@ -11,7 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fnrobust import attacks
-from fnrobust.evaluation import Stage, _subject, _verdicts, evaluate
+from fnrobust.evaluation import Stage, evaluate
+from fnrobust.evaluation import subject as _subject
+from fnrobust.evaluation.search import verdicts as _verdicts
 
 THREAT, SUITE = attacks.linf(0.03), [Stage("apgd-t", steps=2, loss="margin")]
 

@@ -10,7 +10,8 @@ import torch
 from linear import linear, truly_robust
 
 from fnrobust import InputError, attacks
-from fnrobust.evaluation import Stage, _journal, evaluate
+from fnrobust.evaluation import Stage, evaluate
+from fnrobust.evaluation import journal as _journal
 
 RELEASED = Path(__file__).with_name("released")  # Written by version 0.1.0. Never edit them.
 THREAT = attacks.linf(0.03)

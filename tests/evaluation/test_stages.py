@@ -9,9 +9,10 @@ from linear import linear, truly_robust, worst_margins
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fnrobust import InputError, attacks, random, tree
-from fnrobust._torch.compile import tf32_products
 from fnrobust.attacks import Move, Search
-from fnrobust.evaluation import Stage, _setup, check_suite, evaluate
+from fnrobust.evaluation import Stage, check_suite, evaluate
+from fnrobust.evaluation.search import setup as _setup
+from fnrobust.speed.compile import tf32_products
 
 THREAT = attacks.linf(0.03)
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from fnrobust.evaluation import _statistics as statistics
-from fnrobust.evaluation._differences import _paired
+from fnrobust.report import statistics
+from fnrobust.report.differences import _paired
 
 
 def test_intervals_and_tests_match_known_values():

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fnrobust import InputError, attacks, random
-from fnrobust.attacks._soften import Softened, can_soften
+from fnrobust.attacks.soften import Softened, can_soften
 from fnrobust.evaluation import Stage, evaluate
 
 NORMS = {"linf": 0.03, "l2": 0.2, "l1": 0.8}

@@ -13,7 +13,7 @@ from torch import nn
 
 from fnrobust import InputError, models, random, tree
 from fnrobust.models import admit, functional, to_module
-from fnrobust.models._small_cnn import _averaging
+from fnrobust.models.zoo.small_cnn import _averaging
 
 X, Y = tiny.batch()[:2]
 

@@ -15,8 +15,8 @@ from torchvision.models import SwinTransformer, VisionTransformer
 
 import fnrobust
 from fnrobust import InputError, config, data, models, optim, runs, training
-from fnrobust.models._lora import add_lora, merged
-from fnrobust.models._statistics import frozen_norms
+from fnrobust.models.lora import add_lora, merged
+from fnrobust.models.statistics import frozen_norms
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 X = tiny.batch().x

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 import fnrobust
 from fnrobust import InputError, data, models, runs
-from fnrobust._api._foreign import foreign
-from fnrobust._api._subject import choice_of
+from fnrobust.commands._foreign import foreign
+from fnrobust.commands._subject import choice_of
 
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 VIT = {**TINY, "image_size": 8, "intermediate_size": 16, "initializer_range": 0.3}

@@ -18,10 +18,10 @@ from PIL import Image
 
 import fnrobust
 from fnrobust import InputError, data, models
-from fnrobust._api._foreign import foreign
-from fnrobust._api._imagenet import imagenet_outputs
-from fnrobust._api._subject import choice_of
-from fnrobust.models import _torch_cache
+from fnrobust.commands._foreign import foreign
+from fnrobust.commands._imagenet import imagenet_outputs
+from fnrobust.commands._subject import choice_of
+from fnrobust.models.published import torch_cache as _torch_cache
 
 VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 VIT.update(image_size=8, intermediate_size=16, initializer_range=0.3)

@@ -12,9 +12,9 @@ import toys
 
 import fnrobust
 from fnrobust import InputError, data, models, runs
-from fnrobust._api._foreign import foreign
-from fnrobust._api._subject import choice_of
-from fnrobust.models._recognize import recognize
+from fnrobust.commands._foreign import foreign
+from fnrobust.commands._subject import choice_of
+from fnrobust.models.weights.recognize import recognize
 
 ZOO = json.loads((Path(__file__).parents[1] / "known_answers" / "zoo.json").read_text("utf-8"))
 

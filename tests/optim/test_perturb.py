@@ -7,10 +7,10 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from fnrobust import InputError, optim, random, tree
-from fnrobust._torch.tracing import replaceable
 from fnrobust.models import functional
 from fnrobust.optim import _noise, _perturb
 from fnrobust.parallel import World
+from fnrobust.torch_internals.tracing import replaceable
 
 KEY = random.key(0)
 METHODS = {

@@ -19,9 +19,9 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from fnrobust import _quick as quick
 from fnrobust import attacks, evaluation, models, optim, random, training
-from fnrobust._quick import _batch_norm, _kernels, _winograd
+from fnrobust.speed import quick
+from fnrobust.speed.quick import _batch_norm, _kernels, _winograd
 
 pytestmark = pytest.mark.skipif(not _kernels.cpp_compiler(), reason="needs a C++ compiler")
 

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fnrobust import _quick as quick
 from fnrobust import attacks, evaluation, models, optim, random, training, tree
-from fnrobust._quick import _batch_norm, _form, _kernels, _winograd
+from fnrobust.speed import quick
+from fnrobust.speed.quick import _batch_norm, _form, _kernels, _winograd
 
 pytestmark = pytest.mark.skipif(not _kernels.cpp_compiler(), reason="needs a C++ compiler")
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from fnrobust import tree
-from fnrobust._quick import _kernels
-from fnrobust._quick._batch_norm import Normalization, batch_statistics
-from fnrobust._quick._layout import channels_last, is_channels_last
-from fnrobust._quick._winograd import conv3x3
+from fnrobust.speed.quick import _kernels
+from fnrobust.speed.quick._batch_norm import Normalization, batch_statistics
+from fnrobust.speed.quick._layout import channels_last, is_channels_last
+from fnrobust.speed.quick._winograd import conv3x3
 
 pytestmark = pytest.mark.skipif(not _kernels.cpp_compiler(), reason="needs a C++ compiler")
 
@@ -222,7 +222,7 @@ def test_processes_build_at_once_and_a_damaged_or_unwritable_cache_is_bypassed(
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     code = (
-        "import torch; from fnrobust._quick._winograd import conv3x3;"
+        "import torch; from fnrobust.speed.quick._winograd import conv3x3;"
         "assert abs(conv3x3(torch.ones(1, 2, 3, 3), torch.ones(1, 2, 3, 3)).max() - 18) < 1e-4"
     )
     processes = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(2)]

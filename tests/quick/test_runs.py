@@ -2,7 +2,7 @@ import numpy as np
 import toys
 from toys import assert_same_run, interrupted_at
 
-from fnrobust._quick import _winograd
+from fnrobust.speed.quick import _winograd
 
 
 def test_a_recipe_takes_the_tuned_path_unasked_and_resumes_to_the_same_bits(

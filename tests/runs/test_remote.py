@@ -9,7 +9,8 @@ import pytest
 import toys
 from toys import assert_same_run, interrupted_at
 
-from fnrobust.runs import _member, _remote
+from fnrobust.runs import _member
+from fnrobust.runs.storage import remote as _remote
 
 
 class Server:

@@ -14,7 +14,7 @@ import fsspec
 import pytest
 import toys
 
-from fnrobust.runs import _remote
+from fnrobust.runs.storage import remote as _remote
 
 ALLOWED = "team/run/"
 

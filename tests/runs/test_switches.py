@@ -6,7 +6,7 @@ import torch
 import toys
 
 from fnrobust import data, optim, parallel, runs, training
-from fnrobust._torch.switches import training_kernels
+from fnrobust.speed.switches import training_kernels
 
 
 def switches():

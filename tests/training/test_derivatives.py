@@ -6,7 +6,7 @@ import torch
 from torch.autograd import forward_ad
 
 from fnrobust import InputError, attacks, optim, random, training, tree
-from fnrobust.optim._table import OPTIMIZERS
+from fnrobust.optim.table import OPTIMIZERS
 
 X = random.normal(random.key(0), (6, 4)).double()
 X[:, 0] = 0  # So some weights never get a gradient.

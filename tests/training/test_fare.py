@@ -15,7 +15,7 @@ from torch import nn
 
 import fnrobust
 from fnrobust import attacks, models, optim, random, runs, training, tree
-from fnrobust.models._references import Frozen, digest
+from fnrobust.models.weights.references import Frozen, digest
 
 
 def encoder_and_head():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fnrobust import attacks, optim, random, training, tree
 from fnrobust.training import Batch
-from fnrobust.training._table import built_once
+from fnrobust.training.objectives.table import built_once
 
 KEYS = random.split(random.key(0), 8)
 PGD = attacks.pgd(attacks.linf(0.1), steps=3)

@@ -15,7 +15,7 @@ from toys import assert_same_run, interrupted_at
 from fnrobust import InputError, attacks, config, data, optim, random, runs, training, tree
 from fnrobust.parallel import World
 from fnrobust.runs import _plan
-from fnrobust.training._one_step import _nuclear_shares
+from fnrobust.training.objectives.one_step import _nuclear_shares
 
 STATEFUL = ["fgsm-pgi", "nuat", "free"]
 

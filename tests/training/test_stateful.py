@@ -24,7 +24,7 @@ from tiny import assert_close, start
 
 from fnrobust import InputError, attacks, optim, training, tree
 from fnrobust.training import Batch, Method, State, StatefulObjective
-from fnrobust.training._table import built_once
+from fnrobust.training.objectives.table import built_once
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-"""Errors and files, which every layer needs. Nothing here imports torch."""

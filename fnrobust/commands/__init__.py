@@ -1,0 +1,1 @@
+"""The commands as functions. `fnrobust` itself offers them, once they are first asked for."""

@@ -1,0 +1,1 @@
+"""The readers, one for each way in which labelled images are stored."""

@@ -1,0 +1,177 @@
+"""MNIST, Fashion-MNIST and CIFAR: by name, or in the files that their authors publish."""
+
+import gzip
+import os
+import pickle
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import InputError
+from ...files import cache_folder
+from ..source import Found, Source
+from .arrays import arrays
+from .download import download
+
+NAMES = {
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+}
+"""The data sets that can be downloaded, with their classes in torchvision."""
+
+_DEBIAN = Path("/usr/share/datasets")
+_FASHION = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+_INSIDE = (
+    *("", "raw", "MNIST/raw", "FashionMNIST/raw"),
+    *("cifar-10-batches-py", "cifar-10-batches-bin", "cifar-100-python", "cifar-100-binary"),
+)
+
+
+def known_name(text: str) -> str | None:
+    plain = re.sub("[-_]", "", text.lower())
+    return next((name for name in NAMES if name.replace("-", "") == plain), None)
+
+
+def folder_of(text: str) -> Path | None:
+    """Where the data of this name lies, once it has been downloaded if need be."""
+    name, root = known_name(text), Path(os.environ.get("FNROBUST_DATA") or cache_folder() / "data")
+    if name is None:
+        return root / text if (root / text).is_dir() else None
+    for folder in (root / name, _DEBIAN / name):
+        if folder.is_dir():
+            return folder
+    download(NAMES[name], root / name)
+    return root / name
+
+
+def with_names(text: str, found: Found) -> Found:
+    """Fashion-MNIST's files do not name its classes."""
+
+    def named(opener: Callable[[], Source]) -> Source:
+        return replace(opener(), classes=_FASHION, named=True)
+
+    if known_name(text) != "fashion-mnist":
+        return found
+    return {split: partial(named, opener) for split, opener in found.items()}
+
+
+def splits_in(root: Path) -> Found:
+    """The splits of the one data set that a folder holds, if it holds one."""
+    found = {
+        f: s
+        for f in (root / inner for inner in _INSIDE)
+        if (s := _idx_splits(f) or _cifar_splits(f))
+    }
+    if len(found) > 1:
+        raise InputError(
+            f"{root} holds several data sets. Name one of: {', '.join(map(str, found))}."
+        )
+    return next(iter(found.values()), {})
+
+
+def _idx_splits(folder: Path) -> Found:
+    found: Found = {}
+    for split, prefix in (("train", "train"), ("test", "t10k")):
+        files = [
+            sorted(folder.glob(f"{prefix}-{kind}[-.]idx?-ubyte*")) for kind in ("images", "labels")
+        ]
+        if all(files):
+            found[split] = partial(_read, _idx, folder, [files[0][0], files[1][0]])
+    return found
+
+
+def _cifar_splits(folder: Path) -> Found:
+    patterns = {
+        "train": ["data_batch_[1-5]*", "train.bin", "train"],
+        "test": ["test_batch*", "test.bin", "test"],
+    }
+    files = {
+        split: sorted(path for pattern in each for path in folder.glob(pattern) if path.is_file())
+        for split, each in patterns.items()
+    }
+    return {split: partial(_read, _cifar, folder, each) for split, each in files.items() if each}
+
+
+def _read(parse: Callable[[list[Path]], tuple], folder: Path, files: list[Path]) -> Source:
+    try:
+        parts = parse(files)
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        LookupError,
+        TypeError,
+        pickle.PickleError,
+        zlib.error,
+    ) as error:
+        raise InputError(
+            f"Cannot read {', '.join(f.name for f in files)} in {folder}: {error}"
+        ) from error
+    return arrays(*parts, name=str(folder))
+
+
+def _idx(files: list[Path]) -> tuple[np.ndarray, ...]:
+    def array(path: Path) -> np.ndarray:
+        content = path.read_bytes()
+        content = gzip.decompress(content) if path.suffix == ".gz" else content
+        shape = np.frombuffer(content, ">u4", content[3], 4)
+        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape).copy()
+
+    return tuple(map(array, files))
+
+
+def _cifar(files: list[Path]) -> tuple[np.ndarray, np.ndarray, list[str] | None]:
+    folder = files[0].parent
+    if files[0].suffix == ".bin":
+        labels_bytes = 1 if "batch" in files[0].name else 2  # CIFAR-100's fine label comes second.
+        rows = np.concatenate(
+            [np.fromfile(f, np.uint8).reshape(-1, labels_bytes + 3072) for f in files]
+        )
+        pixels, labels = rows[:, labels_bytes:], rows[:, labels_bytes - 1]
+        listed = folder / ("batches.meta.txt" if labels_bytes == 1 else "fine_label_names.txt")
+        classes = listed.read_text("utf-8").split() if listed.exists() else None
+    else:
+        batches = [_plain_pickle(file) for file in files]
+        pixels = np.concatenate([batch["data"] for batch in batches])
+        labels = np.concatenate(
+            [batch.get("labels", batch.get("fine_labels")) for batch in batches]
+        )
+        meta = next(
+            (_plain_pickle(f) for f in (folder / "batches.meta", folder / "meta") if f.exists()), {}
+        )
+        classes = meta.get("label_names", meta.get("fine_label_names"))
+    images = np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
+    return images, labels, classes and [_text(name) for name in classes]
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """CIFAR comes as pickles. These may build arrays, and can call nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("_codecs", "encode"):
+            return str.encode
+        if module.partition(".")[0] == "numpy" and name in ("dtype", "ndarray"):
+            return getattr(np, name)
+        if module.endswith("core.multiarray") and name == "_reconstruct":
+            return np.empty(0).__reduce__()[0]
+        raise pickle.UnpicklingError(f"it is a pickle that would run code ({module}.{name})")
+
+
+def _plain_pickle(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {_text(k): v for k, v in dict(_ArraysOnly(file, encoding="latin1").load()).items()}
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value

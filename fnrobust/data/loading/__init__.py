@@ -1,0 +1,1 @@
+"""From a source to batches, for training and for evaluation."""

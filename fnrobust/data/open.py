@@ -1,0 +1,264 @@
+"""From what a user calls their data to its training, validation and test splits."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, check_range
+from . import held_out as _held_out
+from ._decode import check_depth
+from .labels import NoLabels, composed
+from .layout import find_splits
+from .limit import spread
+from .options import Read, ReadOptions, read_options
+from .source import (
+    Found,
+    Source,
+    Splits,
+    counted_from_one,
+    listed,
+    match_classes,
+    noted,
+    read_lines,
+    reader_of,
+)
+
+log = logging.getLogger("fnrobust")
+
+
+def open_source(source: Any, split: str = "train", *, read: Read = None) -> Source:
+    """One split as it is stored: "train", "val" or "test". Data with no splits is taken whole.
+
+    `source` and `read` are anything that `open_data` takes.
+    """
+    found = find_splits(source, read_options(read))
+    return announced(_numbered_as_in_training(_one_split(source, found, split), found))
+
+
+def open_data(
+    source: Any,
+    *,
+    val: Any = None,
+    val_size: int | None = None,
+    limit: int | None = None,
+    stratified: bool = True,
+    hold_out: bool = False,
+    read: Read = None,
+) -> Splits:
+    """Open data for training. Validation never uses the test split.
+
+    Args:
+        source: A name, a folder or a file; a `Source`; a pair of tensors or arrays; a torch
+            `Dataset`; a `DataLoader` or another iterable of batches; or a dictionary that has one
+            of these under each of "train", "val" and "test".
+        val: Other data to validate on.
+        val_size: Validation examples. Data with no validation split has that many held out of
+            training, the same ones in every run. By default a tenth, up to 1,000 or 5 a class.
+        limit: Train on only this many examples, chosen by `Source.limit`.
+        stratified: Hold out the same share of each class, and not a plain random sample.
+        hold_out: Hold examples out even if the data has a validation split. With no test split,
+            that one then becomes the test split. `val` takes precedence.
+        read: How to read data that could be read in two ways, such as `{"label": "true_label"}`.
+            The keys are `image`, `label`, `first_label`, `label_names`, `pixel_max` and `shape`.
+    """
+    check_range("val_size", val_size, at_least=1)
+    check_range("limit", limit, at_least=1)
+    options = read_options(read)
+    found = find_splits(source, options, most=limit, stream=True)
+    if "train" not in found and "all" not in found:
+        raise InputError(f"{_name(source)} has no training split, only: {', '.join(found)}.")
+    train = _opened(found, "all" if "all" in found else "train")
+    left_out: list[str] = []
+    held = None
+    if val is not None:
+        own = options.for_related_data() if _is_path(val) else options
+        held = _one_split(val, find_splits(val, own, most=val_size), "val")
+    elif not hold_out:
+        held = _first_labelled(found, ["val"], left_out)
+    test = _first_labelled(found, ["test", "val"] if hold_out else ["test"], left_out)
+    if all(each is None or each.named or each.least_label for each in (held, test)):
+        train = counted_from_one(train)
+    whole, classes = train, train.classes
+    train = noted(_checked_for_training(train), *left_out)
+    if held is None:
+        train, held = _held_out.hold_out(train, val_size, stratified=stratified)
+    else:
+        held = match_classes(limited(held, val_size, options), classes)
+    test = None if test is None else match_classes(test, classes)
+    train = limited(train, limit, options)
+    announced(noted(train, *held.warnings))
+    return Splits(train, held, test, classes, whole)
+
+
+def open_test(
+    source: Any,
+    *,
+    limit: int | None = None,
+    files: str | Path | None = None,
+    classes: Sequence[str] | int | None = None,
+    held_out: bool = False,
+    val_size: int | None = None,
+    stratified: bool = True,
+    read: Read = None,
+) -> Source:
+    """Open data for evaluation: its test split, or else its validation split, or else all of it.
+
+    `source` is anything that `open_data` takes. The result's `split` says which split it is.
+
+    Args:
+        limit: Take only this many examples, chosen by `Source.limit`.
+        files: A text file that lists the images to take, one on each line, in their order.
+        classes: The names of a model's outputs, or their number; see `match_classes`.
+        held_out: The model was trained on this source. Where it has nothing but training data,
+            take only the part that `open_data` held out with this `val_size` and `stratified`.
+        read: As for `open_data`.
+    """
+    check_range("limit", limit, at_least=1)
+    found = find_splits(source, read_options(read), most=None if held_out else limit)
+    data = split_to_test(found)
+    split = "all" if "all" in found else data.split
+    # A caller's own labels may lack class 0 on purpose, and a model's outputs can tell better.
+    if held_out or (classes is None and (_is_path(source) or "all" not in found)):
+        data = _numbered_as_in_training(data, found)
+    if held_out and split in ("all", "train"):
+        data = _held_out.hold_out(data, val_size, stratified=stratified)[1]
+    elif split == "train":
+        log.warning("%s has only a training split, so that is evaluated.", _name(source))
+    if files is not None:
+        data = data.select(_listed_rows(data, Path(files)))
+    data = announced(data.limit(limit))
+    return data if classes is None else match_classes(data, classes)
+
+
+def split_to_test(found: Found) -> Source:
+    """The test split, or else the validation split, or else all that there is."""
+    left_out: list[str] = []
+    source = _first_labelled(found, ["test", "val", "all", "train"], left_out)
+    if source is None:
+        raise NoLabels(" ".join(left_out))
+    return noted(source, *left_out)
+
+
+def every_split(source: Any, read: Read = None) -> dict[str, Source]:
+    """Each split that has labels, with its classes numbered as training would number them."""
+    found, left_out = find_splits(source, read_options(read)), list[str]()
+    opened = {name: _first_labelled(found, [name], left_out) for name in found}
+    splits = {name: each for name, each in opened.items() if each is not None}
+    if not splits:
+        raise NoLabels(" ".join(left_out))
+    for note in left_out:
+        log.warning("%s", note)
+    if all(each.least_label for each in splits.values()):
+        return {name: counted_from_one(each) for name, each in splits.items()}
+    return splits
+
+
+def _one_split(source: Any, found: Found, split: str) -> Source:
+    if "all" not in found and split not in found:
+        raise InputError(f"{_name(source)} has no {split} split, only: {', '.join(found)}.")
+    return _opened(found, "all" if "all" in found else split)
+
+
+def _first_labelled(found: Found, splits: list[str], left_out: list[str]) -> Source | None:
+    """The first of these splits that is there and has labels. Others are noted in `left_out`."""
+    for split in (each for each in splits if each in found):
+        try:
+            return _opened(found, split)
+        except NoLabels as error:
+            left_out.append(
+                str(error) if len(found) == 1 else f"Left out the {split} split. {error}"
+            )
+    return None
+
+
+def _opened(found: Found, split: str) -> Source:
+    source = found[split]()
+    if source.take is None and reader_of(source).stamps is not None:
+        check_depth(source)
+    return source if split == "all" else replace(source, split=split)
+
+
+def _numbered_as_in_training(source: Source, found: Found) -> Source:
+    """With no empty class 0, if the labels of the training split count from 1."""
+    if not source.least_label or "train" not in found or source.split == "train":
+        return counted_from_one(source)
+    train = _first_labelled(found, ["train"], [])
+    if train is None or train.least_label != 1:
+        return source
+    return match_classes(source, counted_from_one(train).classes)
+
+
+def _checked_for_training(train: Source) -> Source:
+    counts = np.bincount(train.labels, minlength=len(train.classes))
+    if np.count_nonzero(counts) == 1:
+        raise InputError(
+            f"Training needs at least two classes, but {train.name} has only one class, "
+            f"{train.classes[train.labels[0]]!r}."
+        )
+    if counts.all():
+        return train
+    empty = listed([train.classes[i] for i in np.flatnonzero(counts == 0)])
+    return noted(train, f"These classes of {train.name} have no training images: {empty}.")
+
+
+def limited(source: Source, count: int | None, options: ReadOptions) -> Source:
+    """`Source.limit`, or for a run that was stored without `read` the examples that it had."""
+    if not options.guess or count is None or count >= len(source):
+        return source.limit(count)
+    changes = np.count_nonzero(np.diff(source.labels))
+    was_spread = source.take is None and changes < len(source.classes)
+    return source.select(spread(len(source), count) if was_spread else np.arange(count))
+
+
+def _is_path(source: Any) -> bool:
+    return isinstance(source, (str, PathLike))
+
+
+def announced(source: Source) -> Source:
+    for warning in source.warnings:
+        log.warning("%s", warning)
+    return source
+
+
+def _name(source: Any) -> str:
+    return str(source) if _is_path(source) else "The data"
+
+
+def _listed_rows(source: Source, path: Path) -> list[int]:
+    """Lines are matched by the end of their path, with or without the extension."""
+
+    def parts(name: str) -> tuple[str, ...]:
+        return PurePosixPath(composed(name).replace("\\", "/")).parts or ("",)
+
+    def stem(name: str) -> str:
+        return name.partition(".")[0]
+
+    by_stem: dict[str, list[tuple[tuple[str, ...], int]]] = {}
+    for row in range(len(source)):
+        own = parts(source.locate(row))
+        by_stem.setdefault(stem(own[-1]), []).append((own, row))
+    rows: dict[int, None] = {}
+    for line in read_lines(path):
+        wanted = parts(line)
+        near = [
+            (own, row)
+            for own, row in by_stem.get(stem(wanted[-1]), [])
+            if all(a == b for a, b in zip(own[-2::-1], wanted[-2::-1], strict=False))
+        ]
+        same = [row for own, row in near if own[-1] == wanted[-1]] or [
+            row
+            for own, row in near
+            if PurePosixPath(own[-1]).stem == PurePosixPath(wanted[-1]).stem
+        ]
+        if len(same) != 1:
+            problem = f"matches {len(same)} images of" if same else "is not in"
+            raise InputError(f"{line!r}, listed in {path}, {problem} {source.name}.")
+        if same[0] in rows:
+            raise InputError(f"{line!r} is listed twice in {path}.")
+        rows[same[0]] = None
+    return list(rows)

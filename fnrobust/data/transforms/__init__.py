@@ -1,0 +1,1 @@
+"""What is done to images between reading and the model: preprocessing and augmentation."""

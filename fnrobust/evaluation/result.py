@@ -1,0 +1,180 @@
+"""What an evaluation found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..attacks import ThreatModel
+from .search.threats import largest_radius
+
+ADDED = "; added as "
+"""In the budget of a stage that the suite did not have, this comes before the reason."""
+
+THEN = ", then "
+"""In a title, this comes before the names of such stages."""
+
+
+class StageResult(NamedTuple):
+    """One attack's part in an evaluation.
+
+    Attributes:
+        name: Such as "apgd-t".
+        budget: In words, such as "100 steps, 9 targets".
+        robust_correct: Examples still correct after it and those before it, or in individual
+            mode after it alone.
+        forward_passes: Images that its search sent through the model.
+        backward_passes: Input gradients that its search took.
+    """
+
+    name: str
+    budget: str
+    robust_correct: int
+    seconds: float
+    forward_passes: int
+    backward_passes: int
+
+
+class Audit(NamedTuple):
+    """Extremes over the images as they finally stand, attacked or not.
+
+    Attributes:
+        nan_count: Attacked images for which the logits were NaN or infinite.
+    """
+
+    largest_norm: float
+    nan_count: int
+    min_pixel: float
+    max_pixel: float
+
+
+class Progress(NamedTuple):
+    """Where an evaluation stands.
+
+    Attributes:
+        stage: The attack's name, or "clean".
+        done: The finished share of that stage, from 0 to 1.
+        robust_correct: Examples that have not fallen so far, of `n`.
+    """
+
+    eps: float
+    stage: str
+    done: float
+    robust_correct: int
+    n: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Result:
+    """The outcome of `evaluate`. Tensors are on the CPU, with a row for each example.
+
+    Attributes:
+        suite: The suite's name, or "custom".
+        title: What to call the figure, such as "AutoAttack (standard)".
+        autoattack: Whether this is a published version of AutoAttack, with nothing changed.
+        classes: How many logits the model gives.
+        clean_top5: The likeliest classes of each clean image, best first (N×min(5, classes)).
+        predictions: The class given to the adversarial image, or else to the clean one. It is
+            −1 where the logits were NaN or infinite.
+        broken_by: The place in `stages` of the first attack that broke an example, or −1.
+        stages: The attacks in order. At a radius past the first of a curve, the first entry is
+            "smaller radii", for what was found there.
+        adversarial: Float32 images (C×H×W) by example number, for those that an attack broke.
+            Past 256 MB they are read from a temporary file. Only rank 0 holds them.
+        precision: That of the search. Each adversarial image is confirmed in float32. That an
+            example stands means only that the search found nothing.
+        weights_hash: SHA-256 of a module's state; None for a plain function.
+        data_hash: SHA-256 of the images and labels.
+        curve: With `radii`, the result at every radius in rising order, this one included.
+        budget: The factor that scaled the strong suite and the search for minimum radii.
+        minimum_radii: With `minimum`, the size of the smallest perturbation that was confirmed to
+            fool the model, in float64. It is 0 for a misclassified image, and ∞ if none was found.
+        nearest: With `minimum`, the images that have those sizes, held like `adversarial`.
+    """
+
+    suite: str
+    title: str
+    autoattack: bool
+    threat: ThreatModel
+    classes: int
+    labels: Tensor = field(repr=False)
+    clean_top5: Tensor = field(repr=False)
+    predictions: Tensor = field(repr=False)
+    broken_by: Tensor = field(repr=False)
+    stages: tuple[StageResult, ...]
+    adversarial: Mapping[int, Tensor] = field(repr=False)
+    warnings: tuple[str, ...]
+    audit: Audit
+    seed: int
+    precision: str
+    flip: bool
+    individual: bool
+    weights_hash: str | None
+    data_hash: str
+    curve: tuple["Result", ...] = field(default=(), repr=False)
+    budget: float = 1.0
+    minimum_radii: Tensor | None = field(default=None, repr=False)
+    nearest: Mapping[int, Tensor] = field(default_factory=dict, repr=False)
+
+    @property
+    def n(self) -> int:
+        return len(self.labels)
+
+    @property
+    def radius(self) -> float:
+        """The threat model's radius, or the largest if examples or pixels have their own."""
+        return largest_radius(self.threat)
+
+    @property
+    def clean_predictions(self) -> Tensor:
+        return self.clean_top5[:, 0]
+
+    @property
+    def correct(self) -> Tensor:
+        """Whether each clean image is classified correctly."""
+        return self.clean_predictions == self.labels
+
+    @property
+    def robust(self) -> Tensor:
+        """Whether each example is correct and withstood every attack."""
+        return self.predictions == self.labels
+
+    @property
+    def clean_correct(self) -> int:
+        return int(self.correct.sum())
+
+    @property
+    def robust_correct(self) -> int:
+        return int(self.robust.sum())
+
+    @property
+    def clean_accuracy(self) -> float:
+        return self.clean_correct / self.n
+
+    @property
+    def robust_accuracy(self) -> float:
+        return self.robust_correct / self.n
+
+    @property
+    def median_radius(self) -> float | None:
+        """Of `minimum_radii`, over all examples. The accuracy falls to a half at this radius."""
+        if self.minimum_radii is None:
+            return None
+        ordered = self.minimum_radii.sort().values
+        return float(ordered[(self.n - 1) // 2] + ordered[self.n // 2]) / 2
+
+    @property
+    def spending(self) -> tuple[tuple[int, int], ...]:
+        """The forward passes so far and the examples that stand, at first and after each stage."""
+        passes, points = 0, [(0, self.clean_correct)]
+        for place, stage in enumerate(self.stages):
+            passes += stage.forward_passes
+            fallen = int(((self.broken_by >= 0) & (self.broken_by <= place)).sum())
+            points.append((passes, self.clean_correct - fallen))
+        return tuple(points)
+
+    @property
+    def seconds(self) -> float:
+        """The time that the attacks took, summed over resumptions."""
+        return sum(stage.seconds for stage in self.stages)

@@ -1,0 +1,1 @@
+"""Running one attack over many examples, and confirming what it finds."""

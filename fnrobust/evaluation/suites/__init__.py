@@ -1,0 +1,1 @@
+"""Suites: which attacks run, in what order, and with what budget."""

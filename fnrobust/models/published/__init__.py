@@ -1,0 +1,1 @@
+"""Models that others have published, through timm, torchvision and transformers."""

@@ -1,0 +1,1 @@
+"""From a module to a pure function of its weights."""

@@ -1,0 +1,67 @@
+"""Which images a run trained and validated on, by their content.
+
+The list stays in the run's folder, so that a published checkpoint does not give it away.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from ...errors import InputError, check_format
+from ...files import atomic
+from .remote import local_copy
+
+SEEN = "seen.safetensors"
+FORMAT_VERSION = 1
+
+_KEY = "fnrobust.seen"
+
+
+class Seen(NamedTuple):
+    """The `data.identities` of the images."""
+
+    train: np.ndarray
+    val: np.ndarray
+
+
+def write_seen(
+    folder: Path, data: Mapping[str, Any], train: np.ndarray, val: np.ndarray | None
+) -> None:
+    """Record a run's images. `data` is what its checkpoints have as `info["data"]`."""
+    arrays = {"train": train, "val": () if val is None else val}
+    content = save(
+        {name: np.unique(np.asarray(each, np.uint64)) for name, each in arrays.items()},
+        {_KEY: json.dumps({"format_version": FORMAT_VERSION, "data": _lasting(data)})},
+    )
+    with atomic(folder / SEEN) as partial:
+        partial.write_bytes(content)
+
+
+def beside(checkpoint: str, name: str) -> str:
+    """The path or URL of a file in the run that a checkpoint lies in."""
+    folder, slash, _ = checkpoint.rpartition("/")
+    in_subfolder = folder.rpartition("/")[2] == "checkpoints"
+    return (folder.removesuffix("checkpoints") if in_subfolder else folder + slash) + name
+
+
+def read_seen(checkpoint: str, data: Mapping[str, Any]) -> Seen | None:
+    """The images of the run that a checkpoint lies in, if it has a whole record of them."""
+    location = beside(checkpoint, SEEN)
+    try:
+        with local_copy(location) as path, safe_open(path, "np") as file:
+            header = json.loads(file.metadata()[_KEY])
+            check_format(location, header["format_version"], FORMAT_VERSION)
+            seen = Seen(*(file.get_tensor(name).copy() for name in Seen._fields))
+        return seen if header["data"] == _lasting(data) else None
+    except (InputError, OSError, SafetensorError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _lasting(data: Mapping[str, Any]) -> Any:
+    """The facts that stay the same when the data moves, as JSON gives them back."""
+    return json.loads(json.dumps({k: v for k, v in data.items() if k != "source"}))

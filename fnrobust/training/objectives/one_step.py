@@ -1,0 +1,248 @@
+"""Objectives that attack with a single gradient, and guard against catastrophic overfitting.
+
+Each takes a threat model and not an attack, since its step is a part of the method. Π is the
+threat model's projection, and "sign" stands for its `ascend`. ℓ is the criterion with smoothed
+labels, in the attack as in the loss.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import attacks
+from ...attacks import ThreatModel
+from ...errors import InputError, check_range
+from ...parallel import World
+from ...tree import Scalar
+from ...tree.types import Batch, Key
+from .basic import _CROSS_ENTROPY, _accuracies, _attacked, _classifier, _correct, _smoothed
+from .criteria import Criterion, classifying
+from .protocols import Forward, Metrics, Sizes, StatefulObjective
+from .remembering import Memory, of_all_processes, with_fields
+
+_TINY = 1e-30
+
+
+def fgsm_pgi(
+    threat: ThreatModel,
+    *,
+    step_size: Scalar | None = None,
+    weight: float = 10.0,
+    decay: float = 0.3,
+    reset_every: int = 40,
+    criterion: Criterion = _CROSS_ENTROPY,
+    smoothing: float = 0.0,
+    attack_in_training_mode: bool = False,
+    world: World | None = None,
+) -> StatefulObjective:
+    """FGSM from a prior-guided initialisation (Jia et al. 2022).
+
+    Each example keeps a perturbation δ and a momentum m. With g the gradient at s = Π(x + δ), the
+    model trains on z = Π(s + step_size·sign g) with ℓ(f(z), y) + weight·mean (f(z) − f(s))². Then
+    m ← g/mean|g| + decay·m, with the mean over the batch, and δ ← Π(s + step_size·sign m) − x.
+
+    Both are kept in 16 bits, which makes 4 bytes for each pixel value of the data set. δ is kept in
+    radii, so it follows a radius that changes. As in the authors' code, δ and m are not moved with
+    the image: they are added to whichever crop and flip the example has at its next visit.
+
+    Args:
+        step_size: By default the radius.
+        reset_every: After this many visits, which is about as many epochs, an example begins again
+            with m = 0 and δ = ±eps at random.
+        world: The processes that share each batch.
+    """
+    _check(threat, step_size)
+    check_range("weight", weight, at_least=0)
+    check_range("decay", decay, at_least=0, below=1)
+    check_range("reset_every", reset_every, at_least=1, below=2**31)
+    loss_of, world = _smoothed(criterion, smoothing), world or World()
+
+    def memory(sizes: Sizes) -> Memory:
+        return {
+            "delta": torch.zeros(sizes.shape, dtype=torch.float16),
+            "momentum": torch.zeros(sizes.shape, dtype=torch.bfloat16),  # It needs the range.
+            "visits": torch.zeros((), dtype=torch.int32),
+        }
+
+    def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
+        x, kept, radius = batch.x, batch.memory, threat.radius_for(batch.x)
+        _check_shape(kept["delta"], x)
+        fresh = (kept["visits"] % reset_every == 0).view(-1, *[1] * (x.ndim - 1))
+        delta = torch.where(fresh, _random_sign(threat, key, x), kept["delta"].to(x.dtype))
+        start = threat.project(x + radius * delta, x)
+        model = _classifier(forward, attack_in_training_mode)
+        grad = attacks.ModelScore(model, batch.y, loss=loss_of).read(start).grad
+        earlier = torch.where(fresh, 0, kept["momentum"].to(x.dtype))
+        momentum = grad / (world.mean(grad.abs().mean()) + _TINY) + decay * earlier
+        z, ahead = (
+            threat.project(start + _stride(threat, step_size, each), x) for each in (grad, momentum)
+        )
+        delta, visits = (ahead - x) / (radius + _TINY), kept["visits"] + 1
+        entries = {"start": start, "delta": delta, "momentum": momentum, "visits": visits}
+        return with_fields(batch, x_adv=z, memory=entries)
+
+    def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
+        model = _classifier(forward, True)
+        started, attacked = model(batch.memory["start"]), model(_attacked(batch))
+        penalty = (attacked - started).square().flatten(1).mean(1)
+        metrics = {"robust_accuracy": _correct(attacked, batch.y), "penalty": penalty}
+        return loss_of(attacked, batch.y) + weight * penalty, metrics
+
+    return StatefulObjective(prepare, loss, memory=memory, unaligned=True)
+
+
+def nuat(
+    threat: ThreatModel,
+    *,
+    step_size: Scalar | None = None,
+    weight: float = 4.0,
+    progress: Scalar = 1.0,
+    criterion: Criterion = _CROSS_ENTROPY,
+    smoothing: float = 0.0,
+    attack_in_training_mode: bool = False,
+    world: World | None = None,
+) -> StatefulObjective:
+    """Nuclear-norm adversarial training (Sriramanan et al. 2021): ℓ(f(x), y) + λ·R(z).
+
+    R(z) = ‖f(x) − f(z)‖_*/N is the nuclear norm of the batch's N×K differences of logits. The
+    attack starts at x ± eps/2 at random, and takes one projected step up ℓ(f(z), y), to which every
+    second batch adds λ·R(z). Under gradient accumulation, each part has a norm of its own.
+
+    Args:
+        step_size: By default the radius.
+        progress: The share of the run that is done. λ = weight·progress, so that it rises from 0.
+        world: The processes that share each batch.
+    """
+    _check(threat, step_size)
+    check_range("weight", weight, at_least=0)
+    check_range("progress", progress, at_least=0, at_most=1)
+    loss_of, world = _smoothed(criterion, smoothing), world or World()
+
+    def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
+        x, model = batch.x, _classifier(forward, attack_in_training_mode)
+        with torch.no_grad():
+            clean = model(x)
+
+        def maximised(logits: Tensor, y: Tensor) -> Tensor:
+            strength = weight * progress * (batch.shared % 2)
+            return loss_of(logits, y) + strength * _nuclear_shares(clean - logits, world)
+
+        start = threat.project(x + threat.radius_for(x) / 2 * _random_sign(threat, key, x), x)
+        grad = attacks.ModelScore(model, batch.y, loss=maximised).read(start).grad
+        return batch._replace(x_adv=threat.project(start + _stride(threat, step_size, grad), x))
+
+    def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
+        model = _classifier(forward, True)
+        clean, attacked = model(batch.x), model(_attacked(batch))
+        penalty = _nuclear_shares(clean - attacked, world)
+        metrics = {**_accuracies(clean, attacked, batch.y), "penalty": penalty}
+        return loss_of(clean, batch.y) + weight * progress * penalty, metrics
+
+    return StatefulObjective(
+        prepare, loss, shared=lambda sizes: torch.tensor(0), update=lambda steps, _: steps + 1
+    )
+
+
+def free(
+    threat: ThreatModel,
+    *,
+    step_size: Scalar | None = None,
+    replays: int = 4,
+    criterion: Criterion = _CROSS_ENTROPY,
+    smoothing: float = 0.0,
+) -> StatefulObjective:
+    """Free adversarial training (Shafahi et al. 2019): ℓ(f(z), y) at z = Π(x + δ).
+
+    The backward pass that gives the weights' gradient also gives g, that of z, and then
+    δ ← z − x + step_size·sign g. There is a δ for each place in the batch, which carries over from
+    one batch to the next.
+
+    Args:
+        step_size: By default the radius.
+        replays: The steps that each batch is given to. An epoch has this many times the steps.
+    """
+    _check(threat, step_size)
+    check_range("replays", replays, at_least=1, at_most=1000)
+    loss_of = _smoothed(criterion, smoothing)
+
+    def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
+        x, deltas = batch.x, batch.shared
+        _check_shape(deltas, x)
+        assert batch.index is not None
+        z = threat.project(x + deltas[batch.index % deltas.shape[0]].to(x.dtype), x)
+        return with_fields(batch, x_adv=z, memory={"delta": z - x})
+
+    def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
+        logits = classifying(forward(_attacked(batch)), batch.x)
+        return loss_of(logits, batch.y), {"robust_accuracy": _correct(logits, batch.y)}
+
+    def update(deltas: Tensor, memory: Memory) -> Tensor:
+        # A batch may be short, or be longer by further views of its images.
+        new = memory["delta"] + _stride(threat, step_size, memory["input_gradient"])
+        return torch.cat([new[: deltas.shape[0]], deltas[new.shape[0] :]])
+
+    return StatefulObjective(
+        prepare,
+        loss,
+        shared=lambda sizes: torch.zeros(sizes.batch_size, *sizes.shape),
+        update=update,
+        input_gradient=True,
+        replays=replays,
+    )
+
+
+def _check(threat: Any, step_size: Scalar | None) -> None:
+    if not isinstance(threat, ThreatModel):
+        raise TypeError(
+            "This objective takes its own step, so give it a threat model, such as "
+            f"attacks.linf(8 / 255), and not {type(threat).__name__}."
+        )
+    check_range("step_size", step_size, at_least=0)
+
+
+def _check_shape(kept: Tensor, x: Tensor) -> None:
+    if kept.shape[1:] != x.shape[1:]:
+        raise InputError(
+            f"This objective keeps perturbations of the shape {(*kept.shape[1:],)}, but the images "
+            f"have {(*x.shape[1:],)}. It cannot follow a resolution ramp."
+        )
+
+
+def _random_sign(threat: ThreatModel, key: Key, x: Tensor) -> Tensor:
+    return threat.ascend(threat.noise_like(key, x))
+
+
+def _stride(threat: ThreatModel, size: Scalar | None, grad: Tensor) -> Tensor:
+    return (threat.radius_for(grad) if size is None else size) * threat.ascend(grad)
+
+
+def _polar_scales(least: float) -> list[float]:
+    """The scalings that carry all of [least, 1] to 1 soonest (Chen and Chow 2014)."""
+    scales = []
+    while least < 1 - 1e-8:
+        scales.append(math.sqrt(3 / (1 + least + least**2)))
+        least = (3 - (scales[-1] * least) ** 2) * scales[-1] * least / 2
+    return scales
+
+
+_POLAR_SCALES = _polar_scales(1e-6)
+
+
+def _nuclear_shares(rows: Tensor, world: World) -> Tensor:
+    """A term for each row, whose sum over all processes is the nuclear norm, and has its gradient.
+
+    With D = U·S·Vᵀ, that gradient is U·Vᵀ and the norm is ⟨U·Vᵀ, D⟩. The Newton–Schulz iteration
+    finds U·Vᵀ by products alone. An SVD would wait for a GPU, and so could not be in a CUDA graph.
+    """
+    rows = rows.flatten(1)
+    whole = of_all_processes(rows.detach(), world).double()
+    tall = whole.shape[0] > whole.shape[1]
+    x = (whole.T if tall else whole) / (torch.linalg.matrix_norm(whole) + _TINY)
+    for scale in _POLAR_SCALES:
+        x = torch.addmm(x, x @ x.T, x, beta=1.5 * scale, alpha=-0.5 * scale**3)
+    polar = (x.T if tall else x).chunk(world.size)[world.rank]
+    return (polar.to(rows.dtype) * rows).sum(1)

@@ -1,0 +1,143 @@
+"""What an objective and a metric are, for ours and a user's alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from ...attacks import Attack
+from ...errors import InputError
+from ...models import Model
+from ...tree import Tree
+from ...tree.types import Batch, Key
+
+Metrics = dict[str, Tensor]
+"""Figures to log, by name."""
+
+Measure = Callable[[Callable[[Tensor], Tensor], Batch], Mapping[str, Tensor]]
+"""A metric for validation: `measure(model, batch) -> {name: a value for each example}`."""
+
+
+class Forward(Protocol):
+    """The model at the step's weights, from images to logits of at least float32.
+
+    In `prepare` it runs in inference mode unless `train` is true, and changes no running
+    statistics either way. In `loss` it runs in training mode unless `train` is false, and
+    each such call updates them.
+    """
+
+    def __call__(self, x: Tensor, *, train: bool = ...) -> Tensor: ...
+
+    def features(
+        self, x: Tensor, layer: str | None = None, *, train: bool = ...
+    ) -> tuple[Tensor, Tensor]:
+        """The logits, and from the same pass the input of a linear or convolution layer.
+
+        By default that is the last one to be called, which is the classifier.
+        """
+
+    @property
+    def teacher(self) -> Forward:
+        """The frozen model of a `StatefulObjective`. It runs in inference mode."""
+
+
+class Objective(NamedTuple):
+    """Two pure functions of `(forward, batch, key)`, where `key` has an entry for each example.
+
+    Attributes:
+        prepare: Returns the batch with `x_adv`. It runs once, at the unperturbed weights.
+        loss: Returns the loss of each example, and metrics with a value for each example.
+    """
+
+    prepare: Callable[[Forward, Batch, Key], Batch]
+    loss: Callable[[Forward, Batch, Key], tuple[Tensor, Metrics]]
+
+
+class Sizes(NamedTuple):
+    """What a `StatefulObjective` may need to know to make its state.
+
+    Attributes:
+        examples: In the data set. It is None for data that can only be streamed.
+        shape: Of one image, C×H×W.
+        batch_size: The examples of a step, over all processes.
+    """
+
+    examples: int | None
+    classes: int
+    shape: tuple[int, ...]
+    batch_size: int
+
+
+class StatefulObjective(NamedTuple):
+    """An `Objective` that remembers things from step to step, or that consults a second model.
+
+    Its batches also have `position`, `memory` and `shared`. All that it keeps is in
+    `state.objective`, so it is saved, resumed and stacked, and is the same on every process.
+
+    Attributes:
+        prepare: As in `Objective`. It may replace `batch.memory` with other entries, each with
+            a row for each example. All of them reach `loss`.
+        loss: As in `Objective`, but it may return a third value: new entries for the memory.
+        memory: `memory(sizes) -> {name: an example's first value}`. The entries with these names
+            are kept for each example of the data set. If an example comes twice in one batch,
+            the values of its first place are kept.
+        shared: `shared(sizes) -> tree`, the first value of a state that belongs to no example.
+        update: `update(shared, memory) -> shared`, once after each step. Its `memory` has all the
+            entries, kept or not, for the whole batch of all processes, in order.
+        teacher: A module to freeze as `forward.teacher`, or "initial" for the model as it was
+            before training.
+        input_gradient: Add the entry "input_gradient" to the memory: the gradient of each example's
+            loss with respect to its `x_adv`, from the backward pass that gives the weights'.
+        replays: The loop gives each batch to this many steps in a row, so an epoch has that many
+            times the steps. Steps from one multiple of it to the next augment alike.
+        unaligned: The memory has entries shaped like an image, which need not line up with it
+            after it is cropped, flipped or mixed anew. Otherwise a run refuses such augmentation.
+    """
+
+    prepare: Callable[[Forward, Batch, Key], Batch]
+    loss: Callable[[Forward, Batch, Key], tuple[Any, ...]]
+    memory: Callable[[Sizes], dict[str, Tensor]] | None = None
+    shared: Callable[[Sizes], Tree] | None = None
+    update: Callable[[Tree, dict[str, Tensor]], Tree] | None = None
+    teacher: nn.Module | Model | Literal["initial"] | None = None
+    input_gradient: bool = False
+    replays: int = 1
+    unaligned: bool = False
+
+
+class LateAttack:
+    """Stands for the attack of whichever step is running."""
+
+    def __init__(self) -> None:
+        self.attack: Any = None
+
+    def __call__(self, score: Any, x: Tensor, key: Key) -> Tensor:
+        return current(self)(score, x, key)
+
+    @property
+    def threat(self) -> Any:
+        return getattr(current(self), "threat")  # noqa: B009
+
+    def bound(self, function: Callable[..., Any], attack: Attack) -> Callable[..., Any]:
+        def call(forward: Forward, batch: Batch, key: Key) -> Any:
+            self.attack = attack
+            try:
+                return function(forward, batch, key)
+            finally:
+                self.attack = None
+
+        return call
+
+
+def current(attack: Attack) -> Attack:
+    """The attack itself, or the one that it stands for."""
+    if not isinstance(attack, LateAttack):
+        return attack
+    if attack.attack is None:
+        raise InputError(
+            "The attack follows the radius of each step, so use it, and its threat model, inside "
+            "the objective's prepare or loss, and not in the factory itself."
+        )
+    return attack.attack
