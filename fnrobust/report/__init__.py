@@ -1,1 +1,5 @@
-"""Results as people read them: text, tables, figures and pages."""
+"""Typed results, and their forms for people: text, tables, figures and pages."""
+
+from .table import Table
+
+__all__ = ["Table"]

@@ -1,0 +1,51 @@
+"""Reports and comparisons of earlier releases, as today's plain data.
+
+Both formats are still at version 1, because fields have only been added. These functions work out
+the fields that an earlier release did not write.
+"""
+
+from typing import Any
+
+
+def upgrade_report(stored: dict[str, Any]) -> dict[str, Any]:
+    """Add the verdict of each example, and the number of examples beside every count."""
+    if "robust" in stored["examples"]:
+        return stored
+    n, examples = stored["n"], stored["examples"]
+    labels = examples["labels"]
+    report = _upgrade_attack(stored, n)
+    report["curve"] = [{**point, "n": n} for point in stored["curve"]]
+    if "threats" in stored:
+        report["threats"] = [_upgrade_attack(member, n) for member in stored["threats"]]
+    report["examples"] = {
+        **examples,
+        "correct": _matches(examples["clean_predictions"], labels),
+        "robust": _matches(examples["predictions"], labels),
+    }
+    return report
+
+
+def _upgrade_attack(figures: dict[str, Any], n: int) -> dict[str, Any]:
+    stages = [{**stage, "n": n} for stage in figures["stages"]]
+    return {"spending": [], **figures, "n": n, "stages": stages}
+
+
+def _matches(predictions: list[int], labels: list[int]) -> list[bool]:
+    return [prediction == label for prediction, label in zip(predictions, labels, strict=True)]
+
+
+def upgrade_comparison(stored: dict[str, Any]) -> dict[str, Any]:
+    """Give the rows of version 0.1 a title, columns and (no) curves."""
+    return {**stored, "rows": [_upgrade_row(row) for row in stored["rows"]]}
+
+
+def _upgrade_row(row: dict[str, Any]) -> dict[str, Any]:
+    if "columns" in row:
+        return row
+    columns = {}
+    for name, kind in (("Clean", "clean"), ("Robust", "robust")):
+        mean, interval = row[f"{kind}_accuracy"], row[f"{kind}_interval"]
+        if mean is not None:
+            unknown: dict[str, Any] = {"deviation": None, "values": [], "runs": []}
+            columns[name] = {"mean": mean, "interval": interval, **unknown}
+    return {**row, "title": row["attack"], "columns": columns, "curves": {}}
