@@ -1,0 +1,20 @@
+"""Goals: what counts as a broken example, and the losses that an attack climbs to get there."""
+
+from ._goal import Goal, Loss
+from ._losses import class_numbers, cross_entropy, dlr, kl, margin, predictions, random_targets
+from ._misclassification import LOSSES, MISCLASSIFICATION, Misclassification
+
+__all__ = [
+    "LOSSES",
+    "MISCLASSIFICATION",
+    "Goal",
+    "Loss",
+    "Misclassification",
+    "class_numbers",
+    "cross_entropy",
+    "dlr",
+    "kl",
+    "margin",
+    "predictions",
+    "random_targets",
+]
