@@ -16,7 +16,7 @@ from _trained import Subject, reference, scaled_threat, subject
 
 import fnrobust
 from fnrobust import attacks, evaluation
-from fnrobust.evaluation.subject import weights_hash
+from fnrobust.evaluation.inputs.model import weights_hash
 from fnrobust.files import cache_folder
 
 MODELS = ["cnn-apgd", "cnn-trades", "cnn-silu", "cnn-pgd", "vit", "cnn-rounded"]

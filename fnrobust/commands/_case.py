@@ -16,7 +16,7 @@ from ..data.options import Read
 from ..data.source import read_lines
 from ..data.transforms.preprocess import sample_shapes, usual_size
 from ..errors import InputError, check_range
-from ..evaluation.outputs import check_single_output
+from ..evaluation.inputs.outputs import check_single_output
 from ..report.document import CORRUPTED, IN_MEMORY
 from ..report.page import as_floats
 from ..runs import Run

@@ -17,11 +17,13 @@ from ..data.formats.corruptions import EXTRA, SEVERITIES, USUAL, Corrupted
 from ..data.source import listed
 from ..data.transforms.preprocess import sample_shapes
 from ..errors import InputError
-from ..evaluation import Audit, Progress, Result, checks
-from ..evaluation.journal import Cached, Journal, Shelf
-from ..evaluation.search.batching import Batching, fitting_batch_size
+from ..evaluation import Audit, Progress, Result
+from ..evaluation.engine.batching import Batching, fitting_batch_size
+from ..evaluation.engine.journal import Cached, Journal, Shelf
+from ..evaluation.inputs.examples import _unit, digest
+from ..evaluation.inputs.model import true_float32, weights_hash, with_flip
+from ..evaluation.inputs.traits import inspect
 from ..evaluation.search.verdicts import Judge
-from ..evaluation.subject import _unit, digest, true_float32, weights_hash, with_flip
 from ..parallel import World
 from ._subject import Location
 
@@ -95,7 +97,7 @@ def classify(
         with world.together():
             few = _unit(data.LazyImages(corruptions.sets[0].source, preprocess)[:2].to(device))
             admitted = models.admit(model, few)
-            traits = checks.inspect(admitted, few)
+            traits = inspect(admitted, few)
             size = batch_size or (64 if admitted.no_gradient else fitting_batch_size(admitted, few))
         batching.size = min(world.gather(size))
         judge = Judge(with_flip(admitted) if flip else admitted, traits.randomised, batching)

@@ -7,9 +7,9 @@ from typing import Any
 from .. import evaluation
 from ..attacks.pixels import Pixels
 from ..data.labels import numerals
-from ..evaluation.journal import Shelf
-from ..evaluation.transfer import transferred
-from ..evaluation.union import union_of
+from ..evaluation.engine.journal import Shelf
+from ..evaluation.measurements.transfer import transferred
+from ..evaluation.measurements.union import union_of
 from ..files import cache_folder
 from ..parallel import World
 from ..plugins import is_factory, pin

@@ -9,8 +9,8 @@ from torch import Tensor
 from .. import data
 from ..data.labels import numerals
 from ..errors import InputError
-from ..evaluation.identity import content_digest
-from ..evaluation.transfer import source_form
+from ..evaluation.engine.identity import content_digest
+from ..evaluation.measurements.transfer import source_form
 from ..plugins import is_factory, pin
 from ..report.page import as_floats
 from ._foreign import foreign

@@ -3,8 +3,8 @@
 from ._agreement import agreement
 from ._evaluate import evaluate
 from .result import Audit, Progress, Result, StageResult
+from .search.stages import Stage
 from .suites.named import SUITES, check_suite
-from .suites.stages import Stage
 
 __all__ = [
     "SUITES",

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..attacks import cross_entropy
 from ..errors import InputError
 from ..models import admit
-from .subject import Examples, Logits, device_of, true_float32
+from .inputs.examples import Examples
+from .inputs.model import Logits, device_of, true_float32
 
 
 @torch.no_grad()

@@ -18,16 +18,20 @@ from ..errors import InputError, check_range, choose
 from ..parallel import World
 from ..speed.compile import cannot_compile
 from ..words import counted
-from . import checks
-from ._gradients import SAMPLE, check_can_move, survey
-from .identity import behaviour, content_digest
-from .journal import Cached, Journal, Record
-from .outputs import Outputs, inspect_outputs
-from .result import ADDED, THEN, Audit, Progress, Result
-from .search.batching import Batching, fitting_batch_size
-from .search.scheduler import Engine
-from .search.setup import PRECISIONS, runners
-from .search.threats import (
+from .engine.batching import Batching, fitting_batch_size
+from .engine.identity import behaviour, content_digest
+from .engine.journal import Cached, Journal, Record
+from .inputs.examples import Examples
+from .inputs.model import (
+    Logits,
+    device_of,
+    entered,
+    true_float32,
+    weights_hash,
+    with_flip,
+)
+from .inputs.outputs import Outputs, inspect_outputs
+from .inputs.threats import (
     check_threat,
     for_examples,
     is_usual,
@@ -35,8 +39,13 @@ from .search.threats import (
     on_device,
     threats_for,
 )
+from .inputs.traits import inspect
+from .result import ADDED, THEN, Audit, Progress, Result
+from .search.gradients import SAMPLE, check_can_move, survey
+from .search.scheduler import Engine
+from .search.setup import PRECISIONS, runners
 from .search.verdicts import Judge, Store
-from .subject import Examples, Logits, device_of, entered, true_float32, weights_hash, with_flip
+from .suites import checks
 from .suites.cascade import Cascade
 from .suites.follow_up import follow_up
 from .suites.named import Choice, Suite, check_abilities, fit, qualified, suite_of, with_minimum
@@ -146,7 +155,7 @@ def evaluate(
                 size = batching.locally(lambda: fitting_batch_size(admitted, few()))
                 size = size if batching.size == _INSPECTED else min(size, batching.size)
                 batching.size = min(world.gather(size))
-            traits = world.first(batching.locally(lambda: checks.inspect(admitted, few())))
+            traits = world.first(batching.locally(lambda: inspect(admitted, few())))
             outputs = _outputs_of(admitted, first(_INSPECTED)[1], batching)
         _check_searchable(asked, outputs.fault)
         if minimum and traits.randomised:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..attacks import ThreatModel
-from .search.threats import largest_radius
+from .inputs.threats import largest_radius
 
 ADDED = "; added as "
 """In the budget of a stage that the suite did not have, this comes before the reason."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..evaluation import Result
-from ..evaluation.subject import Examples
+from ..evaluation.inputs.examples import Examples
 from .page import as_floats
 
 _COPIED_BYTES = 2**28

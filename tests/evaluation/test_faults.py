@@ -11,7 +11,7 @@ from torch import nn
 
 from fnrobust import RunError, attacks, tree
 from fnrobust.evaluation import Stage, evaluate
-from fnrobust.evaluation.search import batching as _batching
+from fnrobust.evaluation.engine import batching as _batching
 from fnrobust.evaluation.search import runner as _runner
 from fnrobust.evaluation.search import setup as _setup
 

@@ -11,8 +11,8 @@ import fnrobust
 from fnrobust import InputError, attacks
 from fnrobust.compat import AutoAttack
 from fnrobust.evaluation import Stage, evaluate
-from fnrobust.evaluation.search import votes as _votes
-from fnrobust.evaluation.search.batching import Batching
+from fnrobust.evaluation.engine import votes as _votes
+from fnrobust.evaluation.engine.batching import Batching
 from fnrobust.parallel import World
 from fnrobust.report import images as _images
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fnrobust import attacks
 from fnrobust.evaluation import Stage, evaluate
-from fnrobust.evaluation import subject as _subject
+from fnrobust.evaluation.inputs import examples as _subject
 from fnrobust.evaluation.search import verdicts as _verdicts
 
 THREAT, SUITE = attacks.linf(0.03), [Stage("apgd-t", steps=2, loss="margin")]

@@ -11,7 +11,7 @@ from linear import linear, truly_robust
 
 from fnrobust import InputError, attacks
 from fnrobust.evaluation import Stage, evaluate
-from fnrobust.evaluation import journal as _journal
+from fnrobust.evaluation.engine import journal as _journal
 
 RELEASED = Path(__file__).with_name("released")  # Written by version 0.1.0. Never edit them.
 THREAT = attacks.linf(0.03)

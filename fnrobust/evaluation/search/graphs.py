@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import tree
 from ...tree.memory import is_out_of_memory
-from ..subject import Logits
+from ..inputs.model import Logits
 
 log = logging.getLogger("fnrobust")
 

@@ -22,11 +22,11 @@ from ...attacks import Attack, ModelScore, Search, ThreatModel, margin
 from ...attacks.rows import wide
 from ...errors import InputError
 from ...torch_internals.tracing import is_plain_eager
-from ..suites.stages import Plan
+from ..engine.votes import MOST_VOTES, QUICK_VOTES
+from ..inputs.threats import for_examples
 from .runner import Batch, Runner, Task, padded_size
-from .threats import for_examples
+from .stages import Plan
 from .verdicts import Find, Finds
-from .votes import MOST_VOTES, QUICK_VOTES
 
 if TYPE_CHECKING:
     from .scheduler import Engine

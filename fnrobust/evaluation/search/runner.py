@@ -25,7 +25,7 @@ from ...errors import RunError
 from ...speed.compile import compiled
 from ...torch_internals.tracing import vary_rows
 from ...tree.memory import is_out_of_memory, overwrite
-from ..subject import Logits
+from ..inputs.model import Logits
 from .graphs import Graphs
 from .lookahead import looking_ahead
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..journal import Journal, Record
-from ..outputs import Outputs
-from ..subject import Examples
-from .batching import GROUP, Batching
+from ..engine.batching import GROUP, Batching
+from ..engine.journal import Journal, Record
+from ..inputs.examples import Examples
+from ..inputs.outputs import Outputs
 from .group import Group, Tally, Work
 from .runner import Runner
 from .verdicts import Find, Judge, Store

@@ -8,9 +8,9 @@ from torch import Tensor
 from ...attacks.soften import can_soften
 from ...speed.compile import cannot_compile, tf32_products
 from ...speed.quick import Survey, for_attacks
-from ..checks import Traits
-from ..outputs import Outputs
-from ..subject import Logits, true_float32, with_flip
+from ..inputs.model import Logits, true_float32, with_flip
+from ..inputs.outputs import Outputs
+from ..inputs.traits import Traits
 from ..suites.named import Suite
 from .graphs import can_capture
 from .runner import Runner

@@ -12,10 +12,10 @@ from torch import Tensor
 from ...attacks import ThreatModel
 from ...attacks.score import predictions
 from ...files import writing
-from ..subject import Logits, true_float32
-from .batching import Batching
-from .threats import confined
-from .votes import MOST_VOTES, Voter
+from ..engine.batching import Batching
+from ..engine.votes import MOST_VOTES, Voter
+from ..inputs.model import Logits, true_float32
+from ..inputs.threats import confined
 
 _MEMORY_BYTES = 2**28
 

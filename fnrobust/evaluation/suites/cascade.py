@@ -7,16 +7,16 @@ from torch import Tensor
 
 from ...attacks import ThreatModel
 from ...attacks.call import NOT_FINITE
-from .. import checks
-from .._gradients import Gradients, survey
-from ..identity import attack_digest
+from ..inputs.examples import digest
+from ..inputs.threats import for_examples, largest_radius, on_device
 from ..result import Progress, StageResult
+from ..search.gradients import Gradients, survey
 from ..search.group import Tally, Work
+from ..search.identity import attack_digest
 from ..search.scheduler import Engine
-from ..search.threats import for_examples, largest_radius, on_device
+from ..search.stages import Plan
 from ..search.verdicts import Find, Finds
-from ..subject import digest
-from .stages import Plan
+from . import checks
 
 INHERITED = "smaller radii"
 

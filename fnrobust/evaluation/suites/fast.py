@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...words import counted
-from .._gradients import SAMPLE
-from ..checks import MASKING
+from ..search.gradients import SAMPLE
+from ..search.stages import Plan
 from .cascade import Cascade
-from .stages import Plan
+from .checks import MASKING
 
 _DENSE, _SPARSE = (10, 0.2), (25, 0.5)
 """The steps of the short attack, and the largest gap that a full one may still close, as a share of

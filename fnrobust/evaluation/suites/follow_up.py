@@ -17,11 +17,11 @@ from torch import Tensor
 from ...attacks.call import NOT_FINITE
 from ...attacks.pixels import Pixels
 from ...words import counted
-from .._gradients import SAMPLE, can_search_at_random, widespread
 from ..result import ADDED
+from ..search.gradients import SAMPLE, can_search_at_random, widespread
+from ..search.stages import Stage, plan_of
 from .cascade import Cascade
 from .named import PIXEL_QUERIES, SUITES, Suite
-from .stages import Stage, plan_of
 
 _SATURATED = 16.0  # From this lead, the true class's probability rounds to 1 in float32.
 _MASKING, _FEWEST_MASKED = 0.02, 2

@@ -11,10 +11,10 @@ from ...attacks import Attack, ThreatModel
 from ...attacks.pixels import Pixels
 from ...errors import InputError, unknown
 from ...plugins import is_factory
-from .. import _minimum as minimum
+from ..search.stages import Plan, Stage, plan_of, searches
+from . import minimum
 from .cascade import Cascade
 from .fast import run_fast
-from .stages import Plan, Stage, plan_of, searches
 from .strong import run_strong
 
 Choice = str | Stage | Attack | Sequence[str | Stage | Attack]

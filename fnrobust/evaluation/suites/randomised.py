@@ -2,9 +2,9 @@
 
 from ...attacks import ThreatModel
 from ...attacks.pixels import Pixels
-from ..search.votes import ERROR_RATE
+from ..engine.votes import ERROR_RATE
+from ..search.stages import Plan, Stage, plan_of
 from .named import SUITES, Suite, SuiteKind, qualified
-from .stages import Plan, Stage, plan_of
 
 _PASSES = 20
 _TARGETED_STEPS = 40

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ...words import counted
+from ..search.stages import Plan
 from .cascade import Cascade
-from .stages import Plan
 
 
 class _Round(NamedTuple):

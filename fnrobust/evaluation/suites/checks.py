@@ -1,53 +1,17 @@
 """Signs that a robustness figure cannot be trusted (Croce & Hein 2020), as warnings."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-
-from ..attacks.call import NOT_FINITE
-from ..words import counted
-from ._gradients import Gradients
-from .result import StageResult
-from .subject import Logits
+from ...attacks.call import NOT_FINITE
+from ...words import counted
+from ..inputs.traits import Traits
+from ..result import StageResult
+from ..search.gradients import Gradients
 
 MASKING = 0.002
 """The share of all examples that Square may break after other attacks, before it is a sign."""
 
 _FAB_MASKING = 0.02  # FAB uses gradients too, and often adds a little to APGD under l1 and l2.
-
-
-class Traits(NamedTuple):
-    """What a few passes show of a model."""
-
-    logits: Tensor
-    randomised: bool
-    dynamic: bool
-
-
-class _AutogradWatch(TorchFunctionMode):
-    seen = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        self.seen |= func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-        return func(*args, **(kwargs or {}))
-
-
-@torch.no_grad()
-def inspect(model: Logits, x: Tensor) -> Traits:
-    with _AutogradWatch() as watch:
-        logits = model(x.clone())
-    passes = torch.stack([logits, *(model(x.clone()) for _ in range(4))]).float()
-    passes = passes.nan_to_num(0, 0, 0)
-    directions = passes / (passes.norm(dim=-1, keepdim=True) + 1e-10)
-    spread = (directions[:, None] - directions).norm(dim=-1).max()
-    varied = (passes.argmax(-1) != passes[0].argmax(-1)).any()
-    randomised = bool(varied | (spread > 1e-4))
-    return Traits(logits.float().cpu(), randomised, watch.seen)
 
 
 def of_model(traits: Traits) -> list[str]:

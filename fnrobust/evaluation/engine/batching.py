@@ -11,7 +11,7 @@ from torch import Tensor
 from ...errors import InputError, RunError
 from ...parallel import World
 from ...tree.memory import is_out_of_memory
-from ..subject import Logits
+from ..inputs.model import Logits
 
 log = logging.getLogger("fnrobust")
 

@@ -9,14 +9,14 @@ import math
 import torch
 from torch import Tensor
 
-from ..attacks.anneal import nearest_for_evaluation
-from ..attacks.tables import AttackKind
-from ..attacks.threat import bounds
-from ..words import counted
-from ._gradients import SAMPLE, can_search_at_random
-from .search.threats import for_examples, on_device
-from .suites.cascade import Cascade
-from .suites.stages import Plan, Stage, plan_of
+from ...attacks.anneal import nearest_for_evaluation
+from ...attacks.tables import AttackKind
+from ...attacks.threat import bounds
+from ...words import counted
+from ..inputs.threats import for_examples, on_device
+from ..search.gradients import SAMPLE, can_search_at_random
+from ..search.stages import Plan, Stage, plan_of
+from .cascade import Cascade
 
 _KIND = AttackKind("", search=nearest_for_evaluation, loss="margin")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .result import Audit, Result, StageResult
+from ..result import Audit, Result, StageResult
 
 
 def union_of(results: Mapping[str, Result]) -> Result:

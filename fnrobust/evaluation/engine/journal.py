@@ -20,8 +20,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .. import __version__
-from ..errors import InputError, RunError, check_format
+from ... import __version__
+from ...errors import InputError, RunError, check_format
 
 log = logging.getLogger("fnrobust")
 

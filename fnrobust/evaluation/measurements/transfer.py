@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import random
-from ..attacks import Attack, ModelScore, Move, Reading, Search, ThreatModel
-from ..attacks.direct import attackable
-from ..attacks.search import State, completed
-from ..errors import InputError
-from ..speed.quick import for_attacks
-from . import checks
-from .outputs import inspect_outputs
-from .subject import Logits, true_float32
-from .suites.named import SUITES, Choice, Suite, suite_of
-from .suites.stages import Plan
+from ... import random
+from ...attacks import Attack, ModelScore, Move, Reading, Search, ThreatModel
+from ...attacks.direct import attackable
+from ...attacks.search import State, completed
+from ...errors import InputError
+from ...speed.quick import for_attacks
+from ..inputs.model import Logits, true_float32
+from ..inputs.outputs import inspect_outputs
+from ..inputs.traits import inspect
+from ..search.stages import Plan
+from ..suites.named import SUITES, Choice, Suite, suite_of
 
 
 def source_form(model: Logits, x: Tensor) -> tuple[Logits, int]:
@@ -34,7 +34,7 @@ def source_form(model: Logits, x: Tensor) -> tuple[Logits, int]:
         if admitted.no_gradient:
             raise InputError(f"Transfer needs the source's gradient, but {admitted.no_gradient}.")
         with true_float32(x.device):
-            traits = checks.inspect(admitted, x)
+            traits = inspect(admitted, x)
             plain = not (traits.randomised or traits.dynamic)
             form, outputs = (
                 for_attacks(admitted, x) if plain else admitted,

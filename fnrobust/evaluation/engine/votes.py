@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...attacks.score import predictions
-from ..subject import Logits
+from ..inputs.model import Logits
 from .batching import Batching
 
 ERROR_RATE = 0.001

@@ -6,19 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import random
-from ..attacks import ModelScore, Search, ThreatModel, cross_entropy, margin
-from ..attacks.pixels import Pixels
-from ..attacks.rows import total
-from ..attacks.score import raw_reading
-from ..attacks.search import completed
-from ..attacks.soften import Softened
-from ..errors import InputError
-from .search.batching import Batching
-from .search.runner import Runner
-from .search.threats import for_examples, on_device
-from .subject import Examples, true_float32
-from .suites.stages import Plan, Stage, plan_of
+from ... import random
+from ...attacks import ModelScore, Search, ThreatModel, cross_entropy, margin
+from ...attacks.pixels import Pixels
+from ...attacks.rows import total
+from ...attacks.score import raw_reading
+from ...attacks.search import completed
+from ...attacks.soften import Softened
+from ...errors import InputError
+from ..engine.batching import Batching
+from ..inputs.examples import Examples
+from ..inputs.model import true_float32
+from ..inputs.threats import for_examples, on_device
+from .runner import Runner
+from .stages import Plan, Stage, plan_of
 
 SAMPLE = 128
 """Examples that are enough to tell what a model's gradients are like."""

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import random
-from ..attacks.rows import wide
-from ..errors import InputError
-from .subject import Logits
+from ... import random
+from ...attacks.rows import wide
+from ...errors import InputError
+from .model import Logits
 
 _NOISY = 8  # Images with noise in them, which show how the outputs change.
 _FEWEST_SATURATED, _SATURATED_SHARE = 3, 0.1

@@ -1,0 +1,1 @@
+"""Running any measurement: in batches, on several processes, with progress and resuming."""
