@@ -23,6 +23,6 @@ def distillation(attack, teacher, temperature=2.0, alpha=0.9):
         }
         return alpha * temperature**2 * divergence + (1 - alpha) * own, metrics
 
-    return training.StatefulObjective(
+    return training.Objective(
         training.adversarial(attack).prepare, loss, teacher=runs.load_checkpoint(teacher).module()
     )

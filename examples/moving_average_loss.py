@@ -29,4 +29,4 @@ def self_adaptive(attack, momentum=0.9):
         }
         return F.cross_entropy(logits, target, reduction="none"), metrics, {"average": average}
 
-    return training.StatefulObjective(training.adversarial(attack).prepare, loss, memory=memory)
+    return training.Objective(training.adversarial(attack).prepare, loss, memory=memory)

@@ -7,7 +7,7 @@ from tiny import start
 from torch import nn
 
 from fnrobust import attacks, optim, tree
-from fnrobust.training import Batch, Method, Sizes, StatefulObjective
+from fnrobust.training import Batch, Method, Objective, Sizes
 
 EPS = 0.05
 LINF = attacks.linf(EPS)
@@ -67,7 +67,7 @@ def prior_guided():
         ramp = torch.arange(8, device=memory["logits"].device)[:, None] / 28
         return {"mean": (shared["mean"] + (ramp * memory["logits"]).sum(0)) / 2}
 
-    return StatefulObjective(
+    return Objective(
         prepare,
         loss,
         memory=lambda sizes: {"delta": torch.zeros(sizes.shape), "seen": torch.tensor(0)},

@@ -98,7 +98,7 @@ class Validator:
         batches = eval_batches(validation.source, self._preprocess, validation.batch_size, world)
         attack, first = validation.attack, True
         with closing(batches), random.forked(self._key, world.device):
-            for x, y, index, _ in batches:
+            for x, y, index, *_ in batches:
                 rest = Batch(x / 255 if x.dtype == torch.uint8 else x, y, index)
                 if first and tunes:
                     quick = for_attacks(quick, rest.x, fused=not isinstance(attack, Annealing))
@@ -136,7 +136,7 @@ class Validator:
         return max(min(math.ceil(share), int(room_on(x.device, self._world.size) / need)), 1)
 
     def _part(self, batch: Batch, exact: Logits, quick: Logits, first: bool) -> _Found:
-        validation, found, (x, y, index, _) = self.validation, _Found(), batch
+        validation, found, (x, y, index, *_) = self.validation, _Found(), batch
         watch = _Watch(quick, x)
         with torch.no_grad():
             logits = exact(x)

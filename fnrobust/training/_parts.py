@@ -7,7 +7,7 @@ import torch
 from .. import tree
 from ..errors import InputError
 from ..tree import Tree
-from ..tree.types import Batch, LocatedBatch
+from ..tree.types import Batch
 from .objectives.remembering import check_rows, with_fields
 
 
@@ -19,7 +19,7 @@ def in_parts(batch: Batch, keys: Tree, count: int) -> list[tuple[Batch, Tree]]:
         return [(batch, keys)]
     rows = _with_shared(batch, None), keys
     parts = [tree.map(lambda t, i=i: t[i::count].clone(), rows) for i in range(count)]
-    shared = batch.shared if isinstance(batch, LocatedBatch) else None
+    shared = batch.shared if isinstance(batch, Batch) else None
     return [(_with_shared(part, shared), part_keys) for part, part_keys in parts]
 
 
@@ -36,12 +36,12 @@ def rejoined(parts: Sequence[Batch], before: Batch) -> Batch:
         raise TypeError("An objective's prepare must return the batch, with its x_adv replaced.")
     batch = interleaved([_with_shared(part, None) for part in parts])
     batch = batch._replace(index=before.index) if batch.index is None else batch
-    if not isinstance(before, LocatedBatch):
+    if not isinstance(before, Batch):
         return batch
-    memory = batch.memory if isinstance(batch, LocatedBatch) else None
+    memory = batch.memory if isinstance(batch, Batch) else None
     memory = {**before.memory, **check_rows({} if memory is None else memory, len(batch.x))}
     return with_fields(batch.at(before.position), memory=memory, shared=before.shared)
 
 
 def _with_shared(batch: Batch, shared: Tree) -> Batch:
-    return with_fields(batch, shared=shared) if isinstance(batch, LocatedBatch) else batch
+    return with_fields(batch, shared=shared) if isinstance(batch, Batch) else batch

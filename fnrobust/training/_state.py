@@ -11,22 +11,8 @@ from ..optim import Average, Perturbation, Preconditioner, Transform
 from ..torch_internals.tracing import replaceable
 from ..tree import Tree
 from ..tree.types import Batch, Key, Weights
-from .objectives.protocols import Metrics, Objective, StatefulObjective
+from .objectives.protocols import Metrics, Objective, ObjectiveState
 from .precision import LossScale
-
-
-@replaceable
-class ObjectiveState(NamedTuple):
-    """What a `StatefulObjective` keeps from step to step.
-
-    Attributes:
-        memory: Tensors with a row for each example of the data set, by name.
-        teacher: The frozen model's parameters and buffers, or None.
-    """
-
-    memory: dict[str, Tensor]
-    shared: Tree
-    teacher: tuple[Weights, Weights] | None
 
 
 @replaceable
@@ -39,6 +25,7 @@ class State(NamedTuple):
         step: The number of steps taken, those that float16 skipped included.
         key: Never changes. Each step folds its own number into it.
         settings: The 0-d tensors that the method is built from, such as the rate.
+        objective: What the objective keeps from step to step. For most it holds no tensor.
     """
 
     params: Weights
@@ -51,11 +38,7 @@ class State(NamedTuple):
     step: Tensor
     key: Key
     settings: dict[str, Tensor]
-
-    @property
-    def objective(self) -> "ObjectiveState | None":
-        """What a `StatefulObjective` keeps. Only then is it a field, the eleventh."""
-        return None
+    objective: ObjectiveState
 
     def with_settings(self, **values: float | list[float]) -> "State":
         """The state with other settings: numbers, or for stacked states lists of them."""
@@ -66,27 +49,6 @@ class State(NamedTuple):
             new = torch.tensor(value, dtype=settings[name].dtype)
             settings[name] = new.to(self.key.device, non_blocking=True)
         return self._replace(settings=settings)
-
-
-class _Extended(NamedTuple):
-    params: Weights
-    buffers: Weights
-    optimizer: Tree
-    perturbation: Tree
-    preconditioner: Tree
-    ema: tuple[Weights, Weights] | None
-    loss_scale: LossScale | None
-    step: Tensor
-    key: Key
-    settings: dict[str, Tensor]
-    objective: ObjectiveState
-
-
-@replaceable
-class ExtendedState(_Extended, State):  # type: ignore[misc]
-    """A `State` with the field `objective`. It is a type of its own, as programs unpack ten."""
-
-    __slots__ = ()
 
 
 class Method(NamedTuple):
@@ -102,7 +64,7 @@ class Method(NamedTuple):
             gradient of all processes, the state before the step and the attacked batch.
     """
 
-    objective: Objective | StatefulObjective
+    objective: Objective
     optimizer: Transform
     perturbation: Perturbation | None = None
     preconditioner: Preconditioner | None = None

@@ -28,11 +28,11 @@ from ._execution import Execution, parts_for
 from ._forward import Passes
 from ._host_average import averaging_on_host
 from ._stacking import stacked_step
-from ._state import ExtendedState, Method, State
+from ._state import Method, State
 from ._tuning import tuned_form
 from .frozen import frozen_names, sharing, without
 from .objectives import remembering as _remembering
-from .objectives.protocols import Metrics, Sizes, StatefulObjective
+from .objectives.protocols import Metrics, Sizes
 from .precision import PRECISIONS, initial_scale
 from .stages import Batches, Findings, Stages
 
@@ -176,9 +176,8 @@ class _Steps:
             torch.zeros_like(key),
             key.clone(),
             {name: torch.tensor(v, dtype=kind, device=device) for name, v in settings.items()},
+            None,
         )
-        if not isinstance(method.objective, StatefulObjective):
-            return state
         teacher = self._teacher(method)
         frozen = None
         if teacher is self.model:
@@ -186,7 +185,7 @@ class _Steps:
         elif teacher is not None:
             frozen = placed(teacher[:2], device)
         kept = _remembering.initial(method.objective, self.sizes, frozen, device)
-        return ExtendedState(*state, kept)
+        return state._replace(objective=kept)
 
     def step(self, state: State, batches: Batches) -> tuple[State, Metrics]:
         _refuse_derivative(state)
@@ -231,7 +230,7 @@ class _Steps:
     def refresh(self, state: State, batches: Batches) -> State:
         _refuse_derivative(state)
         stages = self._stages_for(batches)
-        if is_plain_eager() and isinstance(state, ExtendedState):
+        if is_plain_eager():
             self._find_teacher(tree.map(lambda t: t[0], state) if self.stacked else state)
         return (tree.vmap(stages.refresh) if self.stacked else stages.refresh)(state, batches)
 

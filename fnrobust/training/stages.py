@@ -20,13 +20,13 @@ from ..speed.quick import PLAIN, Form
 from ..torch_internals.tracing import is_plain_eager, replaceable
 from ..tree import Scalar, Tree
 from ..tree.memory import overwrite
-from ..tree.types import Batch, Key, LocatedBatch, Weights
+from ..tree.types import Batch, Batches, Key, Weights
 from ._forward import Call, Caller, Outputs, Passes
 from ._guards import check_connected, check_gradient, check_images, check_reached
 from ._parts import in_parts, interleaved, rejoined
-from ._state import ExtendedState, Method, State
+from ._state import Method, State
 from .frozen import sharing, without
-from .objectives.protocols import Metrics, StatefulObjective
+from .objectives.protocols import Metrics, Objective
 from .objectives.remembering import (
     Memory,
     check_rows,
@@ -36,9 +36,6 @@ from .objectives.remembering import (
     with_fields,
 )
 from .precision import lowered, next_scale, scale_gradient
-
-Batches = Batch | tuple[Batch, Batch]
-"""A step takes a pair of batches if its perturbation asks for two."""
 
 _NEXT_PASS = 0x632BE59BD9B4E019
 """Added to the keys between passes. Layers hash their keys, so this needs no hash of its own."""
@@ -147,8 +144,8 @@ class Stages:
             # The second batch of a pair gets streams of its own.
             index = (index if batch.index is None else batch.index) + number * 2**32
             batch = Batch(self._laid_out(batch.x), batch.y, index)
-            if isinstance(method.objective, StatefulObjective):
-                batch = batch.at(given.position if isinstance(given, LocatedBatch) else None)
+            if isinstance(method.objective, Objective):
+                batch = batch.at(given.position if isinstance(given, Batch) else None)
             loaded.append((batch, random.fold(keys.attack, index)))
         return keys, loaded
 
@@ -199,9 +196,9 @@ class Stages:
     ) -> tuple[Weights, Pass]:
         """The gradient of `scale` times the mean loss of one part of a batch."""
         objective = self.method(**settings).objective
-        stateful, count = isinstance(objective, StatefulObjective), batch.x.shape[0]
+        stateful, count = isinstance(objective, Objective), batch.x.shape[0]
         keys = random.fold(key, batch.index)  # type: ignore[arg-type]
-        wanted = isinstance(objective, StatefulObjective) and objective.input_gradient
+        wanted = isinstance(objective, Objective) and objective.input_gradient
 
         def loss_fn(at: Tree, tap: Tap | None = None) -> tuple[Tensor, Tree]:
             current, key = buffers, keys
@@ -268,7 +265,7 @@ class Stages:
     def remember(self, batches: list[Batch], descent: Descent) -> tuple[State, Metrics]:
         """Write what the objective keeps."""
         state: Any = descent.state
-        if isinstance(state, ExtendedState):
+        if isinstance(state, State):
             objective: Any = self.method(**state.settings).objective
             memories: Any = descent.memories
             kept = remembered(
@@ -289,11 +286,11 @@ class Stages:
         scale = None if state.loss_scale is None else state.loss_scale.value / len(batch.x)
         form, teacher, parts = self.form.fixed(), None, []
         weights: dict[bool, Tree] = {}
-        if isinstance(state, ExtendedState):
+        if isinstance(state, State):
             batch = with_fields(recalled(state.objective, batch), shared=state.objective.shared)
             teacher = self._teacher(state.objective.teacher, self.attack_dtype, scale)
-        elif isinstance(objective, StatefulObjective):
-            raise InputError("This state was not made by the `init` of a StatefulObjective.")
+        elif isinstance(objective, Objective):
+            raise InputError("This state was not made by the `init` of a Objective.")
 
         def examine(x: Tensor) -> None:
             if findings.checking and not findings.has_gradient:
@@ -304,7 +301,7 @@ class Stages:
             model = Model(state.params, state.buffers, self.passes.apply)
             check_reached(model, batch.x, quiet=self.world.rank > 0)
             findings.has_weights = True
-        if isinstance(objective, StatefulObjective) and objective.input_gradient:
+        if isinstance(objective, Objective) and objective.input_gradient:
             examine(batch.x)
         for part, part_keys in in_parts(batch, keys, self.accumulate):
             passes = [part_keys]
@@ -364,7 +361,7 @@ class Stages:
         scale: Scalar = 1 / self.accumulate
         if state.loss_scale is not None:
             scale = state.loss_scale.value * scale
-        teacher = state.objective.teacher if isinstance(state, ExtendedState) else None
+        teacher = state.objective.teacher if isinstance(state, State) else None
         grads, passes, buffers = None, [], state.buffers
         for part, _ in in_parts(batch, None, self.accumulate):
             more, found = gradient(

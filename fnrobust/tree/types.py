@@ -1,4 +1,4 @@
-"""The vocabulary that all layers share."""
+"""The types that all layers share."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,10 +21,7 @@ Scalar: TypeAlias = float | Tensor
 
 @replaceable
 class Batch(NamedTuple):
-    """Examples for one step.
-
-    A batch is a tuple of these four fields. `at` gives one that has three more: `position`,
-    `memory` and `shared`. They read as None in a batch that does not have them.
+    """Examples for one step. A loader sets `x`, `y`, `index` and `position`, and a step the rest.
 
     Attributes:
         x: Images, N×C×H×W: floats in [0, 1], or uint8, which a step divides by 255.
@@ -32,45 +29,23 @@ class Batch(NamedTuple):
         index: Each example's place in the batch of all processes together, which selects its
             random stream. By default 0, …, N − 1.
         x_adv: The attacked images, once an objective has prepared the batch.
+        position: Each example's row in the data set, which stays the same from epoch to epoch.
+        memory: What the objective keeps for these examples: tensors of N rows, by name.
+        shared: What the objective keeps for all examples together.
     """
 
     x: Tensor
     y: Tensor
     index: Tensor | None = None  # type: ignore[assignment]
     x_adv: Tensor | None = None
+    position: Tensor | None = None
+    memory: Any = None
+    shared: Tree = None
 
     def at(self, position: Tensor | None) -> "Batch":
         """The same examples, with the position of each in the data set."""
-        return LocatedBatch(self.x, self.y, self.index, self.x_adv, position, None, None)
-
-    @property
-    def position(self) -> Tensor | None:
-        """Each example's row in the data set, which stays the same from epoch to epoch."""
-        return None
-
-    @property
-    def memory(self) -> Any:
-        """What a `StatefulObjective` keeps for these examples: tensors of N rows, by name."""
-        return None
-
-    @property
-    def shared(self) -> Any:
-        """What a `StatefulObjective` keeps for all examples together."""
-        return None
+        return self._replace(position=position)
 
 
-class _Located(NamedTuple):
-    x: Tensor
-    y: Tensor
-    index: Tensor | None  # type: ignore[assignment]
-    x_adv: Tensor | None
-    position: Tensor | None
-    memory: Any
-    shared: Any
-
-
-@replaceable
-class LocatedBatch(_Located, Batch):  # type: ignore[misc]
-    """A `Batch` with all seven fields. It is a type of its own, as programs unpack four."""
-
-    __slots__ = ()
+Batches: TypeAlias = Batch | tuple[Batch, Batch]
+"""What a step takes: one batch, or a pair if its weight perturbation asks for two."""

@@ -1,7 +1,6 @@
 """Objectives with state, features and a teacher, each against a loop in plain PyTorch."""
 
 import copy
-import pickle
 
 import pytest
 import tiny
@@ -23,7 +22,7 @@ from remembering import (
 from tiny import assert_close, start
 
 from fnrobust import InputError, attacks, optim, training, tree
-from fnrobust.training import Batch, Method, State, StatefulObjective
+from fnrobust.training import Method, Objective
 from fnrobust.training.objectives.table import built_once
 
 
@@ -80,7 +79,7 @@ def test_free_training_gets_both_gradients_from_one_pass(accumulate):
         passes.append(None)
         return F.cross_entropy(forward(batch.x_adv), batch.y, reduction="none"), {}
 
-    free = StatefulObjective(
+    free = Objective(
         prepare,
         loss,
         shared=lambda sizes: torch.zeros(sizes.batch_size, *sizes.shape),
@@ -112,7 +111,7 @@ def keeping_features(teacher):
         agrees = forward.teacher(batch.x).argmax(1) == batch.y
         return distance(forward, batch, batch.x_adv) / 64, {"teacher": agrees}
 
-    return StatefulObjective(prepare, loss, teacher=teacher)
+    return Objective(prepare, loss, teacher=teacher)
 
 
 @pytest.mark.parametrize(
@@ -192,22 +191,10 @@ def test_mistakes_are_named():
     with pytest.raises(InputError, match="need positions"):
         trainer.step(state, tiny.batch())
     for notes, message in [(torch.zeros(5), "a row for each of 8"), (torch.zeros(8, 2), "shape")]:
-        wrong = StatefulObjective(
+        wrong = Objective(
             lambda f, batch, k: batch,
             lambda f, batch, k, notes=notes: (f(batch.x).sum(1), {}, {"a": notes}),
             lambda sizes: {"a": torch.zeros(3)},
         )
         with pytest.raises(InputError, match=message):
             trained(wrong)
-
-
-def test_ordinary_objectives_still_see_four_fields_and_states_ten():
-    def prepare(forward, batch, key):
-        x, y, index, _ = batch
-        return Batch(x, y, index, x.flip(-1))
-
-    prepare_, loss = training.Objective(prepare, training.adversarial(None).loss)
-    state = trained(training.Objective(prepare_, loss))
-    assert type(State(*state)) is type(state) and len(state) == 10 and state.objective is None
-    located = pickle.loads(pickle.dumps(batches()[1]))
-    assert torch.equal(located.position, POSITIONS[1]) and DATA.position is None

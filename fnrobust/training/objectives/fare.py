@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ... import attacks
 from ...tree.types import Batch, Key
-from .protocols import Forward, Metrics, StatefulObjective, current
+from .protocols import Forward, Metrics, Objective, current
 
 
-def fare(attack: attacks.Attack) -> StatefulObjective:
+def fare(attack: attacks.Attack) -> Objective:
     """‖φ(z) − φ₀(x)‖², which the attack maximises too (Schlarmann et al. 2024).
 
     φ is the input of the classifier, and φ₀ is φ before training. So a classifier that was trained
@@ -34,4 +34,4 @@ def fare(attack: attacks.Attack) -> StatefulObjective:
     def loss(forward: Forward, batch: Any, key: Key) -> tuple[Tensor, Metrics]:
         return drift(forward, batch.x_adv, batch.memory["target"]), {}
 
-    return StatefulObjective(prepare, loss, teacher="initial")
+    return Objective(prepare, loss, teacher="initial")

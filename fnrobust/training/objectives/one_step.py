@@ -21,7 +21,7 @@ from ...tree import Scalar
 from ...tree.types import Batch, Key
 from .basic import _CROSS_ENTROPY, _accuracies, _attacked, _classifier, _correct, _smoothed
 from .criteria import Criterion, classifying
-from .protocols import Forward, Metrics, Sizes, StatefulObjective
+from .protocols import Forward, Metrics, Objective, Sizes
 from .remembering import Memory, of_all_processes, with_fields
 
 _TINY = 1e-30
@@ -38,7 +38,7 @@ def fgsm_pgi(
     smoothing: float = 0.0,
     attack_in_training_mode: bool = False,
     world: World | None = None,
-) -> StatefulObjective:
+) -> Objective:
     """FGSM from a prior-guided initialisation (Jia et al. 2022).
 
     Each example keeps a perturbation δ and a momentum m. With g the gradient at s = Π(x + δ), the
@@ -92,7 +92,7 @@ def fgsm_pgi(
         metrics = {"robust_accuracy": _correct(attacked, batch.y), "penalty": penalty}
         return loss_of(attacked, batch.y) + weight * penalty, metrics
 
-    return StatefulObjective(prepare, loss, memory=memory, unaligned=True)
+    return Objective(prepare, loss, memory=memory, unaligned=True)
 
 
 def nuat(
@@ -105,7 +105,7 @@ def nuat(
     smoothing: float = 0.0,
     attack_in_training_mode: bool = False,
     world: World | None = None,
-) -> StatefulObjective:
+) -> Objective:
     """Nuclear-norm adversarial training (Sriramanan et al. 2021): ℓ(f(x), y) + λ·R(z).
 
     R(z) = ‖f(x) − f(z)‖_*/N is the nuclear norm of the batch's N×K differences of logits. The
@@ -142,7 +142,7 @@ def nuat(
         metrics = {**_accuracies(clean, attacked, batch.y), "penalty": penalty}
         return loss_of(clean, batch.y) + weight * progress * penalty, metrics
 
-    return StatefulObjective(
+    return Objective(
         prepare, loss, shared=lambda sizes: torch.tensor(0), update=lambda steps, _: steps + 1
     )
 
@@ -154,7 +154,7 @@ def free(
     replays: int = 4,
     criterion: Criterion = _CROSS_ENTROPY,
     smoothing: float = 0.0,
-) -> StatefulObjective:
+) -> Objective:
     """Free adversarial training (Shafahi et al. 2019): ℓ(f(z), y) at z = Π(x + δ).
 
     The backward pass that gives the weights' gradient also gives g, that of z, and then
@@ -185,7 +185,7 @@ def free(
         new = memory["delta"] + _stride(threat, step_size, memory["input_gradient"])
         return torch.cat([new[: deltas.shape[0]], deltas[new.shape[0] :]])
 
-    return StatefulObjective(
+    return Objective(
         prepare,
         loss,
         shared=lambda sizes: torch.zeros(sizes.batch_size, *sizes.shape),

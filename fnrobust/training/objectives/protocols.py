@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from ...attacks import Attack
 from ...errors import InputError
 from ...models import Model
+from ...torch_internals.tracing import replaceable
 from ...tree import Tree
-from ...tree.types import Batch, Key
+from ...tree.types import Batch, Key, Weights
 
 Metrics = dict[str, Tensor]
 """Figures to log, by name."""
@@ -40,23 +41,11 @@ class Forward(Protocol):
 
     @property
     def teacher(self) -> Forward:
-        """The frozen model of a `StatefulObjective`. It runs in inference mode."""
-
-
-class Objective(NamedTuple):
-    """Two pure functions of `(forward, batch, key)`, where `key` has an entry for each example.
-
-    Attributes:
-        prepare: Returns the batch with `x_adv`. It runs once, at the unperturbed weights.
-        loss: Returns the loss of each example, and metrics with a value for each example.
-    """
-
-    prepare: Callable[[Forward, Batch, Key], Batch]
-    loss: Callable[[Forward, Batch, Key], tuple[Tensor, Metrics]]
+        """The frozen model of a `Objective`. It runs in inference mode."""
 
 
 class Sizes(NamedTuple):
-    """What a `StatefulObjective` may need to know to make its state.
+    """What a `Objective` may need to know to make its state.
 
     Attributes:
         examples: In the data set. It is None for data that can only be streamed.
@@ -70,7 +59,7 @@ class Sizes(NamedTuple):
     batch_size: int
 
 
-class StatefulObjective(NamedTuple):
+class Objective(NamedTuple):
     """An `Objective` that remembers things from step to step, or that consults a second model.
 
     Its batches also have `position`, `memory` and `shared`. All that it keeps is in
@@ -105,6 +94,18 @@ class StatefulObjective(NamedTuple):
     input_gradient: bool = False
     replays: int = 1
     unaligned: bool = False
+
+
+StatefulObjective = Objective
+
+
+@replaceable
+class ObjectiveState(NamedTuple):
+    """What an objective keeps from step to step."""
+
+    memory: dict[str, Tensor]
+    shared: Tree
+    teacher: tuple[Weights, Weights] | None
 
 
 class LateAttack:

@@ -1,4 +1,4 @@
-"""Making, reading and writing the state of a `StatefulObjective`."""
+"""Making, reading and writing the state of a `Objective`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +13,13 @@ from ...parallel import World
 from ...tree import Tree
 from ...tree.types import Batch, Weights
 from ...words import counted
-from .._state import ObjectiveState
-from .protocols import Sizes, StatefulObjective
+from .protocols import Objective, ObjectiveState, Sizes
 
 Memory = dict[str, Tensor]
 
 
 def teacher_of(objective: Any, model: Model) -> Model | None:
-    teacher = objective.teacher if isinstance(objective, StatefulObjective) else None
+    teacher = objective.teacher if isinstance(objective, Objective) else None
     if teacher is None or isinstance(teacher, Model):
         return teacher
     if isinstance(teacher, nn.Module):
@@ -32,7 +31,7 @@ def teacher_of(objective: Any, model: Model) -> Model | None:
 
 def replays_of(objective: Any) -> int:
     """The steps in a row that take one batch."""
-    replays = objective.replays if isinstance(objective, StatefulObjective) else 1
+    replays = objective.replays if isinstance(objective, Objective) else 1
     if not isinstance(replays, int) or replays < 1:
         raise InputError(f"An objective's replays are a whole number from 1 on, not {replays!r}.")
     return replays
@@ -40,14 +39,14 @@ def replays_of(objective: Any) -> int:
 
 def memory_bytes(objective: Any, sizes: Sizes) -> int:
     """The size of what an objective keeps for all the examples."""
-    if not (isinstance(objective, StatefulObjective) and objective.memory and sizes.examples):
+    if not (isinstance(objective, Objective) and objective.memory and sizes.examples):
         return 0
     row = tree.leaves(objective.memory(sizes))
     return sizes.examples * sum(torch.as_tensor(value).nbytes for value in row)
 
 
 def initial(
-    objective: StatefulObjective,
+    objective: Objective,
     sizes: Sizes | None,
     teacher: tuple[Weights, Weights] | None,
     device: torch.device,
@@ -103,7 +102,7 @@ def check_rows(memory: Any, count: int) -> Memory:
 
 
 def remembered(
-    objective: StatefulObjective,
+    objective: Objective,
     kept: ObjectiveState,
     batches: Sequence[Batch],
     memories: Sequence[Memory],

@@ -9,7 +9,7 @@ from ...errors import InputError
 from .basic import adversarial, mart, trades
 from .fare import fare
 from .one_step import fgsm_pgi, free, nuat
-from .protocols import LateAttack, Objective, StatefulObjective
+from .protocols import LateAttack, Objective
 
 
 class Named(NamedTuple):
@@ -59,10 +59,10 @@ def built_once(factory: Callable[[Attack], Any]) -> Callable[[Attack], Any]:
     """
     late = LateAttack()
     objective: Any = factory(late)
-    if not isinstance(objective, (Objective, StatefulObjective)):
+    if not isinstance(objective, Objective):
         raise InputError(
-            "The objective's factory must return a training.Objective or a "
-            f"training.StatefulObjective, but gave {type(objective).__name__}."
+            "The objective's factory must return a training.Objective, "
+            f"but gave {type(objective).__name__}."
         )
 
     def build(attack: Attack) -> Any:
