@@ -14,7 +14,8 @@ from ..data.layout import is_named
 from ..data.open import every_split
 from ..errors import InputError, check_range, reading
 from ..models.weights.programs import program_in
-from ..report.text import Line, Printed, columns
+from ..report.table import Table
+from ..report.text import Line, Printed, table_lines
 from ..runs import Checkpoint, Run
 from ..runs.history import summary
 from ..runs.storage.folder import BEST, LAST
@@ -41,30 +42,12 @@ class Info(Printed):
     depth: int
 
     def _lines(self) -> Iterator[Line]:
-        yield from columns([], self.facts.items())
+        yield from table_lines(Table([], list(self.facts.items())))
         if self.counts is not None:
-            yield from columns(
-                ["Module", "Parameters", "Multiply-accumulates"],
-                [
-                    [name, f"{parameters:,}", f"{macs:,}"]
-                    for name, (parameters, macs) in self.counts.by_module.items()
-                    if name.count(".") < self.depth and (parameters or macs)
-                ],
-            )
-            operators = [[name, f"{macs:,}"] for name, macs in self.counts.by_operator.items()]
-            yield from columns(["Operator", "Multiply-accumulates"], operators)
-        yield from columns(
-            ["Split", "Images", "Classes", "Channels", "Size (in a sample)"],
-            [
-                [name, f"{d['images']:,}", len(d["classes"]), d["channels"], _sizes(d)]
-                for name, d in self.splits.items()
-            ],
-        )
-        counts = [dict(zip(d["classes"], d["counts"], strict=True)) for d in self.splits.values()]
-        names = list(dict.fromkeys(name for each in counts for name in each))[:_MOST_CLASSES]
-        yield from columns(
-            ["Class", *self.splits], [[n, *[f"{c.get(n, 0):,}" for c in counts]] for n in names]
-        )
+            yield from table_lines(_modules_table(self.counts, self.depth))
+            yield from table_lines(_operators_table(self.counts))
+        yield from table_lines(_splits_table(self.splits))
+        yield from table_lines(_classes_table(self.splits))
 
 
 def info(
@@ -148,7 +131,7 @@ def _of_model(choice: Choice, channels: int | None) -> tuple[dict[str, str], mod
     facts = {
         "Model": opened.name,
         "Parameters": f"{counts.parameters:,}",
-        "Multiply-accumulates": f"{counts.macs:,} for an image of {'×'.join(map(str, shape))}",
+        "Multiply-accumulates": f"{counts.macs:,} for an image of {_shape_text(shape)}",
         "Classes": str(classes),
         "Preprocessing": str(preprocess),
         "Normalisation": opened.normalization,
@@ -164,6 +147,39 @@ def _of_model(choice: Choice, channels: int | None) -> tuple[dict[str, str], mod
     return {name: text for name, text in facts.items() if text}, counts
 
 
-def _sizes(split: Mapping[str, Any]) -> str:
-    ends = ("×".join(map(str, split[end])) for end in ("smallest", "largest"))
-    return " to ".join(dict.fromkeys(ends))
+def _modules_table(counts: models.ModelCounts, depth: int) -> Table:
+    rows = [
+        [name, f"{parameters:,}", f"{macs:,}"]
+        for name, (parameters, macs) in counts.by_module.items()
+        if name.count(".") < depth and (parameters or macs)
+    ]
+    return Table(["Module", "Parameters", "Multiply-accumulates"], rows)
+
+
+def _operators_table(counts: models.ModelCounts) -> Table:
+    rows = [[name, f"{macs:,}"] for name, macs in counts.by_operator.items()]
+    return Table(["Operator", "Multiply-accumulates"], rows)
+
+
+def _splits_table(splits: Mapping[str, Mapping[str, Any]]) -> Table:
+    rows = []
+    for name, split in splits.items():
+        smallest, largest = _shape_text(split["smallest"]), _shape_text(split["largest"])
+        sizes = smallest if smallest == largest else f"{smallest} to {largest}"
+        rows.append([name, f"{split['images']:,}", len(split["classes"]), split["channels"], sizes])
+    return Table(["Split", "Images", "Classes", "Channels", "Size (in a sample)"], rows)
+
+
+def _classes_table(splits: Mapping[str, Mapping[str, Any]]) -> Table:
+    """The number of images of the first classes, in each split."""
+    by_split = [dict(zip(each["classes"], each["counts"], strict=True)) for each in splits.values()]
+    names = list(dict.fromkeys(name for counts in by_split for name in counts))
+    rows = [
+        [name, *(f"{counts.get(name, 0):,}" for counts in by_split)]
+        for name in names[:_MOST_CLASSES]
+    ]
+    return Table(["Class", *splits], rows)
+
+
+def _shape_text(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape))

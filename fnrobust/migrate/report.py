@@ -6,6 +6,13 @@ the fields that an earlier release did not write.
 
 from typing import Any
 
+_COLUMN_KINDS = {
+    "Clean": "clean",
+    "Union": "union",
+    "Median radius": "radius",
+    "Corruptions": "corruptions",
+}
+
 
 def upgrade_report(stored: dict[str, Any]) -> dict[str, Any]:
     """Add the verdict of each example, and the number of examples beside every count."""
@@ -35,17 +42,29 @@ def _matches(predictions: list[int], labels: list[int]) -> list[bool]:
 
 
 def upgrade_comparison(stored: dict[str, Any]) -> dict[str, Any]:
-    """Give the rows of version 0.1 a title, columns and (no) curves."""
+    """Give every row its columns, and every column its kind."""
     return {**stored, "rows": [_upgrade_row(row) for row in stored["rows"]]}
 
 
 def _upgrade_row(row: dict[str, Any]) -> dict[str, Any]:
-    if "columns" in row:
-        return row
-    columns = {}
-    for name, kind in (("Clean", "clean"), ("Robust", "robust")):
-        mean, interval = row[f"{kind}_accuracy"], row[f"{kind}_interval"]
-        if mean is not None:
-            unknown: dict[str, Any] = {"deviation": None, "values": [], "runs": []}
-            columns[name] = {"mean": mean, "interval": interval, **unknown}
-    return {**row, "title": row["attack"], "columns": columns, "curves": {}}
+    if "columns" not in row:  # Version 0.1 had two figures, and no curves.
+        row = {**row, "title": row["attack"], "columns": _two_columns(row), "curves": {}}
+    columns = {
+        name: {"kind": _COLUMN_KINDS.get(name, "threat"), **column}
+        for name, column in row["columns"].items()
+    }
+    return {**row, "columns": columns}
+
+
+def _two_columns(row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        kind.title(): {
+            "mean": row[f"{kind}_accuracy"],
+            "interval": row[f"{kind}_interval"],
+            "deviation": None,
+            "values": [],
+            "runs": [],
+        }
+        for kind in ("clean", "robust")
+        if row[f"{kind}_accuracy"] is not None
+    }

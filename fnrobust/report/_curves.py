@@ -1,48 +1,56 @@
-"""Accuracy by radius, from a report's radii, threat models or minimum radii."""
+"""Accuracy by radius, from an evaluation's radii, threat models or minimum radii."""
 
 import bisect
 import math
 from collections.abc import Iterable, Sequence
 
 from .charts import Panel, Series
-from .document import Document, threats_of
+from .results import Results
 from .statistics import wilson_interval
 
 _POINTS = 200
-_SHOWN = 0.99  # Of the minimum radii. The last few can be far larger than the rest.
+_COVERED = 0.99  # Of the minimum radii. The last few can be far larger than the rest.
 
 
-def grid_for(reports: Iterable[Document], points: int = _POINTS) -> list[float]:
-    """Evenly spaced radii that cover the minimum radii of the reports which have them."""
-    found = [[r for r in report.get("minimum_radii", ()) if r] for report in reports]
-    end = max((sorted(each)[int(_SHOWN * len(each))] for each in found if each), default=0.0)
+def radius_grid(evaluations: Iterable[Results], points: int = _POINTS) -> list[float]:
+    """Evenly spaced radii from 0, which cover the minimum radii of those that have them."""
+    end = 0.0
+    for results in evaluations:
+        found = sorted(radius for radius in results.minimum_radii or () if radius)
+        if found:
+            end = max(end, found[int(_COVERED * len(found))])
     return sorted({end * (i / points) for i in range(points + 1)})
 
 
-def curves_of(report: Document, grid: Sequence[float]) -> dict[str, dict[float, int]]:
+def counts_by_radius(results: Results, grid: Sequence[float]) -> dict[str, dict[float, int]]:
     """For each norm, how many examples stand at each radius. Minimum radii are read at `grid`."""
-    if "minimum_radii" in report:
-        radii = sorted(math.inf if r is None else r for r in report["minimum_radii"])
-        return {report["threat"]["norm"]: {r: len(radii) - bisect.bisect(radii, r) for r in grid}}
+    if results.minimum_radii is not None:
+        radii = sorted(math.inf if radius is None else radius for radius in results.minimum_radii)
+        standing = {radius: results.n - bisect.bisect(radii, radius) for radius in grid}
+        return {results.threat.norm: standing}
     curves: dict[str, dict[float, int]] = {}
-    for each in threats_of(report):
-        if (threat := each["threat"])["eps"] is not None:
-            curve = curves.setdefault(threat["norm"], {0.0: report["clean_correct"]})
-            curve[threat["eps"]] = each["robust_correct"]
-            curve.update({point["eps"]: point["robust_correct"] for point in report["curve"]})
+    for attacked in results.by_threat:
+        threat = attacked.threat
+        if threat.eps is None:
+            continue
+        curve = curves.setdefault(threat.norm, {0.0: results.clean_correct})
+        curve[threat.eps] = attacked.robust_correct
+        curve.update({point.eps: point.robust_correct for point in results.curve})
     return curves
 
 
-def panel_of(norm: str, series: Sequence[Series]) -> Panel:
+def accuracy_panel(norm: str, series: Sequence[Series]) -> Panel:
     return Panel(series, f"Radius ({norm})", "Accuracy", percent=True)
 
 
-def panels_of(report: Document) -> list[Panel]:
+def accuracy_panels(results: Results) -> list[Panel]:
     """A chart for each norm, with a band for the 95% interval."""
-    panels, n = [], report["n"]
-    name = "Minimum radii" if "minimum_radii" in report else report["title"]
-    for norm, curve in curves_of(report, grid_for([report])).items():
-        low, high = zip(*(wilson_interval(count, n) for count in curve.values()), strict=True)
-        accuracies = [count / n for count in curve.values()]
-        panels.append(panel_of(norm, [Series(name, [*curve], accuracies, low, high, colour=1)]))
+    name = results.title if results.minimum_radii is None else "Minimum radii"
+    panels = []
+    for norm, curve in counts_by_radius(results, radius_grid([results])).items():
+        accuracies = [count / results.n for count in curve.values()]
+        intervals = [wilson_interval(count, results.n) for count in curve.values()]
+        low, high = zip(*intervals, strict=True)
+        series = Series(name, list(curve), accuracies, low, high, colour=1)
+        panels.append(accuracy_panel(norm, [series]))
     return panels

@@ -1,8 +1,8 @@
-"""Line charts, drawn by matplotlib, which is slow to import and so waits for use."""
+"""Line charts, drawn by matplotlib, which is slow to import and so is imported on first use."""
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from ..errors import InputError, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.lines import Line2D
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
 
@@ -68,12 +70,6 @@ class Panel(NamedTuple):
     percent: bool = False
 
 
-def line_chart(
-    series: Sequence[Series], *, x_label: str, y_label: str, percent: bool = False
-) -> str:
-    return as_element(Panel(series, x_label, y_label, percent))
-
-
 def as_element(panel: Panel) -> str:
     """An `<svg>` element, which stands alone or goes into a page."""
     return "<svg" + as_figure([panel], ".svg").decode().partition("<svg")[2]
@@ -88,11 +84,12 @@ def as_figure(panels: Sequence[Panel], suffix: str) -> bytes:
 
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure, file = Figure(figsize=(5.4 * len(panels), 2.6)), io.BytesIO()
+        figure = Figure(figsize=(5.4 * len(panels), 2.6))
         for place, panel in enumerate(panels, 1):
             _fill(figure.add_subplot(1, len(panels), place), panel)
-        nothing = dict.fromkeys(FIGURES[suffix])
-        figure.savefig(file, format=suffix[1:], bbox_inches="tight", metadata=nothing)
+        file = io.BytesIO()
+        left_out = dict.fromkeys(FIGURES[suffix], None)
+        figure.savefig(file, format=suffix[1:], bbox_inches="tight", metadata=left_out)
     return file.getvalue()
 
 
@@ -100,40 +97,55 @@ def _fill(axes: "Axes", panel: Panel) -> None:
     from matplotlib import ticker
 
     axes.set(xlabel=printable(panel.x_label), ylabel=printable(panel.y_label))
-    lines = [_draw(axes, one, i) for i, one in enumerate(panel.series)]
+    lines = [_draw(axes, series, place) for place, series in enumerate(panel.series)]
+    _tick_whole_numbers(axes.xaxis, [x for series in panel.series for x in series.x])
     if panel.percent:
         axes.set_ylim(0, 1)
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-    for axis, values in ((axes.xaxis, "x"), (axes.yaxis, "y"))[: 2 - panel.percent]:
-        if all(v is not None and v % 1 == 0 for one in panel.series for v in getattr(one, values)):
-            axis.set_major_locator(
-                ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
-            )
-            axis.set_major_formatter("{x:,.0f}")
-    if names := [printable(one.name) for one in panel.series]:
-        columns = max(_LEGEND_WIDTH // (max(map(len, names)) + 6), 1)
-        legend = axes.legend(
-            lines, ["-"] * len(names), loc="lower left", bbox_to_anchor=(0, 1), ncols=columns
-        )
-        # Set afterwards, since a legend leaves out a name that begins with an underscore.
-        for text, name in zip(legend.get_texts(), names, strict=True):
-            text.set_text(name)
+    else:
+        _tick_whole_numbers(axes.yaxis, [y for series in panel.series for y in series.y])
+    if lines:
+        _add_legend(axes, lines, [printable(series.name) for series in panel.series])
 
 
-def _draw(axes: "Axes", one: Series, number: int) -> Any:
-    x, y = np.array(one.x, float), np.array(one.y, float)
+def _tick_whole_numbers(axis: "Axis", values: Iterable[float | None]) -> None:
+    """An axis of counts, such as epochs, gets no ticks between them."""
+    from matplotlib import ticker
+
+    if all(value is not None and value % 1 == 0 for value in values):
+        locator = ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+        axis.set_major_locator(locator)
+        axis.set_major_formatter("{x:,.0f}")
+
+
+def _add_legend(axes: "Axes", lines: Sequence["Line2D"], names: Sequence[str]) -> None:
+    entry_width = max(map(len, names)) + 6
+    columns = max(_LEGEND_WIDTH // entry_width, 1)
+    # The names are set afterwards, since a legend leaves out one that begins with an underscore.
+    placeholders = ["-"] * len(names)
+    legend = axes.legend(
+        lines, placeholders, loc="lower left", bbox_to_anchor=(0, 1), ncols=columns
+    )
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set_text(name)
+
+
+def _draw(axes: "Axes", series: Series, place: int) -> "Line2D":
+    x, y = np.array(series.x, float), np.array(series.y, float)
     shown = [i for i in np.argsort(x) if np.isfinite(y[i])]
-    colour = COLOURS[(number if one.colour is None else one.colour) % len(COLOURS)]
-    if one.low is not None and one.high is not None:
-        low, high = (np.array(end, float)[shown] for end in (one.low, one.high))
-        axes.fill_between(x[shown], low, high, color=colour, alpha=0.16, linewidth=0)
-    marker = "o" if len(shown) <= _MOST_MARKERS else ""
-    return axes.plot(
+    colour_number = place if series.colour is None else series.colour
+    colour = COLOURS[colour_number % len(COLOURS)]
+    if series.low is not None and series.high is not None:
+        low, high = np.array(series.low, float), np.array(series.high, float)
+        axes.fill_between(x[shown], low[shown], high[shown], color=colour, alpha=0.16, linewidth=0)
+    (line,) = axes.plot(
         x[shown],
         y[shown],
-        marker + ("--" if one.dashed else "-"),
         color=colour,
-        drawstyle="steps-post" if one.steps else "default",
+        linestyle="--" if series.dashed else "-",
+        drawstyle="steps-post" if series.steps else "default",
+        marker="o" if len(shown) <= _MOST_MARKERS else "",
         markersize=4,
         clip_on=False,
-    )[0]
+    )
+    return line

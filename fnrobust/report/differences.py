@@ -1,93 +1,168 @@
-"""Reports side by side. A group holds one report, or one for each seed of a setting."""
+"""Tests of whether two rows of a comparison differ.
+
+Two single runs are paired example by example (McNemar's test). Rows of several runs are compared
+over those runs (Welch's test).
+"""
 
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from ..evaluation.result import ADDED
+from pydantic import computed_field
+
 from ..words import counted
-from .document import IN_MEMORY, Document, threats_of
+from .record import Record
+from .results import ADDED, IN_MEMORY, Model, Results
 from .statistics import holm, mcnemar, paired_interval, welch
 
-_PREDICTIONS = {"clean": "clean_predictions", "robust": "predictions"}
+_ATTACKED_DIFFERENTLY = "They were attacked differently, so robust accuracy is not compared."
 
 
-def differences(
-    groups: Mapping[str, Sequence[Document]], pairs: Sequence[tuple[str, str]]
-) -> list[dict[str, Any]]:
-    """How b differs from a in each pair, with p-values adjusted for the number of pairs."""
-    found = [{"a": a, "b": b, **_difference(groups[a], groups[b])} for a, b in pairs]
-    for kind in _PREDICTIONS:
-        tests: list[Any] = [each[kind] for each in found if kind in each]
-        for test, p in zip(tests, holm([test["p"] for test in tests]), strict=True):
-            test.update(p=p, significant=p < 0.05)
+class Significance(Record):
+    """One test of a difference in accuracy, with the 95% interval of a paired one."""
+
+    test: str
+    difference: float
+    interval: list[float] | None = None
+    p: float
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def significant(self) -> bool:
+        return self.p < 0.05
+
+
+class Difference(Record):
+    """How the row `b` differs from the row `a`.
+
+    Attributes:
+        same_predictions: The share of clean images to which two single runs give the same class.
+        soft_cross_entropy: That of b's outputs under a's, if both models were at hand.
+        note: Why something was not tested.
+    """
+
+    a: str
+    b: str
+    shared_examples: int | None = None
+    clean: Significance | None = None
+    robust: Significance | None = None
+    same_predictions: float | None = None
+    soft_cross_entropy: float | None = None
+    note: str | None = None
+
+
+class _Attack(NamedTuple):
+    """All that must be equal for two robust accuracies to be compared or averaged."""
+
+    suite: str
+    stages: list[tuple[str, str]]
+    threats: list[object]
+    goal: str
+    transfer_from: Model | None
+    budget: float
+
+
+def differences_of(
+    rows: Mapping[str, Sequence[Results]], pairs: Sequence[tuple[str, str]]
+) -> list[Difference]:
+    """Test each pair of rows, with p-values adjusted for the number of pairs."""
+    found = [
+        _difference(a, b, attacked_like_the_first(rows[a]), attacked_like_the_first(rows[b]))
+        for a, b in pairs
+    ]
+    for accuracy in ("clean", "robust"):
+        tested = [place for place, difference in enumerate(found) if accuracy in difference]
+        adjusted = holm([found[place][accuracy].p for place in tested])
+        for place, p in zip(tested, adjusted, strict=True):
+            test = found[place][accuracy].model_copy(update={"p": p})
+            found[place] = found[place].model_copy(update={accuracy: test})
     return found
 
 
-def _difference(a: Sequence[Document], b: Sequence[Document]) -> dict[str, Any]:
-    a, b = alike(a), alike(b)
-    first, second = a[0], b[0]
-    shared = min(first["n"], second["n"])
-    labels = first["examples"]["labels"][:shared]
-    if not _same_images(first, second) or labels != second["examples"]["labels"][:shared]:
-        return {"note": "They were evaluated on different examples, so nothing is tested."}
-    result: dict[str, Any] = {"shared_examples": shared}
-    attacks = [_attack(first), _attack(second)]
-    kinds = list(_PREDICTIONS) if attacks[0] and attacks[0] == attacks[1] else ["clean"]
-    if attacks[0] != attacks[1]:
-        result["note"] = "They were attacked differently, so robust accuracy is not compared."
-    for kind in kinds:
-        if len(a) == len(b) == 1:
-            result[kind] = _paired(
-                labels, *(r["examples"][_PREDICTIONS[kind]] for r in (first, second))
-            )
-            continue
-        samples = [[report[f"{kind}_accuracy"] for report in group] for group in (a, b)]
-        if (p := welch(*samples)) is not None:
-            change = statistics.fmean(samples[1]) - statistics.fmean(samples[0])
-            result[kind] = {"test": "Welch's t over seeds", "difference": change, "p": p}
-    if len(a) == len(b) == 1:
-        pairs = zip(*(r["examples"]["clean_predictions"] for r in (first, second)), strict=False)
-        result["same_predictions"] = sum(u == v for u, v in pairs) / shared
-    return result
+def attacked_like_the_first(evaluations: Sequence[Results]) -> list[Results]:
+    """One evaluation for each run of a row. The others may be of the same runs again."""
+    first = _attack_of(evaluations[0])
+    return [results for results in evaluations if _attack_of(results) == first]
 
 
-def _same_images(a: Document, b: Document) -> bool:
-    """Whether the shorter report's images are the first ones of the longer."""
-    if a["hashes"]["data"] == b["hashes"]["data"]:
-        return True
-    if "images" in a["examples"] and "images" in b["examples"]:
-        pairs = zip(a["examples"]["images"], b["examples"]["images"], strict=False)
-        return all(u == v for u, v in pairs)
-    return a["data"] == b["data"] and a["data"]["name"] != IN_MEMORY
-
-
-def _attack(report: Document) -> tuple[Any, ...] | None:
-    """A named suite is one attack, even where it ran other stages for another model."""
-    if report["suite"] == "clean":
-        return None
-    listed = report["stages"] if report["suite"] == "custom" else []
-    stages = [(s["name"], s["budget"]) for s in listed if ADDED not in s["budget"]]
-    threats = [identity_of(each["threat"]) for each in threats_of(report)]
-    return report["suite"], stages, threats, report.get("transfer_from"), report.get("budget", 1)
-
-
-def identity_of(threat: Document) -> tuple[Any, ...]:
-    radius = threat["eps_as_given"] if threat["eps"] is None else threat["eps"]
-    return threat["norm"], threat.get("factory"), radius
-
-
-def alike(reports: Sequence[Document]) -> list[Document]:
-    """Those that were attacked as the first was. The others may be of the same runs again."""
-    return [report for report in reports if _attack(report) == _attack(reports[0])]
-
-
-def _paired(labels: Sequence[int], a: Sequence[int], b: Sequence[int]) -> dict[str, Any]:
-    outcomes = [(u == y, v == y) for y, u, v in zip(labels, a, b, strict=False)]
+def paired_test(a: Sequence[bool], b: Sequence[bool]) -> Significance:
+    """McNemar's test on whether each of the first examples, which both have, is right."""
+    outcomes = list(zip(a, b, strict=False))
     gained, lost = outcomes.count((False, True)), outcomes.count((True, False))
-    return {
-        "test": f"McNemar on {counted(len(labels), 'shared example')}",
-        "difference": (gained - lost) / len(labels),
-        "interval": list(paired_interval(gained, lost, len(labels))),
-        "p": mcnemar(gained, lost),
-    }
+    return Significance(
+        test=f"McNemar on {counted(len(outcomes), 'shared example')}",
+        difference=(gained - lost) / len(outcomes),
+        interval=list(paired_interval(gained, lost, len(outcomes))),
+        p=mcnemar(gained, lost),
+    )
+
+
+def _difference(a: str, b: str, runs_a: Sequence[Results], runs_b: Sequence[Results]) -> Difference:
+    first, second = runs_a[0], runs_b[0]
+    if not _share_examples(first, second):
+        note = "They were evaluated on different examples, so nothing is tested."
+        return Difference(a=a, b=b, note=note)
+
+    if len(runs_a) == 1 and len(runs_b) == 1:
+        clean: Significance | None = paired_test(first.examples.correct, second.examples.correct)
+        robust: Significance | None = paired_test(first.examples.robust, second.examples.robust)
+        same_predictions = _share_of_same_predictions(first, second)
+    else:
+        clean = _test_over_seeds(
+            [run.clean_accuracy for run in runs_a], [run.clean_accuracy for run in runs_b]
+        )
+        robust = _test_over_seeds(
+            [run.robust_accuracy for run in runs_a], [run.robust_accuracy for run in runs_b]
+        )
+        same_predictions = None
+
+    same_attack = _attack_of(first) == _attack_of(second)
+    return Difference(
+        a=a,
+        b=b,
+        shared_examples=min(first.n, second.n),
+        clean=clean,
+        robust=robust if same_attack and first.is_attacked else None,
+        same_predictions=same_predictions,
+        note=None if same_attack else _ATTACKED_DIFFERENTLY,
+    )
+
+
+def _test_over_seeds(a: Sequence[float], b: Sequence[float]) -> Significance | None:
+    p = welch(a, b)
+    if p is None:
+        return None
+    difference = statistics.fmean(b) - statistics.fmean(a)
+    return Significance(test="Welch's t over seeds", difference=difference, p=p)
+
+
+def _share_of_same_predictions(a: Results, b: Results) -> float:
+    pairs = zip(a.examples.clean_predictions, b.examples.clean_predictions, strict=False)
+    return statistics.fmean(one == other for one, other in pairs)
+
+
+def _share_examples(a: Results, b: Results) -> bool:
+    """Whether the examples of the shorter evaluation are the first ones of the longer."""
+    shared = min(a.n, b.n)
+    if a.examples.labels[:shared] != b.examples.labels[:shared]:
+        return False
+    if a.hashes.data == b.hashes.data:
+        return True
+    if a.examples.images is not None and b.examples.images is not None:
+        return a.examples.images[:shared] == b.examples.images[:shared]
+    return a.data == b.data and a.data.name != IN_MEMORY
+
+
+def _attack_of(results: Results) -> _Attack | None:
+    """A named suite is one attack, even where it ran other stages for another model."""
+    if not results.is_attacked:
+        return None
+    listed = results.stages if results.suite == "custom" else []
+    return _Attack(
+        suite=results.suite,
+        stages=[(stage.name, stage.budget) for stage in listed if ADDED not in stage.budget],
+        threats=[attacked.threat.identity for attacked in results.by_threat],
+        goal=results.goal,
+        transfer_from=results.transfer_from,
+        budget=results.budget,
+    )

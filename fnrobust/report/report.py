@@ -1,30 +1,29 @@
-"""The report of one evaluation, which prints, saves and displays itself."""
+"""The report of one evaluation: its results and images, which it prints, saves and displays."""
 
-import copy
 import json
-import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from ..errors import InputError, choose, reading
-from ..files import atomic, check_writable, write_bytes, write_text, writing
+from ..files import check_writable, write_bytes, write_text, writing
+from ..migrate.report import upgrade_report
 from ..words import counted
-from . import document as fields
-from ._curves import curves_of, grid_for, panels_of
+from ._curves import accuracy_panels
+from ._sections import facts, headlines, radius_sections, sections
 from .charts import as_figure
-from .document import FORMAT_VERSION, Document, describe, read_json, threat_name, with_interval
-from .images import AttackedImages
-from .page import page
-from .text import Line, Printed, columns
+from .images import AttackedImages, Picture
+from .page import Epochs, render_page
+from .record import read_json
+from .results import FORMAT_VERSION, Results
+from .text import Line, Printed, table_lines
 
-_IMAGES_FORMAT = 1
-_MOST_CLASSES = 20
+_FIELDS = {*Results.model_fields, *Results.model_computed_fields}
 
 
 class Report(Printed):
@@ -39,38 +38,30 @@ class Report(Printed):
         clean_accuracy: The first count as a fraction.
         robust_accuracy: The second count as a fraction.
         warnings: Every reason that was found to doubt the figures.
+        results: All the fields, as one typed value.
     """
-
-    n: int
-    clean_correct: int
-    robust_correct: int
-    clean_accuracy: float
-    robust_accuracy: float
-    warnings: list[str]
 
     def __init__(
         self,
-        document: Document,
+        results: Results,
         *,
         images: AttackedImages | None = None,
-        pictures: Sequence[Mapping[str, Any]] = (),
-        history: Sequence[Mapping[str, Any]] = (),
+        pictures: Sequence[Picture] = (),
+        history: Epochs = (),
     ) -> None:
-        self._document, self._images = document, images
-        self._pictures, self._history = pictures, history
+        if isinstance(results, dict):  # BRIDGE
+            results = Results.model_validate(upgrade_report(results))
+        self.results = results
+        self._images = images
+        self._pictures = pictures
+        self._history = history
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Report":
         """Read a JSON report. It has the figures and the predictions, but not the images."""
         with reading(path, "a report of fnrobust evaluate"):
-            report = cls(read_json(Path(path).expanduser(), FORMAT_VERSION))
-            examples = report.examples
-            lengths = {len(examples[k]) for k in ("labels", "clean_predictions", "predictions")}
-            if lengths != {report.n} or not report.n:
-                raise ValueError("its examples are not as many as it says")
-            with_interval(report._document, "robust")
-            str(report)  # This reads every other field.
-        return report
+            stored = read_json(Path(path).expanduser(), FORMAT_VERSION)
+            return cls(Results.model_validate(upgrade_report(stored)))
 
     @cached_property
     def x_adv(self) -> Tensor:
@@ -82,44 +73,71 @@ class Report(Printed):
         Raises:
             InputError: If the clean images were too large to copy, and have changed since.
         """
-        return self._kept().whole()
+        return self._require_images().whole()
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def drop_images(self) -> None:
+        """Let go of what `x_adv` is made from. The page keeps its few pictures."""
+        self._images = None
+
+    def save(self, path: str | PathLike[str], *, suffix: str | None = None) -> None:
         """Write the figures to .json, the page to .html, or the attacked images to .npz.
 
-        The curve of accuracy by radius goes to .pdf or .svg.
+        The curve of accuracy by radius goes to .pdf or .svg. `suffix` chooses one of these
+        formats, whatever the file is called.
         """
         path = Path(path).expanduser()
-        write = choose("kind of report", path.suffix, WRITERS)
+        suffix = (suffix or path.suffix).lower()
+        writers = {
+            ".json": self._write_json,
+            ".html": self._write_page,
+            ".npz": self._write_images,
+            ".pdf": lambda path: self._write_figure(path, ".pdf"),
+            ".svg": lambda path: self._write_figure(path, ".svg"),
+        }
+        write = choose("kind of report", suffix, writers)
         check_writable(path)
         with writing(path):
-            write(self, path)
+            write(path)
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON report as plain values."""
-        return copy.deepcopy(self._document)
+        return self.results.to_dict()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._document:
+        if name not in _FIELDS:
             raise AttributeError(f"A report has no {name!r}.")
-        return self._document[name]
+        return getattr(self.results, name)
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self._document]
+        return [*super().__dir__(), *_FIELDS]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Images that are read on demand cannot travel, so the finished rows do."""
-        return {**vars(self), "_images": self._images and AttackedImages(self.x_adv, {})}
+        """Images that are read on demand cannot be pickled, so the finished rows are."""
+        images = None if self._images is None else AttackedImages(self.x_adv, {})
+        return {**vars(self), "_images": images}
 
     def __repr__(self) -> str:
-        robust = f", robust_correct={self.robust_correct}" * (self.suite != "clean")
-        counts = f"n={self.n}, clean_correct={self.clean_correct}{robust}"
-        return f"<Report of {self.title}: {counts}, {counted(len(self.warnings), 'warning')}>"
+        results = self.results
+        counts = f"n={results.n}, clean_correct={results.clean_correct}"
+        if results.is_attacked:
+            counts += f", robust_correct={results.robust_correct}"
+        warnings = counted(len(results.warnings), "warning")
+        return f"<Report of {results.title}: {counts}, {warnings}>"
 
     def _repr_html_(self) -> str:
-        return page(self._document, self._pictures, self._history, whole=False)
+        return render_page(self.results, self._pictures, self._history, whole=False)
 
-    def _kept(self) -> AttackedImages:
+    def _lines(self) -> Iterator[Line]:
+        yield from table_lines(facts(self.results))
+        for section in [*sections(self.results), *radius_sections(self.results)]:
+            yield Line(section.title, "underline")
+            yield from table_lines(section.table)
+        for headline in headlines(self.results):
+            yield Line(f"{headline.caption}: {headline.value}, {headline.note}", "bold")
+        for warning in self.results.warnings:
+            yield Line(f"Warning: {warning}", "yellow")
+
+    def _require_images(self) -> AttackedImages:
         if self._images is None:
             raise InputError(
                 "This report holds no images: it was read from a file, made with "
@@ -127,92 +145,28 @@ class Report(Printed):
             )
         return self._images
 
-    def _lines(self) -> Iterator[Line]:
-        report, attacked = self._document, self.suite != "clean"
-        has_clean = fields.has_clean_images(report)
-        yield from columns([], describe(report).items())
-        classes = sorted(self.per_class, key=lambda c: c["robust_correct"] / c["n"])
-        kinds = ["clean", "robust"][: 1 + attacked]
-        first = "Weakest classes" if len(classes) > _MOST_CLASSES else "Class"
-        yield from columns(
-            [first, "Images", *["Clean" if has_clean else "Correct", "Robust"][: len(kinds)]],
-            [
-                [c["name"], c["n"], *[f"{c[f'{kind}_correct'] / c['n']:.1%}" for kind in kinds]]
-                for c in classes[:_MOST_CLASSES]
-            ],
-        )
-        yield from columns(
-            ["Attack, alone" if self.individual else "After", "Budget", "Accuracy", "Seconds"],
-            [
-                [s["name"], s["budget"], f"{s['robust_accuracy']:.2%}", f"{s['seconds']:.1f}"]
-                for s in self.stages
-            ],
-        )
-        curve = [[f"{point['eps']:.6g}", with_interval(point, "robust")] for point in self.curve]
-        yield from columns(["Radius", "Robust accuracy"], curve)
-        if "minimum_radii" in report:
-            (counts,) = curves_of(report, grid_for([report], 10)).values()
-            rows = [[f"{radius:.4g}", f"{count / self.n:.2%}"] for radius, count in counts.items()]
-            yield from columns(["Radius", "Accuracy, by the minimum radii"], rows)
-        yield from columns(
-            ["Threat model, alone", "Robust accuracy"],
-            [[threat_name(t), with_interval(t, "robust")] for t in report.get("threats", ())],
-        )
-        yield from columns(*fields.corruption_table(report))
-        if has_clean:
-            yield Line(
-                f"Clean accuracy: {with_interval(report, 'clean')}, {self.clean_correct} of "
-                f"{self.n}; top-5 {self.top5_accuracy:.2%}"
-            )
-        if attacked:
-            yield Line(
-                f"Robust accuracy: {with_interval(report, 'robust')}, {self.robust_correct} of "
-                f"{self.n}; {self.title}, {threat_name(report)}",
-                "bold",
-            )
-        if "minimum_radii" in report:
-            yield Line(f"Median minimum radius: {fields.median_radius(report)}", "bold")
-        if "corruptions" in report:
-            mean, note = self.corruptions["mean_accuracy"], fields.corruption_note(report)
-            yield Line(f"Accuracy under corruptions: {mean:.2%}, {note}", "bold")
-        yield from (Line(f"Warning: {warning}", "yellow") for warning in self.warnings)
+    def _write_json(self, path: Path) -> None:
+        write_text(path, json.dumps(self.to_dict(), ensure_ascii=False) + "\n")
+
+    def _write_page(self, path: Path) -> None:
+        write_text(path, render_page(self.results, self._pictures, self._history))
+
+    def _write_figure(self, path: Path, suffix: str) -> None:
+        write_bytes(path, as_figure(accuracy_panels(self.results), suffix))
+
+    def _write_images(self, path: Path) -> None:
+        results = self.results
+        arrays: dict[str, Any] = {"labels": results.examples.labels}
+        if results.suite == "minimum":  # These images are not those that the predictions are of.
+            radii = results.minimum_radii or []
+            arrays["minimum_radii"] = [math.inf if radius is None else radius for radius in radii]
+        else:
+            arrays["predictions"] = results.examples.predictions
+        self._require_images().write_npz(path, arrays)
 
 
-def _write_json(report: Report, path: Path) -> None:
-    write_text(path, json.dumps(report._document, ensure_ascii=False) + "\n")
-
-
-def _write_page(report: Report, path: Path) -> None:
-    write_text(path, page(report._document, report._pictures, report._history))
-
-
-def _write_figure(report: Report, path: Path) -> None:
-    write_bytes(path, as_figure(panels_of(report._document), path.suffix.lower()))
-
-
-def _write_images(report: Report, path: Path) -> None:
-    """What `numpy.savez` would write, but a few images at a time."""
-    header = {"descr": "<f4", "fortran_order": False, "shape": tuple(report._kept().clean.shape)}
-    others = {name: report.examples[name] for name in ("labels", "predictions")}
-    if report.suite == "minimum":  # The images are then not those that the predictions are of.
-        radii = [np.inf if radius is None else radius for radius in report.minimum_radii]
-        others = {"labels": others["labels"], "minimum_radii": radii}
-    with atomic(path) as partial:
-        with partial.open("wb") as file:
-            np.savez(file, format_version=_IMAGES_FORMAT, **others)
-        with (
-            zipfile.ZipFile(partial, "a") as archive,
-            archive.open("images.npy", "w", force_zip64=True) as entry,
-        ):
-            np.lib.format.write_array_header_1_0(entry, header)
-            for rows in report._kept().parts():
-                entry.write(rows.numpy().astype("<f4", copy=False).tobytes())
-
-
-WRITERS: dict[str, Callable[[Report, Path], None]] = {
-    ".json": _write_json,
-    ".html": _write_page,
-    ".npz": _write_images,
-    ".pdf": _write_figure,
-    ".svg": _write_figure,
+# BRIDGE
+WRITERS = {
+    kind: (lambda report, path, kind=kind: report.save(path, suffix=kind))
+    for kind in (".json", ".html", ".npz", ".pdf", ".svg")
 }

@@ -249,6 +249,7 @@ class Results(Attacked):
 
     Attributes:
         goal: What counted as broken, in a few words. Reports with equal goals can be compared.
+        top5_accuracy: None, like an empty `per_class`, if the labels are not classes.
         clean_loss: The mean cross-entropy on the clean images.
         adversarial_loss: That on the adversarial images, or the clean ones where there are none.
         minimum_radii: None stands for an image that nothing fooled.
@@ -258,7 +259,7 @@ class Results(Attacked):
 
     format_version: int = FORMAT_VERSION
     clean_correct: int
-    top5_accuracy: float
+    top5_accuracy: float | None
     clean_loss: FiniteOrNone = None
     adversarial_loss: FiniteOrNone = None
     goal: str = UNTARGETED

@@ -1,105 +1,212 @@
-"""The rows of a comparison. Each sums up one report, or one for each seed of a setting."""
+"""The rows of a comparison. Each sums up one evaluation, or one for each seed of a setting."""
 
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
-from ..evaluation.result import THEN
-from ._curves import curves_of, grid_for
-from .differences import alike, identity_of
-from .document import Document, has_clean_images, threat_name, threats_of
+from pydantic import Field
+
+from ._curves import counts_by_radius, radius_grid
+from .differences import attacked_like_the_first
+from .record import Record
+from .results import THEN, UNTARGETED, Attacked, Results
 from .statistics import mean_interval
 
-CLEAN, UNION, MEDIAN, CORRUPTIONS = "Clean", "Union", "Median radius", "Corruptions"
+ColumnKind = Literal["clean", "threat", "union", "radius", "corruptions", "measurement"]
+"""What a column holds, in the order in which a table shows them."""
 
 
-def rows_of(groups: Mapping[str, Sequence[Document]]) -> list[dict[str, Any]]:
-    every = [report for reports in groups.values() for report in reports]
-    # A radius has one column, however each report wrote it.
-    names = {identity_of(t["threat"]): threat_name(t) for r in every[::-1] for t in threats_of(r)}
-    grid = grid_for(every)
-    return [
-        {**_row(name, alike(reports)), "warnings": _warnings(reports)}
-        | {"columns": _columns(reports, names), "curves": _curves(reports, grid)}
-        for name, reports in groups.items()
-    ]
+class OverRuns(Record):
+    """A figure's mean and sample standard deviation over runs. One run has no deviation."""
+
+    mean: float
+    deviation: float | None
+    per_run: list[float] = Field(validation_alias="values", serialization_alias="values")
 
 
-def _row(name: str, reports: Sequence[Document]) -> dict[str, Any]:
-    """Without an attack, the robust figures are None."""
-    first, attacked = reports[0], bool(threats_of(reports[0]))
-    row: dict[str, Any] = {"name": name, "runs": len(reports), "n": first["n"]}
-    row["attack"] = first["title"] + f", {threat_name(first)}" * attacked
-    for kind in ("clean", "robust"):
-        cell = _accuracy([(report, report, kind) for report in reports])
-        known = attacked or kind == "clean"
-        row[f"{kind}_accuracy"] = cell["mean"] if known else None
-        row[f"{kind}_interval"] = cell["interval"] if known else None
-    return {**row, "title": first["title"]}
+class Column(OverRuns):
+    """One figure of a row.
+
+    Attributes:
+        interval: The 95% interval of an accuracy: over the images, or over several runs.
+        runs: The weights behind each value.
+    """
+
+    kind: ColumnKind
+    interval: list[float] | None
+    runs: list[str]
 
 
-def _asked(figures: Document) -> str:
-    """The title without the attacks that were added for this model."""
-    title: str = figures["title"]
-    return title.partition(THEN)[0]
+class MeanPoint(OverRuns):
+    """The accuracy at one radius."""
+
+    eps: float
 
 
-def _warnings(reports: Sequence[Document]) -> list[str]:
-    return list(dict.fromkeys(text for report in reports for text in report["warnings"]))
+class Row(Record):
+    """A model, or a setting of a sweep. Without an attack, the robust figures are None.
+
+    Attributes:
+        title: That of the suite.
+        attack: The title, with the threat model.
+        curves: The accuracy by radius, for each norm.
+    """
+
+    name: str
+    runs: int
+    n: int
+    title: str
+    attack: str
+    clean_accuracy: float
+    clean_interval: list[float] | None
+    robust_accuracy: float | None
+    robust_interval: list[float] | None
+    warnings: list[str]
+    columns: dict[str, Column]
+    curves: dict[str, list[MeanPoint]]
 
 
-def _columns(reports: Sequence[Document], names: Mapping[Any, str]) -> dict[str, Any]:
-    found: dict[str, list[tuple[Document, Document, str]]] = {}
-    titles: dict[str, str] = {}
+class _Figure(NamedTuple):
+    """One run's part of a column. `interval` is that of an accuracy over the images."""
 
-    def add(name: str, report: Document, figures: Document) -> None:
-        if titles.setdefault(name, _asked(figures)) != _asked(figures):  # Not to be averaged.
-            name = f"{name}, {_asked(figures)}"
-        found.setdefault(name, []).append((report, figures, "robust"))
-
-    found[CLEAN] = [(r, r, "clean") for r in alike(reports) if has_clean_images(r)]
-    for report in reports:
-        for figures in threats_of(report):
-            add(names[identity_of(figures["threat"])], report, figures)
-    for report in (report for report in reports if "threats" in report):
-        members = {names[identity_of(each["threat"])] for each in report["threats"]}
-        add(UNION if members == set(names.values()) else threat_name(report), report, report)
-    columns = {name: _accuracy(cells) for name, cells in found.items() if cells}
-    medians = [(r, r["median_radius"]) for r in reports if "median_radius" in r]
-    if medians and all(median is not None for _, median in medians):
-        columns[MEDIAN] = _summary(medians)
-    if means := [(r, r["corruptions"]["mean_accuracy"]) for r in reports if "corruptions" in r]:
-        columns[CORRUPTIONS] = _summary(means)
-    return columns
+    kind: ColumnKind
+    weights: str
+    value: float
+    interval: list[float] | None = None
 
 
-def _accuracy(cells: Sequence[tuple[Document, Document, str]]) -> dict[str, Any]:
-    """The interval is over the images, or for several runs over those."""
-    cell = _summary([(report, figures[f"{kind}_accuracy"]) for report, figures, kind in cells])
-    mean, half = mean_interval(cell["values"])
-    own = cells[0][1][f"{cells[0][2]}_interval"]
-    return {**cell, "interval": own if half is None else [max(mean - half, 0), min(mean + half, 1)]}
+def rows_of(groups: Mapping[str, Sequence[Results]]) -> list[Row]:
+    """A row for each named group of evaluations."""
+    everything = [results for group in groups.values() for results in group]
+    # A threat model has one column, which is named as its radius was first written.
+    threat_names: dict[object, str] = {}
+    for results in everything:
+        for attacked in results.by_threat:
+            threat_names.setdefault(attacked.threat.identity, attacked.threat_name)
+    grid = radius_grid(everything)
+    return [_row(name, group, threat_names, grid) for name, group in groups.items()]
 
 
-def _summary(pairs: Sequence[tuple[Document, float]]) -> dict[str, Any]:
-    runs = [report["model"]["weights"] for report, _ in pairs]
-    return {**_spread([value for _, value in pairs]), "interval": None, "runs": runs}
+def _row(
+    name: str, group: Sequence[Results], threat_names: Mapping[object, str], grid: Sequence[float]
+) -> Row:
+    runs = attacked_like_the_first(group)
+    first = runs[0]
+    clean = _column([_clean_figure(run) for run in runs])
+    robust = _column([_robust_figure("threat", run, run) for run in runs])
+    title = _with_goal(first.title, first)
+    warnings = [warning for results in group for warning in results.warnings]
+    return Row(
+        name=name,
+        runs=len(runs),
+        n=first.n,
+        title=title,
+        attack=f"{title}, {first.threat_name}" if first.is_attacked else title,
+        clean_accuracy=clean.mean,
+        clean_interval=clean.interval,
+        robust_accuracy=robust.mean if first.is_attacked else None,
+        robust_interval=robust.interval if first.is_attacked else None,
+        warnings=list(dict.fromkeys(warnings)),
+        columns=_columns(group, threat_names),
+        curves=_curves(group, grid),
+    )
 
 
-def _spread(values: list[float]) -> dict[str, Any]:
+def _columns(group: Sequence[Results], threat_names: Mapping[object, str]) -> dict[str, Column]:
+    figures: dict[str, list[_Figure]] = {}
+    for run in attacked_like_the_first(group):
+        if run.has_clean_images:
+            figures.setdefault("Clean", []).append(_clean_figure(run))
+    for name, figure in [*_robust_figures(group, threat_names), *_other_figures(group)]:
+        figures.setdefault(name, []).append(figure)
+    return {name: _column(of_runs) for name, of_runs in figures.items()}
+
+
+def _robust_figures(
+    group: Sequence[Results], threat_names: Mapping[object, str]
+) -> Iterator[tuple[str, _Figure]]:
+    """The accuracy under each threat model and each union, with the name of its column."""
+    suites: dict[str, str] = {}
+
+    def column_name(threat_name: str, results: Results, attacked: Attacked) -> str:
+        """Figures of different suites are not averaged, so a second suite gets its own column."""
+        suite = _suite_as_asked(results, attacked)
+        first_suite = suites.setdefault(threat_name, suite)
+        return threat_name if suite == first_suite else f"{threat_name}, {suite}"
+
+    for results in group:
+        for attacked in results.by_threat:
+            name = column_name(threat_names[attacked.threat.identity], results, attacked)
+            yield name, _robust_figure("threat", results, attacked)
+        if results.threats is not None:
+            members = {member.threat.identity for member in results.threats}
+            is_of_all = members == threat_names.keys()
+            name = column_name("Union" if is_of_all else results.threat_name, results, results)
+            yield name, _robust_figure("union" if is_of_all else "threat", results, results)
+
+
+def _other_figures(group: Sequence[Results]) -> Iterator[tuple[str, _Figure]]:
+    """The median radius, the corruptions, and each number of a further measurement."""
+    searched = [results for results in group if results.minimum_radii is not None]
+    all_have_medians = all(results.median_radius is not None for results in searched)
+    for results in group:
+        weights = results.model.weights
+        if all_have_medians and results.median_radius is not None:
+            yield "Median radius", _Figure("radius", weights, results.median_radius)
+        if results.corruptions is not None:
+            yield "Corruptions", _Figure("corruptions", weights, results.corruptions.mean_accuracy)
+        for measurement, figures in results.measurements.items():
+            for name, value in figures.items():
+                if isinstance(value, int | float):
+                    yield f"{measurement}: {name}", _Figure("measurement", weights, value)
+
+
+def _clean_figure(results: Results) -> _Figure:
+    return _Figure("clean", results.model.weights, results.clean_accuracy, results.clean_interval)
+
+
+def _robust_figure(kind: ColumnKind, results: Results, attacked: Attacked) -> _Figure:
+    return _Figure(kind, results.model.weights, attacked.robust_accuracy, attacked.robust_interval)
+
+
+def _column(figures: Sequence[_Figure]) -> Column:
+    values = [figure.value for figure in figures]
+    interval = figures[0].interval
+    if interval is not None:
+        mean, half_width = mean_interval(values)
+        if half_width is not None:
+            interval = [max(mean - half_width, 0), min(mean + half_width, 1)]
+    runs = [figure.weights for figure in figures]
+    return Column(**_over_runs(values), kind=figures[0].kind, interval=interval, runs=runs)
+
+
+def _over_runs(values: list[float]) -> OverRuns:
     deviation = statistics.stdev(values) if len(values) > 1 else None
-    return {"mean": statistics.fmean(values), "deviation": deviation, "values": values}
+    return OverRuns(mean=statistics.fmean(values), deviation=deviation, per_run=values)
 
 
-def _curves(reports: Sequence[Document], grid: Sequence[float]) -> dict[str, list[dict[str, Any]]]:
-    found: dict[str, dict[float, list[float]]] = {}
-    titles: dict[str, str] = {}
-    for report in reports:
-        for norm, counts in curves_of(report, grid).items():
-            if titles.setdefault(norm, _asked(report)) == _asked(report):
-                for radius, count in counts.items():
-                    found.setdefault(norm, {}).setdefault(radius, []).append(count / report["n"])
+def _curves(group: Sequence[Results], grid: Sequence[float]) -> dict[str, list[MeanPoint]]:
+    """For each norm, the mean curve of the runs that had the same suite as the first with it."""
+    accuracies: dict[str, dict[float, list[float]]] = {}
+    suites: dict[str, str] = {}
+    for results in group:
+        suite = _suite_as_asked(results, results)
+        for norm, counts in counts_by_radius(results, grid).items():
+            if suites.setdefault(norm, suite) != suite:
+                continue
+            by_radius = accuracies.setdefault(norm, {})
+            for radius, count in counts.items():
+                by_radius.setdefault(radius, []).append(count / results.n)
     return {
-        norm: [{"eps": radius, **_spread(curve[radius])} for radius in sorted(curve)]
-        for norm, curve in found.items()
+        norm: [MeanPoint(**_over_runs(by_radius[eps]), eps=eps) for eps in sorted(by_radius)]
+        for norm, by_radius in accuracies.items()
     }
+
+
+def _suite_as_asked(results: Results, attacked: Attacked) -> str:
+    """The title, without the attacks that were added for this model."""
+    return _with_goal(attacked.title.partition(THEN)[0], results)
+
+
+def _with_goal(title: str, results: Results) -> str:
+    return title if results.goal == UNTARGETED else f"{title}, {results.goal}"

@@ -18,19 +18,18 @@ class Estimate:
 
     Attributes:
         deviation: The standard deviation over several runs. It is shown in place of the interval.
-        percent: The figure is a fraction, and is shown as a percentage.
+        spec: How `format` shows the number. By default it is a fraction, shown as a percentage.
     """
 
     value: float
     interval: Sequence[float] | None = None
     deviation: float | None = None
-    percent: bool = True
+    spec: str = ".2%"
 
     def __str__(self) -> str:
-        spec = ".2%" if self.percent else ".4g"
-        value = format(self.value, spec)
+        value = format(self.value, self.spec)
         if self.deviation is not None:
-            return f"{value.removesuffix('%')} ± {self.deviation:{spec}}"
+            return f"{value.removesuffix('%')} ± {self.deviation:{self.spec}}"
         if self.interval is not None:
             low, high = self.interval
             return f"{value} ({low:.1%} to {high:.1%})"
@@ -95,9 +94,9 @@ def as_latex(table: Table) -> str:
 def as_html(table: Table) -> str:
     """One element, for a page or a notebook."""
     header, rows, notes = _escaped(table, html.escape)
-    lines = [_elements("td", row) for row in rows]
-    if header:
-        lines.insert(0, _elements("th", header))
+    lines = [_elements("th", header)] if header else []
+    for cells, texts in zip(table.rows, rows, strict=True):
+        lines.append("".join(map(_html_cell, cells, texts)))
     content = f"<table>{_elements('tr', lines)}</table>{_elements('p', notes)}"
     # The classes keep a notebook from reading the text between two dollar signs as a formula.
     return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
@@ -133,6 +132,13 @@ def _escaped(
 
 def _elements(tag: str, contents: Sequence[str]) -> str:
     return "".join(f"<{tag}>{content}</{tag}>" for content in contents)
+
+
+def _html_cell(cell: Cell, text: str) -> str:
+    """A percentage also goes into the CSS variable `--share`, from which a page can draw a bar."""
+    if isinstance(cell, Estimate) and cell.spec.endswith("%"):
+        return f'<td style="--share: {cell.value:.1%}">{text}</td>'
+    return f"<td>{text}</td>"
 
 
 def _numbers(cell: Cell) -> list[float | None]:

@@ -1,15 +1,17 @@
 """Results as lines of text. No markup is read, and control characters are written out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from ..errors import printable
+from .table import Table, as_text
 
 
 class Line(NamedTuple):
+    """One line, with a style of rich's, such as "bold"."""
+
     text: str = ""
     style: str = ""
 
@@ -32,13 +34,11 @@ class Printed:
         printer.text(str(self))
 
 
-def columns(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[Line]:
-    """Aligned columns and a blank line. No cell is cut short. With no rows there is nothing."""
-    if not (cells := [[printable(cell) for cell in row] for row in rows]):
+def table_lines(table: Table) -> Iterator[Line]:
+    """A table with its header in bold, and a blank line after it. With no rows there is nothing."""
+    if not table.rows:
         return
-    lines = [list(map(printable, header)), *cells] if header else cells
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for i, line in enumerate(lines):
-        text = "  ".join(set_cell_size(cell, w) for cell, w in zip(line, widths, strict=True))
-        yield Line(text.rstrip(), "bold" if header and i == 0 else "")
+    first, *others = as_text(table).split("\n")
+    yield Line(first, "bold" if table.header else "")
+    yield from map(Line, others)
     yield Line()

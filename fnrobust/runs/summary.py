@@ -1,99 +1,165 @@
-"""A sweep's table and plot: means over seeds, with 95% intervals."""
+"""The summary of a sweep: each setting's means over its seeds, as a table, JSON and a plot."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from ..errors import check_format, reading
-from ..report.charts import Series, line_chart
+from ..report.charts import Panel, Series, as_element
+from ..report.record import Record
 from ..report.statistics import mean_interval
+from ..report.table import Cell, Table
 from ._result import Run
 from .history import PREFIXES
 from .storage.remote import is_remote, joined, local_path, reached, read_file
 
 FORMAT_VERSION = 1
 
-_FIGURES = ("accuracy", "robust_accuracy")
+
+class Mean(Record):
+    """A mean over seeds, with half the width of its 95% interval. One seed has no interval."""
+
+    mean: float
+    half_width: float | None
+    per_run: list[float] = Field(validation_alias="values", serialization_alias="values")
+
+
+class Setting(Record):
+    """The runs that differ only in their seed, with the figures of their best checkpoints.
+
+    Attributes:
+        runs: The folders of those that finished.
+        failed: The folders of those that diverged.
+    """
+
+    setting: str
+    runs: list[str]
+    failed: list[str]
+    accuracy: Mean | None
+    robust_accuracy: Mean | None
 
 
 def summarise(points: Mapping[str, Mapping[str, Any]], runs: Mapping[str, Run], out: str) -> str:
-    """Write `summary.json` and `summary.svg`, and return the table as text."""
-    groups: dict[str, list[str]] = {}
+    """Write `summary.json` and `summary.svg`, and return the table as text.
+
+    Args:
+        points: The values of the grid for each run, by the name of its folder.
+    """
+    runs_by_setting: dict[str, dict[str, Run]] = {}
     for name, point in points.items():
-        axes = [f"{k}={v}" for k, v in point.items() if k.rpartition(".")[2] != "seed"]
-        groups.setdefault(", ".join(axes) or "all", []).append(name)
-    rows = [_row(label, {name: runs[name] for name in names}) for label, names in groups.items()]
-    figure = next((f for f in reversed(_FIGURES) if any(row[f] for row in rows)), "accuracy")
-    series = [
-        _series(label, [runs[name] for name in names], f"val_{figure}")
-        for label, names in groups.items()
-    ]
-    label = f"Held-out {figure.replace('_', ' ')}"
-    files = {
-        "summary.json": json.dumps({"format_version": FORMAT_VERSION, "rows": rows}, indent=1),
-        "summary.svg": line_chart(series, x_label="Epoch", y_label=label, percent=True),
-    }
+        runs_by_setting.setdefault(_setting_name(point), {})[name] = runs[name]
+    settings = [_setting(name, its_runs) for name, its_runs in runs_by_setting.items()]
+
+    stored = {"format_version": FORMAT_VERSION, "rows": [each.to_dict() for each in settings]}
+    plot = as_element(_plot(settings, runs))
     with reached(out) as (store, root):
-        for name, text in files.items():
-            store.pipe_file(joined(root, name), text.encode())
-    width = max(len(label) for label in groups)
-    lines = [f"{'':{width}}  Runs  {'Clean':14}  Robust"]
-    for row in rows:
-        clean, robust = (_cell(row[figure]) for figure in _FIGURES)
-        failed = f"  {len(row['failed'])} diverged" * bool(row["failed"])
-        lines.append(
-            f"{row['setting']:{width}}  {len(row['runs']):4}  {clean:14}  {robust}{failed}"
-        )
-    lines.append("Held-out accuracy of the best checkpoints: mean ± 95% interval.")
-    closed = all(run.closing for run in runs.values() if run.failure is None)
-    attack = "closing attack" if closed else "validation attack"
-    lines.append(f"Each is under its own {attack} and radius; `compare` attacks all alike.")
-    return "\n".join(lines)
+        store.pipe_file(joined(root, "summary.json"), json.dumps(stored, indent=1).encode())
+        store.pipe_file(joined(root, "summary.svg"), plot.encode())
+    return str(_table(settings, runs))
 
 
 def read_settings(folder: str) -> dict[str, list[str]] | None:
     """The names of each setting's finished runs, or None if there is no finished sweep there."""
-    path = joined(folder if is_remote(folder) else str(local_path(folder)), "summary.json")
-    if not (is_remote(path) or Path(path).is_file()) or (content := read_file(path)) is None:
+    if is_remote(folder):
+        path = joined(folder, "summary.json")
+    else:
+        path = joined(str(local_path(folder)), "summary.json")
+        if not Path(path).is_file():
+            return None
+    content = read_file(path)
+    if content is None:
         return None
     with reading(path, "the summary of a sweep"):
-        summary = json.loads(content)
-        check_format(path, summary["format_version"], FORMAT_VERSION)
-        return {row["setting"]: [*map(str, row["runs"])] for row in summary["rows"] if row["runs"]}
+        stored = json.loads(content)
+        check_format(path, stored["format_version"], FORMAT_VERSION)
+        settings = [Setting.model_validate(row) for row in stored["rows"]]
+    return {setting.setting: setting.runs for setting in settings if setting.runs}
 
 
-def _row(label: str, runs: Mapping[str, Run]) -> dict[str, Any]:
-    good = {name: run for name, run in runs.items() if run.failure is None}
-    row: dict[str, Any] = {"setting": label, "runs": list(good)}
-    row["failed"] = [name for name in runs if name not in good]
-    for figure in _FIGURES:
-        values = [_best_figure(run, figure) for run in good.values()]
-        known = [value for value in values if value is not None]
-        mean, half = mean_interval(known) if known else (None, None)
-        row[figure] = {"mean": mean, "half_width": half, "values": known} if known else None
-    return row
+def _setting_name(point: Mapping[str, Any]) -> str:
+    """Such as "attack=pgd, optimizer.lr=0.1". The seed is left out."""
+    values = [f"{key}={value}" for key, value in point.items() if key.split(".")[-1] != "seed"]
+    return ", ".join(values) or "all"
+
+
+def _setting(name: str, runs: Mapping[str, Run]) -> Setting:
+    finished = {folder: run for folder, run in runs.items() if run.failure is None}
+    return Setting(
+        setting=name,
+        runs=list(finished),
+        failed=[folder for folder in runs if folder not in finished],
+        accuracy=_mean_of_best(finished.values(), "accuracy"),
+        robust_accuracy=_mean_of_best(finished.values(), "robust_accuracy"),
+    )
+
+
+def _mean_of_best(runs: Iterable[Run], figure: str) -> Mean | None:
+    values = [_best_figure(run, figure) for run in runs]
+    measured = [value for value in values if value is not None]
+    if not measured:
+        return None
+    mean, half_width = mean_interval(measured)
+    return Mean(mean=mean, half_width=half_width, per_run=measured)
 
 
 def _best_figure(run: Run, figure: str) -> float | None:
+    """That of the closing attack, or else of the best epoch's validation."""
     if run.closing:
         return run.closing[figure]
-    return run.best.get(PREFIXES[run.best["best_weights"]] + figure) if run.best else None
+    if run.best:
+        return run.best.get(PREFIXES[run.best["best_weights"]] + figure)
+    return None
 
 
-def _cell(figure: Mapping[str, Any] | None) -> str:
+def _table(settings: Sequence[Setting], runs: Mapping[str, Run]) -> Table:
+    rows: list[list[Cell]] = []
+    for each in settings:
+        count = str(len(each.runs))
+        if each.failed:
+            count += f" ({len(each.failed)} diverged)"
+        rows.append([each.setting, count, _cell(each.accuracy), _cell(each.robust_accuracy)])
+    all_closed = all(runs[name].closing for each in settings for name in each.runs)
+    attack = "closing attack" if all_closed else "validation attack"
+    notes = [
+        "Held-out accuracy of the best checkpoints: mean ± 95% interval.",
+        f"Each is under its own {attack} and radius; `compare` attacks all alike.",
+    ]
+    return Table(["Setting", "Runs", "Clean", "Robust"], rows, notes)
+
+
+def _cell(figure: Mean | None) -> Cell:
     if figure is None:
-        return "-"
-    half = figure["half_width"]
-    return f"{figure['mean']:.1%}" + ("" if half is None else f" ± {100 * half:.1f}")
+        return None
+    if figure.half_width is None:
+        return f"{figure.mean:.1%}"
+    return f"{figure.mean:.1%} ± {100 * figure.half_width:.1f}"
 
 
-def _series(label: str, runs: Sequence[Run], figure: str) -> Series:
+def _plot(settings: Sequence[Setting], runs: Mapping[str, Run]) -> Panel:
+    """The robust accuracy by epoch, or the clean one if no run was attacked."""
+    if any(each.robust_accuracy is not None for each in settings):
+        figure, label = "val_robust_accuracy", "Held-out robust accuracy"
+    else:
+        figure, label = "val_accuracy", "Held-out accuracy"
+    lines = [_line(each.setting, [runs[name] for name in each.runs], figure) for each in settings]
+    return Panel(lines, "Epoch", label, percent=True)
+
+
+def _line(name: str, runs: Sequence[Run], figure: str) -> Series:
+    """The mean over the runs at each epoch, with a band for its 95% interval."""
     by_epoch: dict[int, list[float]] = {}
-    for row in (row for run in runs if run.failure is None for row in run.history):
-        if row.get(figure) is not None:
-            by_epoch.setdefault(row["epoch"], []).append(row[figure])
+    for run in runs:
+        for row in run.history:
+            if row.get(figure) is not None:
+                by_epoch.setdefault(row["epoch"], []).append(row[figure])
     means = [mean_interval(values) for values in by_epoch.values()]
-    low = [max(mean - (half or 0), 0) for mean, half in means]
-    high = [min(mean + (half or 0), 1) for mean, half in means]
-    return Series(label, list(by_epoch), [mean for mean, _ in means], low, high)
+    return Series(
+        name,
+        x=list(by_epoch),
+        y=[mean for mean, _ in means],
+        low=[max(mean - (half_width or 0), 0) for mean, half_width in means],
+        high=[min(mean + (half_width or 0), 1) for mean, half_width in means],
+    )

@@ -11,7 +11,7 @@ from linear import spread_out, withstands
 import fnrobust
 from fnrobust import InputError
 from fnrobust.evaluation import Stage
-from fnrobust.report.charts import Series, line_chart
+from fnrobust.report.charts import Panel, Series, as_element
 
 X, Y = channels.tensors()
 NAMES = ["=1+1", "a|b_*c* <i> [d](e)", r"[5%] & \input{x} $_#~^--"]
@@ -83,7 +83,7 @@ def test_examples_are_paired_by_content_and_not_by_name():
 def test_a_chart_keeps_names_as_text_and_leaves_out_missing_points():
     names = ["_a$b$", "<script>", "日本\x1b"]
     series = [Series(name, [1, 2, 3], [0.1, None, float("nan")]) for name in names]
-    svg = line_chart(series, x_label="Epoch", y_label="Accuracy", percent=True)
+    svg = as_element(Panel(series, "Epoch", "Accuracy", percent=True))
     assert svg.startswith("<svg") and "nan" not in svg.replace("dominant", "")
     assert ">_a$b$<" in svg and "&lt;script&gt;" in svg and r"日本\x1b" in svg
 

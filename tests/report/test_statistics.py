@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fnrobust.report import statistics
-from fnrobust.report.differences import _paired
+from fnrobust.report.differences import paired_test
 
 
 def test_intervals_and_tests_match_known_values():
@@ -31,6 +31,6 @@ def test_the_paired_interval_is_walds_with_half_an_example_added_to_each_cell():
 
 
 def test_a_comparison_puts_the_interval_on_the_side_of_the_better_model():
-    test = _paired([0] * 100, [0] * 53 + [1] * 47, [1] * 3 + [0] * 62 + [1] * 35)
+    test = paired_test([True] * 53 + [False] * 47, [False] * 3 + [True] * 62 + [False] * 35)
     assert test["difference"] == 0.09 and test["p"] == pytest.approx(2 * 576 / 2**15)
     assert test["interval"] == pytest.approx([0.01330, 0.16317], abs=1e-4)

@@ -1,0 +1,217 @@
+"""What a report says: its headline figures, its tables, and the facts that repeat it.
+
+The terminal and the HTML page both show these, so a new result is described here and only here.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from pydantic import JsonValue
+
+from ..words import counted
+from ._curves import counts_by_radius, radius_grid
+from .results import UNTARGETED, Corruptions, Results, RobustCount
+from .table import Cell, Estimate, Table
+
+_MOST_CLASSES = 40
+
+
+class Headline(NamedTuple):
+    """One of the main figures. `id` is that of its element on the page."""
+
+    id: str
+    caption: str
+    value: str
+    note: str
+
+
+class Section(NamedTuple):
+    """A table with a title. `id` is that of its element on the page."""
+
+    id: str
+    title: str
+    table: Table
+
+
+def headlines(results: Results) -> Iterator[Headline]:
+    if results.has_clean_images:
+        note = _count_note(results.clean_correct, results.n, results.clean_interval)
+        if results.top5_accuracy is not None:
+            note += f"; top-5 {results.top5_accuracy:.1%}"
+        note += _loss_note(results.clean_loss)
+        yield Headline("clean", "Clean accuracy", f"{results.clean_accuracy:.2%}", note)
+    if results.is_attacked:
+        count = _count_note(results.robust_correct, results.n, results.robust_interval)
+        attack = f"{results.title}, {results.threat_name}"
+        note = f"{count}; {attack}{_loss_note(results.adversarial_loss)}"
+        yield Headline("robust", "Robust accuracy", f"{results.robust_accuracy:.2%}", note)
+    if results.minimum_radii is not None:
+        yield _median_headline(results.median_radius, results.threat.norm)
+    if results.corruptions is not None:
+        yield _corruptions_headline(results.corruptions)
+
+
+def _count_note(correct: int, n: int, interval: Sequence[float]) -> str:
+    low, high = interval
+    return f"{correct} of {n}; 95% interval {low:.1%} to {high:.1%}"
+
+
+def _loss_note(loss: float | None) -> str:
+    return "" if loss is None else f"; cross-entropy {loss:.4g}"
+
+
+def _median_headline(median: float | None, norm: str) -> Headline:
+    note = f"{norm}; a misclassified image counts as 0"
+    if median is not None and norm == "linf":
+        note = f"{255 * median:.3g}/255, {note}"
+    value = "not found" if median is None else f"{median:.4g}"
+    return Headline("median", "Median minimum radius", value, note)
+
+
+def _corruptions_headline(corruptions: Corruptions) -> Headline:
+    usual = [row for row in corruptions.rows if not row.extra]
+    note = f"the mean of {counted(len(usual), 'corruption')} over the severities"
+    if corruptions.extra_mean_accuracy is not None:
+        note += f"; {corruptions.extra_mean_accuracy:.1%} on the extra ones"
+    value = f"{corruptions.mean_accuracy:.2%}"
+    return Headline("corrupted", "Accuracy under corruptions", value, note)
+
+
+def sections(results: Results) -> Iterator[Section]:
+    if results.per_class:
+        yield _classes_section(results)
+    if results.stages:
+        yield _stages_section(results)
+    if results.threats is not None:
+        rows = [[member.threat_name, *_robust_cells(member)] for member in results.threats]
+        table = Table(["Threat model", "Standing", "Accuracy"], rows)
+        yield Section("threats", "Under each threat model alone", table)
+    if results.corruptions is not None:
+        yield _corruptions_section(results.corruptions)
+    for place, (name, figures) in enumerate(results.measurements.items()):
+        yield from _measurement_sections(f"measurement-{place}", name, figures)
+
+
+def radius_sections(results: Results) -> Iterator[Section]:
+    """The accuracy by radius, for the terminal. The page draws it instead."""
+    if results.curve:
+        rows = [[f"{point.eps:.6g}", *_robust_cells(point)] for point in results.curve]
+        yield Section("curve", "By radius", Table(["Radius", "Standing", "Accuracy"], rows))
+    if results.minimum_radii is not None:
+        (counts,) = counts_by_radius(results, radius_grid([results], points=10)).values()
+        rows = [[f"{radius:.4g}", Estimate(count / results.n)] for radius, count in counts.items()]
+        yield Section("radii", "By the minimum radii", Table(["Radius", "Accuracy"], rows))
+
+
+def _robust_cells(count: RobustCount) -> list[Cell]:
+    return [
+        count.robust_correct,
+        Estimate(count.robust_accuracy, count.robust_interval, spec=".1%"),
+    ]
+
+
+def _percentage(fraction: float) -> Estimate:
+    return Estimate(fraction, spec=".1%")
+
+
+def _classes_section(results: Results) -> Section:
+    title = "By class, weakest first"
+    if len(results.per_class) > _MOST_CLASSES:
+        title = f"By class: the {_MOST_CLASSES} weakest of {len(results.per_class)}"
+    header = ["Class", "Images", "Clean" if results.has_clean_images else "Correct"]
+    if results.is_attacked:
+        header.append("Robust")
+    weakest_first = sorted(results.per_class, key=lambda counts: counts.robust_correct / counts.n)
+    rows = []
+    for counts in weakest_first[:_MOST_CLASSES]:
+        row: list[Cell] = [counts.name, counts.n, _percentage(counts.clean_correct / counts.n)]
+        if results.is_attacked:
+            row.append(_percentage(counts.robust_correct / counts.n))
+        rows.append(row)
+    return Section("classes", title, Table(header, rows))
+
+
+def _stages_section(results: Results) -> Section:
+    rows = []
+    for stage in results.stages:
+        accuracy, seconds = _percentage(stage.robust_accuracy), f"{stage.seconds:.1f}"
+        rows.append((stage.name, stage.budget, stage.robust_correct, accuracy, seconds))
+    title = "Under each attack alone" if results.individual else "After each attack"
+    header = ["Attack", "Budget", "Standing", "Accuracy", "Seconds"]
+    return Section("stages", title, Table(header, rows))
+
+
+def _corruptions_section(corruptions: Corruptions) -> Section:
+    severities = sorted({each.severity for row in corruptions.rows for each in row.severities})
+    rows = []
+    for row in corruptions.rows:
+        name = f"{row.name} (extra)" if row.extra else row.name
+        found = {each.severity: _percentage(each.accuracy) for each in row.severities}
+        cells: list[Cell] = [found.get(severity, "") for severity in severities]
+        rows.append([name, *cells, _percentage(row.accuracy)])
+    header = ["Corruption", *map(str, severities), "Mean"]
+    return Section("corruptions", "By corruption and severity", Table(header, rows))
+
+
+def _measurement_sections(
+    id: str, name: str, figures: Mapping[str, JsonValue]
+) -> Iterator[Section]:
+    """Single figures share a table, and a list of dictionaries is a table of its own.
+
+    Other lists, such as a value for each example, are only in the JSON.
+    """
+    single = [[key, _cell(value)] for key, value in figures.items() if not isinstance(value, list)]
+    if single:
+        yield Section(id, name, Table([], single))
+    for place, (key, value) in enumerate(figures.items()):
+        entries = value if isinstance(value, list) else []
+        records = [entry for entry in entries if isinstance(entry, dict)]
+        header = list(dict.fromkeys(column for record in records for column in record))
+        if header:
+            rows = [[_cell(record.get(column)) for column in header] for record in records]
+            yield Section(f"{id}-{place}", f"{name}: {key}", Table(header, rows))
+
+
+def _cell(value: JsonValue) -> Cell:
+    if isinstance(value, float):
+        return Estimate(value, spec=".6g")
+    return None if value is None else str(value)
+
+
+def facts(results: Results) -> Table:
+    """What was evaluated and how, in words."""
+    model, data = results.model, results.data
+    preprocessing = results.preprocessing.description
+    if results.flip:
+        preprocessing += "; flip averaging"
+    texts = {
+        "Model": f"{model.name} ({model.weights}); normalisation: {model.normalization}",
+        "Data": f"{data.name}, {data.split} split, {counted(results.n, 'image')}",
+        "Preprocessing": preprocessing,
+    }
+    if results.is_attacked:
+        texts |= _attack_facts(results)
+    if results.corruptions is not None:
+        texts["Corruptions"] = f"{results.corruptions.name}; {results.corruptions.preprocessing}"
+    weights_hash = results.hashes.weights or "none"
+    texts["Hashes"] = f"weights {weights_hash[:12]}, data {results.hashes.data[:12]}"
+    texts["Versions"] = ", ".join(f"{name} {number}" for name, number in results.versions.items())
+    return Table([], list(texts.items()))
+
+
+def _attack_facts(results: Results) -> dict[str, str]:
+    texts = {"Threat model": results.threat_name}
+    if results.goal != UNTARGETED:
+        texts["Goal"] = results.goal
+    texts["Attacks"] = f"{results.title}, seed {results.seed}, searched in {results.precision}"
+    if results.budget != 1:
+        texts["Attacks"] += f", budget {results.budget:g}"
+    if results.transfer_from is not None:
+        texts["Source"] = f"{results.transfer_from.name} ({results.transfer_from.weights})"
+    audit = results.audit
+    largest = " and ".join(f"{attacked.audit.largest_norm:.6g}" for attacked in results.by_threat)
+    texts["Audit"] = (
+        f"largest perturbation {largest}, {counted(audit.nan_count, 'NaN')}, "
+        f"pixels from {audit.min_pixel:.6g} to {audit.max_pixel:.6g}"
+    )
+    return texts
