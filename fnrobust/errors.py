@@ -32,9 +32,8 @@ def printable(text: object, *, lines: bool = False) -> str:
     Args:
         lines: Keep line feeds.
     """
-    return "".join(
-        repr(c)[1:-1] if _is_control(c) and not (lines and c == "\n") else c for c in str(text)
-    )
+    kept = "\n" if lines else ""
+    return "".join(repr(c)[1:-1] if _is_control(c) and c not in kept else c for c in str(text))
 
 
 def _is_control(character: str) -> bool:
@@ -50,18 +49,18 @@ def _made_printable(record: logging.LogRecord) -> bool:
 logging.getLogger("fnrobust").addFilter(_made_printable)
 
 
-class _Shown(Exception):
+class _PrintableError(Exception):
     """Messages quote names from users' files, and end up on a terminal."""
 
     def __str__(self) -> str:
         return printable(super().__str__(), lines=True)
 
 
-class InputError(_Shown, ValueError):
+class InputError(_PrintableError, ValueError):
     """A mistake in what the user gave. The command line exits with status 2."""
 
 
-class RunError(_Shown, RuntimeError):
+class RunError(_PrintableError, RuntimeError):
     """Work that began and could not finish. The command line exits with status 1."""
 
 

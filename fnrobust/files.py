@@ -4,7 +4,7 @@ import errno
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from .errors import InputError, RunError
@@ -25,14 +25,18 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     """Replace a file with UTF-8 text, atomically."""
-    with nullcontext(path) if _is_device(path) else atomic(path) as partial:
+    with _replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 def write_bytes(path: Path, content: bytes) -> None:
     """Replace a file, atomically."""
-    with nullcontext(path) if _is_device(path) else atomic(path) as partial:
+    with _replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def _replacing(path: Path) -> AbstractContextManager[Path]:
+    return nullcontext(path) if _is_device(path) else atomic(path)
 
 
 def cache_folder() -> Path:
@@ -43,15 +47,17 @@ def cache_folder() -> Path:
 def scratch_folder(name: str) -> Path:
     """A folder in the cache, or among the temporary files if the cache cannot be written."""
     try:
-        (folder := cache_folder() / name).mkdir(parents=True, exist_ok=True)
+        folder = cache_folder() / name
+        folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
-        (folder := _private_temporary_folder() / name).mkdir(exist_ok=True)
+        folder = _private_temporary_folder() / name
+        folder.mkdir(exist_ok=True)
     return folder
 
 
 def _private_temporary_folder() -> Path:
-    user = getattr(os, "getuid", int)()
+    user = os.getuid() if hasattr(os, "getuid") else 0
     folder = Path(tempfile.gettempdir(), f"fnrobust-{user}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != user:

@@ -88,11 +88,13 @@ def check_depth(source: Source) -> None:
                 found.append(load(source, row).info.get(PEAK))
         return [peak for peak in found if peak is not None]
 
-    if peaks(8):
+    has_16_bits = bool(peaks(8))
+    if has_16_bits:
         check_peak(source.name, max(peaks(64), default=_LEAST_PEAK))
 
 
 def check_peak(name: str, peak: int) -> None:
+    """Refuse 16-bit images whose brightest value is under a quarter of the range."""
     if peak < _LEAST_PEAK:
         bits = max(peak.bit_length(), 1)
         raise Ambiguous(
@@ -142,6 +144,7 @@ def _low_bytes(data: bytes) -> np.ndarray:
 
 
 def _in_8_bits(values: np.ndarray, options: ReadOptions) -> Image.Image:
+    """Scale values from 0 to `pixel_max`, by default 65,535, to an image of 8 bits."""
     white = options.get("pixel_max")
     if white is None and values.dtype.kind == "f":
         raise ValueError(
@@ -150,7 +153,8 @@ def _in_8_bits(values: np.ndarray, options: ReadOptions) -> Image.Image:
     if options.guess and white is None:
         return Image.fromarray((values.clip(0, 65535) >> 8).astype(np.uint8))
     low, high = values.min(), values.max()
-    if not 0 <= low <= high <= (white or 65535):
+    is_in_range = low >= 0 and high <= (white or 65535)  # False for NaN too.
+    if not is_in_range:
         raise ValueError(
             f"its pixels run from {low} to {high}, and not from 0 to the pixel_max of "
             f"{white or 65535}"

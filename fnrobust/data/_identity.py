@@ -40,21 +40,18 @@ def identities(source: Source) -> np.ndarray:
     stamps = reader.stamps(rows)
     key = json.dumps([_CACHE_VERSION, PIL.__version__, source.name]).encode()
     path = cache_folder() / "identities" / f"{hashlib.sha256(key).hexdigest()[:24]}.npz"
-    with _alone_at(path):
-        old_stamps, old = _cached(path)
-        found = np.zeros(len(source), np.uint64)
-        if len(old):
-            places = np.searchsorted(old_stamps, stamps).clip(max=len(old) - 1)
-            found = np.where(old_stamps[places] == stamps, old[places], found)
+    with _locked(path):
+        old_stamps, old = _read_cache(path)
+        found = _look_up(stamps, old_stamps, old)
         missing = np.flatnonzero(found == 0)
         if len(missing) > _SLOW_IMAGES:
             message = "Reading %s images of %s to identify them. Later runs reuse the result."
             log.warning(message, f"{len(missing):,}", source.name)
         found[missing] = _computed(source, missing)
-        if len(new := missing[found[missing] != 0]):
-            merged, first = np.unique(np.concatenate([stamps[new], old_stamps]), return_index=True)
-            with suppress(OSError), atomic(path) as temporary, temporary.open("wb") as file:
-                np.savez(file, stamps=merged, identities=np.concatenate([found[new], old])[first])
+        new = missing[found[missing] != 0]
+        if len(new):
+            all_stamps = np.concatenate([stamps[new], old_stamps])
+            _write_cache(path, all_stamps, np.concatenate([found[new], old]))
     return found
 
 
@@ -74,8 +71,8 @@ def digest(source: Source) -> str:
 def fingerprint(source: Source, *, images: int | None = 64) -> str:
     """A SHA-256 of the labels, the class names and the pixels of an even sample of `images`.
 
-    With None it covers every image. It does not depend on where or in which format they lie. It
-    is what states of format 1 hold. To notice any change, use `digest`.
+    With None it covers every image. It does not depend on where or in which format they lie.
+    Checkpoints record it, to know their data again. To notice any change, use `digest`.
     """
     sample = hashlib.sha256(json.dumps(source.classes).encode())
     sample.update(np.ascontiguousarray(source.labels, dtype="<i4").data)
@@ -101,7 +98,7 @@ def _of_rows(source: Source, rows: np.ndarray) -> list[int]:
 
 
 @contextmanager
-def _alone_at(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[None]:
     """Let one process of a run do the reading. Without a cache, each is only slower."""
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):
@@ -110,8 +107,23 @@ def _alone_at(path: Path) -> Iterator[None]:
         yield
 
 
-def _cached(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def _read_cache(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Stamps in rising order, and their images' identities."""
     with suppress(*DAMAGED, TypeError), np.load(path) as saved:
         return saved["stamps"], saved["identities"]
     return np.empty(0, np.uint64), np.empty(0, np.uint64)
+
+
+def _write_cache(path: Path, stamps: np.ndarray, identities: np.ndarray) -> None:
+    """Of a stamp that comes twice, the first is kept."""
+    rising, first = np.unique(stamps, return_index=True)
+    with suppress(OSError), atomic(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, stamps=rising, identities=identities[first])
+
+
+def _look_up(stamps: np.ndarray, cached_stamps: np.ndarray, cached: np.ndarray) -> np.ndarray:
+    """The cached identity for each stamp, or 0 where there is none."""
+    if len(cached) == 0:
+        return np.zeros(len(stamps), np.uint64)
+    places = np.searchsorted(cached_stamps, stamps).clip(max=len(cached) - 1)
+    return np.where(cached_stamps[places] == stamps, cached[places], np.uint64(0))

@@ -1,6 +1,7 @@
-"""The words by which people name splits, in the names of folders, files and arrays."""
+"""The names of folders, files and arrays: which split they mention, and whether paths agree."""
 
 import re
+from collections.abc import Sequence
 
 SPLITS = {
     "train": "train",
@@ -17,11 +18,21 @@ _JOINED = re.compile(rf"(x|y)?({'|'.join(SPLITS)})(x|y|set|data|images|labels)?"
 
 def words(name: str) -> list[str]:
     """The words of `seg_train`, `TrainSet`, `xtest` or `val2017`, in lower case."""
-    found = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    joined = [match.groups() if (match := _JOINED.fullmatch(w)) else (w,) for w in found]
-    return [word for parts in joined for word in parts if word]
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)
+    found = []
+    for word in re.findall("[a-z]+", spaced.lower()):
+        if joined := _JOINED.fullmatch(word):
+            found += [part for part in joined.groups() if part]
+        else:
+            found.append(word)
+    return found
 
 
 def split_in(name: str) -> str | None:
     """The first split that a name mentions: "train", "val" or "test"."""
     return next((SPLITS[word] for word in words(name) if word in SPLITS), None)
+
+
+def end_alike(folders: Sequence[str], others: Sequence[str]) -> bool:
+    """Whether the shorter of two paths is the end of the longer."""
+    return all(a == b for a, b in zip(reversed(folders), reversed(others), strict=False))

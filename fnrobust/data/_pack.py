@@ -1,6 +1,7 @@
 """Packing any data into ffcv's container."""
 
 from collections.abc import Callable
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,8 @@ def pack(
     """
     check_range("max_side", max_side, at_least=1)
     check_range("jpeg_quality", jpeg_quality, at_least=1, at_most=100)
-    found, destination = every_split(source, read), Path(destination)
+    found = every_split(source, read)
+    destination = Path(destination)
     sources = found if split is None else {split.lower(): choose("split", split, found)}
     one_file = destination.suffix.lower() == ".beton"
     if one_file and len(sources) > 1:
@@ -58,12 +60,11 @@ def pack(
     if "train" in sources:
         sources = {k: match_classes(s, sources["train"].classes) for k, s in sources.items()}
     for name, data in sources.items():
-
-        def advance(done: int, name: str = name, total: int = len(data)) -> None:
-            if progress is not None:
-                progress(name, done, total)
-
         write_beton(
-            data, paths[name], max_side=max_side, jpeg_quality=jpeg_quality, progress=advance
+            data,
+            paths[name],
+            max_side=max_side,
+            jpeg_quality=jpeg_quality,
+            progress=None if progress is None else partial(progress, name),
         )
     return paths

@@ -1,4 +1,8 @@
-"""What this package knows about its own ways of reading images, beyond `Source.read`."""
+"""`Reader`: the function that reads a source's images, with facts about it that the loader needs.
+
+Two kinds of hash appear here. An *identity* is of an image's pixels. A *stamp* is of its file's
+name, size and times: it is quick to find, and is the key under which the identity is cached.
+"""
 
 import hashlib
 import os

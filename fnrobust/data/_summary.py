@@ -22,7 +22,8 @@ def channel_stats(
     that never varies gets a deviation of 1.
     """
     preprocess = preprocess or default_preprocess(source)
-    source, (height, width) = sample_of(source), size_of(source, preprocess)
+    height, width = size_of(source, preprocess)
+    source = sample_of(source)
     count = min(max(_SAMPLED_PIXELS // (height * width), 1), 4096)
     histogram = np.zeros((preprocess.channels, 256))
     for row in spread(len(source), count).tolist():
@@ -30,7 +31,8 @@ def channel_stats(
             histogram += np.reshape(preprocess(load(source, row)).histogram(), histogram.shape)
     if not histogram.any():
         load(source, 0)  # None could be read, and this says why.
-    shares, levels = histogram / histogram.sum(1, keepdims=True), np.arange(256) / 255
+    shares = histogram / histogram.sum(1, keepdims=True)
+    levels = np.arange(256) / 255
     mean = shares @ levels
     std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1)).round(4)
     return tuple(mean.round(4).tolist()), tuple(np.where(std > 0, std, 1.0).tolist())

@@ -13,10 +13,11 @@ from .loading.order import shuffled
 from .source import Source, reader_of, through
 
 
-def hold_out(source: Source, count: int | None, *, stratified: bool) -> tuple[Source, Source]:
+def split_off(source: Source, count: int | None, *, stratified: bool) -> tuple[Source, Source]:
     """The rest and the held-out part. By default that is a tenth, up to 1,000 or 5 a class."""
     if count is None:
-        count = max(min(len(source) // 10, max(1000, 5 * len(source.classes))), 1)
+        most = max(1000, 5 * len(source.classes))
+        count = max(min(len(source) // 10, most), 1)
     if count >= len(source):
         raise InputError(
             f"Cannot hold out {count:,} of the {counted(len(source), 'image')} of {source.name} "
@@ -30,7 +31,8 @@ def hold_out(source: Source, count: int | None, *, stratified: bool) -> tuple[So
         rest, held = hold_out_of_stream(source, rows)
     else:
         # Kept example i lies beyond as many held-out ones as have at most i kept before them.
-        kept_before, held = np.sort(rows) - np.arange(count), source.select(rows)
+        kept_before = np.sort(rows) - np.arange(count)
+        held = source.select(rows)
         rest = through(
             source,
             lambda i: i + np.searchsorted(kept_before, i, side="right"),
@@ -46,9 +48,12 @@ def stratified_rows(labels: np.ndarray, count: int) -> np.ndarray:
     Sainte-Laguë's method of apportionment. The last image of a class comes after all others.
     """
     order = random.permutation(random.key(0), len(labels)).numpy()
-    own, sizes = labels[order], np.bincount(labels)
+    shuffled_labels = labels[order]
+    sizes = np.bincount(labels)
     rank = np.empty(len(labels), np.int64)
     starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
-    rank[np.argsort(own, kind="stable")] = np.arange(len(labels)) - starts
-    turn = (rank + 0.5) / sizes[own] + (rank == sizes[own] - 1)
+    rank[np.argsort(shuffled_labels, kind="stable")] = np.arange(len(labels)) - starts
+    class_size = sizes[shuffled_labels]
+    turn = (rank + 0.5) / class_size
+    turn[rank == class_size - 1] += 1
     return order[np.argsort(turn, kind="stable")[:count]]

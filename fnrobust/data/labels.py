@@ -1,5 +1,6 @@
 """Labels as people store them: numbers, names or one-hot rows."""
 
+import math
 import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -31,34 +32,19 @@ def read_labels(
     name: str, given: Any, classes: Sequence[str] | None, options: ReadOptions
 ) -> Labels:
     """Check the labels of the data called `name`. Names become classes in sorted order."""
-    labels, count = as_array(given), 0
+    labels, one_hot_width = _one_for_each_image(name, as_array(given))
     names = None if classes is None else tuple(map(composed, classes))
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    elif labels.ndim == 2 and is_one_hot(labels):
-        labels, count = labels.argmax(1), labels.shape[1]
-    if labels.ndim != 1:
-        raise InputError(
-            f"The labels of {name} must be a class number, a name or a one-hot row for each "
-            f"image, but have the shape {labels.shape}."
-            + (" Not every row is a single 1 among zeros." if labels.ndim == 2 else "")
-        )
-    if len(labels) == 0:
-        raise InputError(f"{name} is empty: it holds no images.")
-    are_numbers = not count
+    were_numbers = one_hot_width == 0
     if labels.dtype.kind in "OSUT":
-        labels, names, are_numbers = _from_text(name, labels, names, options)
-    if labels.dtype.kind not in "iubf":
-        raise InputError(f"The labels of {name} must be whole numbers, but are {labels.dtype}.")
-    if labels.dtype.kind == "f":
-        odd = labels[~np.isfinite(labels) | (labels != np.rint(labels))]
-        if len(odd):
-            raise InputError(f"The labels of {name} must be whole numbers, but one is {odd[0]}.")
+        labels, names, were_numbers = _from_text(name, labels, names, options)
+    _check_whole(name, labels)
+
     low, high = int(labels.min()), int(labels.max())
     if low == high == -1:
         raise NoLabels(f"The labels of {name} are withheld: all are −1.")
-    first = _first_label(low, high, names, options) if are_numbers else 0
-    start, most = first or 0, MAX_CLASSES if names is None else len(names)
+    first = _first_label(low, high, names, options) if were_numbers else 0
+    start = first or 0
+    most = MAX_CLASSES if names is None else len(names)
     if low < start or high >= start + most:
         raise InputError(
             f"The labels of {name} must be from {start} to {start + most - 1}, but run from {low} "
@@ -67,10 +53,38 @@ def read_labels(
     labels = labels.astype(np.int32, copy=False)
     return Labels(
         labels - start if start else labels,
-        names or numerals(max(high + 1 - start, count)),
+        names or numerals(max(high + 1 - start, one_hot_width)),
         named=bool(names),
         least_label=low if first is None else 0,
     )
+
+
+def _one_for_each_image(name: str, labels: np.ndarray) -> tuple[np.ndarray, int]:
+    """The labels along one axis, and the width of their rows if those were one-hot, or else 0."""
+    one_hot_width = 0
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and is_one_hot(labels):
+        one_hot_width = labels.shape[1]
+        labels = labels.argmax(1)
+    if labels.ndim != 1:
+        raise InputError(
+            f"The labels of {name} must be a class number, a name or a one-hot row for each "
+            f"image, but have the shape {labels.shape}."
+            + (" Not every row is a single 1 among zeros." if labels.ndim == 2 else "")
+        )
+    if len(labels) == 0:
+        raise InputError(f"{name} is empty: it holds no images.")
+    return labels, one_hot_width
+
+
+def _check_whole(name: str, labels: np.ndarray) -> None:
+    if labels.dtype.kind not in "iubf":
+        raise InputError(f"The labels of {name} must be whole numbers, but are {labels.dtype}.")
+    if labels.dtype.kind == "f":
+        odd = labels[~np.isfinite(labels) | (labels != np.rint(labels))]
+        if len(odd):
+            raise InputError(f"The labels of {name} must be whole numbers, but one is {odd[0]}.")
 
 
 def _first_label(
@@ -103,6 +117,7 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def numerals(count: int) -> tuple[str, ...]:
+    """The names of classes that have none: "0", "1", and so on."""
     return tuple(map(str, range(count)))
 
 
@@ -122,20 +137,25 @@ def spelt_as(labels: Sequence[str], classes: Sequence[str]) -> tuple[str, ...]:
     def plain(text: str) -> str:
         return composed(text).casefold().replace("_", " ").strip()
 
-    places: dict[str, set[int]] = {}
-    wholes: dict[str, set[int]] = {}
-    names, seen = list[str](), set[str]()
+    by_part: dict[str, set[int]] = {}
+    by_whole: dict[str, set[int]] = {}
+    names: list[str] = []
+    seen: set[str] = set()
     for i, label in enumerate(labels):
         names.append(f"{label} ({i})" if label in seen else label)
         seen.add(label)
-        wholes.setdefault(plain(label), set()).add(i)
+        by_whole.setdefault(plain(label), set()).add(i)
         for part in label.split(","):
-            places.setdefault(plain(part), set()).add(i)
+            by_part.setdefault(plain(part), set()).add(i)
     for name in classes:
-        found = wholes.get(plain(name), places.get(plain(name), set()))
+        found = by_whole.get(plain(name), by_part.get(plain(name), set()))
         if len(found) == 1:
             names[min(found)] = name
     return tuple(names)
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _number(text: str) -> float | None:
@@ -151,22 +171,24 @@ def _from_text(
     """The class numbers, the classes' names, and whether the texts were themselves numbers."""
     values = labels.tolist()
     texts = {value: composed(value).strip() for value in set(values)}
-    if missing := sum(v is None or v != v or not texts[v] for v in values):
+    missing = sum(_is_missing(value) or not texts[value] for value in values)
+    if missing:
         raise InputError(f"{name} has {counted(missing, 'image')} with no label.")
     numbers = {value: _number(text) for value, text in texts.items()}
-    odd = {texts[value] for value, number in numbers.items() if number is None}
+    words = {texts[value] for value, number in numbers.items() if number is None}
     are_names = options.get("label_names") or set(texts.values()) <= set(names or ())
-    if not (odd or are_names):
+    if not (words or are_names):
         return np.array([numbers[value] for value in values]), names, True
-    if len(odd) == 1 < len(numbers) - 1 and not (names or are_names or options.guess):
+    has_one_stray_word = len(words) == 1 and len(numbers) > 2
+    if has_one_stray_word and not (names or are_names or options.guess):
         raise Ambiguous(
-            f"The labels of {name} are numbers, apart from {odd.pop()!r}. If that is a mistake, "
+            f"The labels of {name} are numbers, apart from {words.pop()!r}. If that is a mistake, "
             f"mend it. If it is a class, give {flag('label_names', True)}."
         )
     names = names or tuple(sorted(set(texts.values())))
     if len(names) > MAX_CLASSES:
         raise InputError(f"{name} has {len(names):,} classes, past the limit of {MAX_CLASSES:,}.")
     number = {text: i for i, text in enumerate(names)}
-    if strangers := sorted(set(texts.values()) - set(names)):
-        raise InputError(f"{name} has the label {strangers[0]!r}, which is not among its classes.")
+    if unknown := sorted(set(texts.values()) - set(names)):
+        raise InputError(f"{name} has the label {unknown[0]!r}, which is not among its classes.")
     return np.array([number[texts[value]] for value in values]), names, False

@@ -2,17 +2,18 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from os import PathLike
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError, check_range
-from . import held_out as _held_out
 from ._decode import check_depth
-from .labels import NoLabels, composed
+from ._identity import identities
+from ._listed import listed_rows
+from .held_out import split_off
+from .labels import NoLabels
 from .layout import find_splits
 from .limit import spread
 from .options import Read, ReadOptions, read_options
@@ -24,7 +25,6 @@ from .source import (
     listed,
     match_classes,
     noted,
-    read_lines,
     reader_of,
 )
 
@@ -65,10 +65,14 @@ def open_data(
             that one then becomes the test split. `val` takes precedence.
         read: How to read data that could be read in two ways, such as `{"label": "true_label"}`.
             The keys are `image`, `label`, `first_label`, `label_names`, `pixel_max` and `shape`.
+            `train_split`, `val_split` and `test_split` choose a split by its name.
     """
     check_range("val_size", val_size, at_least=1)
     check_range("limit", limit, at_least=1)
     options = read_options(read)
+    if "val" in options.split_names() and (val is not None or hold_out):
+        other = "hold_out" if val is None else "val"
+        raise InputError(f"val_split and {other} each choose the validation images. Give one.")
     found = find_splits(source, options, most=limit, stream=True)
     if "train" not in found and "all" not in found:
         raise InputError(f"{_name(source)} has no training split, only: {', '.join(found)}.")
@@ -76,17 +80,20 @@ def open_data(
     left_out: list[str] = []
     held = None
     if val is not None:
-        own = options.for_related_data() if _is_path(val) else options
+        own = options.for_related_data() if _is_path(val) else options.without_split_names()
         held = _one_split(val, find_splits(val, own, most=val_size), "val")
     elif not hold_out:
         held = _first_labelled(found, ["val"], left_out)
     test = _first_labelled(found, ["test", "val"] if hold_out else ["test"], left_out)
-    if all(each is None or each.named or each.least_label for each in (held, test)):
+    if options.split_names():
+        _check_apart(train, held, test)
+    if not any(_has_label_zero(each) for each in (held, test) if each is not None):
         train = counted_from_one(train)
     whole, classes = train, train.classes
+
     train = noted(_checked_for_training(train), *left_out)
     if held is None:
-        train, held = _held_out.hold_out(train, val_size, stratified=stratified)
+        train, held = split_off(train, val_size, stratified=stratified)
     else:
         held = match_classes(limited(held, val_size, options), classes)
     test = None if test is None else match_classes(test, classes)
@@ -119,18 +126,23 @@ def open_test(
         read: As for `open_data`.
     """
     check_range("limit", limit, at_least=1)
-    found = find_splits(source, read_options(read), most=None if held_out else limit)
+    options = read_options(read)
+    found = find_splits(source, options, most=None if held_out else limit)
     data = split_to_test(found)
-    split = "all" if "all" in found else data.split
+    is_unsplit = "all" in found
+    fell_back_on_training = (
+        not is_unsplit and data.split == "train" and "test" not in options.split_names()
+    )
     # A caller's own labels may lack class 0 on purpose, and a model's outputs can tell better.
-    if held_out or (classes is None and (_is_path(source) or "all" not in found)):
+    is_callers_own = is_unsplit and not _is_path(source)
+    if held_out or (classes is None and not is_callers_own):
         data = _numbered_as_in_training(data, found)
-    if held_out and split in ("all", "train"):
-        data = _held_out.hold_out(data, val_size, stratified=stratified)[1]
-    elif split == "train":
+    if held_out and (is_unsplit or fell_back_on_training):
+        _, data = split_off(data, val_size, stratified=stratified)
+    elif fell_back_on_training:
         log.warning("%s has only a training split, so that is evaluated.", _name(source))
     if files is not None:
-        data = data.select(_listed_rows(data, Path(files)))
+        data = data.select(listed_rows(data, Path(files)))
     data = announced(data.limit(limit))
     return data if classes is None else match_classes(data, classes)
 
@@ -146,7 +158,8 @@ def split_to_test(found: Found) -> Source:
 
 def every_split(source: Any, read: Read = None) -> dict[str, Source]:
     """Each split that has labels, with its classes numbered as training would number them."""
-    found, left_out = find_splits(source, read_options(read)), list[str]()
+    found = find_splits(source, read_options(read))
+    left_out: list[str] = []
     opened = {name: _first_labelled(found, [name], left_out) for name in found}
     splits = {name: each for name, each in opened.items() if each is not None}
     if not splits:
@@ -166,7 +179,9 @@ def _one_split(source: Any, found: Found, split: str) -> Source:
 
 def _first_labelled(found: Found, splits: list[str], left_out: list[str]) -> Source | None:
     """The first of these splits that is there and has labels. Others are noted in `left_out`."""
-    for split in (each for each in splits if each in found):
+    for split in splits:
+        if split not in found:
+            continue
         try:
             return _opened(found, split)
         except NoLabels as error:
@@ -178,9 +193,24 @@ def _first_labelled(found: Found, splits: list[str], left_out: list[str]) -> Sou
 
 def _opened(found: Found, split: str) -> Source:
     source = found[split]()
-    if source.take is None and reader_of(source).stamps is not None:
+    is_encoded = source.take is None and reader_of(source).stamps is not None
+    if is_encoded:
         check_depth(source)
-    return source if split == "all" else replace(source, split=split)
+    return source
+
+
+def _has_label_zero(source: Source) -> bool:
+    """Whether its labels are numbers that are known to count from 0."""
+    return not source.named and source.least_label == 0
+
+
+def _check_apart(train: Source, val: Source | None, test: Source | None) -> None:
+    for purpose, other in (("validation", val), ("testing", test)):
+        if other is None or other.name != train.name or len(other) != len(train):
+            continue
+        ends = [0, len(train) - 1]
+        if np.array_equal(identities(other.select(ends)), identities(train.select(ends))):
+            raise InputError(f"One split of {train.name} is chosen for training and {purpose}.")
 
 
 def _numbered_as_in_training(source: Source, found: Found) -> Source:
@@ -194,6 +224,7 @@ def _numbered_as_in_training(source: Source, found: Found) -> Source:
 
 
 def _checked_for_training(train: Source) -> Source:
+    """Refuse data of one class, and warn of classes with no image."""
     counts = np.bincount(train.labels, minlength=len(train.classes))
     if np.count_nonzero(counts) == 1:
         raise InputError(
@@ -210,9 +241,10 @@ def limited(source: Source, count: int | None, options: ReadOptions) -> Source:
     """`Source.limit`, or for a run that was stored without `read` the examples that it had."""
     if not options.guess or count is None or count >= len(source):
         return source.limit(count)
-    changes = np.count_nonzero(np.diff(source.labels))
-    was_spread = source.take is None and changes < len(source.classes)
-    return source.select(spread(len(source), count) if was_spread else np.arange(count))
+    is_sorted = np.count_nonzero(np.diff(source.labels)) < len(source.classes)
+    if source.take is None and is_sorted:
+        return source.select(spread(len(source), count))
+    return source.select(np.arange(count))
 
 
 def _is_path(source: Any) -> bool:
@@ -220,6 +252,7 @@ def _is_path(source: Any) -> bool:
 
 
 def announced(source: Source) -> Source:
+    """The source, once its warnings have been logged."""
     for warning in source.warnings:
         log.warning("%s", warning)
     return source
@@ -227,38 +260,3 @@ def announced(source: Source) -> Source:
 
 def _name(source: Any) -> str:
     return str(source) if _is_path(source) else "The data"
-
-
-def _listed_rows(source: Source, path: Path) -> list[int]:
-    """Lines are matched by the end of their path, with or without the extension."""
-
-    def parts(name: str) -> tuple[str, ...]:
-        return PurePosixPath(composed(name).replace("\\", "/")).parts or ("",)
-
-    def stem(name: str) -> str:
-        return name.partition(".")[0]
-
-    by_stem: dict[str, list[tuple[tuple[str, ...], int]]] = {}
-    for row in range(len(source)):
-        own = parts(source.locate(row))
-        by_stem.setdefault(stem(own[-1]), []).append((own, row))
-    rows: dict[int, None] = {}
-    for line in read_lines(path):
-        wanted = parts(line)
-        near = [
-            (own, row)
-            for own, row in by_stem.get(stem(wanted[-1]), [])
-            if all(a == b for a, b in zip(own[-2::-1], wanted[-2::-1], strict=False))
-        ]
-        same = [row for own, row in near if own[-1] == wanted[-1]] or [
-            row
-            for own, row in near
-            if PurePosixPath(own[-1]).stem == PurePosixPath(wanted[-1]).stem
-        ]
-        if len(same) != 1:
-            problem = f"matches {len(same)} images of" if same else "is not in"
-            raise InputError(f"{line!r}, listed in {path}, {problem} {source.name}.")
-        if same[0] in rows:
-            raise InputError(f"{line!r} is listed twice in {path}.")
-        rows[same[0]] = None
-    return list(rows)

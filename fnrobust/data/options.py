@@ -22,7 +22,8 @@ class ReadOptions:
     Attributes:
         given: What was said of this data.
         inherited: What was said of related data, such as a run's own. It counts where it fits.
-        guess: Read as the runs that were stored before `read` existed, which never asked.
+        guess: Take the first of two readings, and do not ask. Runs that were stored without `read`
+            did so, and must get the same images when they resume.
     """
 
     given: Mapping[str, Any] = field(default_factory=dict)
@@ -30,9 +31,21 @@ class ReadOptions:
     guess: bool = False
 
     def get(self, key: str) -> Any:
+        """What was said under a key, of this data or else of related data."""
         return self.given.get(key, self.inherited.get(key))
 
+    def split_names(self) -> dict[str, str]:
+        """The stored split that was chosen as "train", "val" or "test", where one was."""
+        keys = {role: f"{role}_split" for role in ("train", "val", "test")}
+        return {role: self.given[key] for role, key in keys.items() if key in self.given}
+
+    def without_split_names(self) -> "ReadOptions":
+        """For one split, once it has been chosen."""
+        given = {key: value for key, value in self.given.items() if not key.endswith("_split")}
+        return replace(self, given=given)
+
     def for_related_data(self) -> "ReadOptions":
+        """The same for other data, such as a second source, which they need not fit."""
         return ReadOptions({}, {**self.inherited, **self.given}, self.guess)
 
     def counting_from_zero(self) -> "ReadOptions":
@@ -41,7 +54,8 @@ class ReadOptions:
 
     def named_column(self, key: str, where: object, names: Sequence[str]) -> int | None:
         """The place of the column or array that "image" or "label" names, if it names one."""
-        if (wanted := self.get(key)) is None:
+        wanted = self.get(key)
+        if wanted is None:
             return None
         for spelling in (str, _loosely):
             spelt = [spelling(name) for name in names]
@@ -69,8 +83,10 @@ def checked_read(read: Any) -> dict[str, Any]:
     """The entries of `read`, as plain values that a configuration or a checkpoint can hold."""
     if isinstance(read, Mapping):
         pairs = list(read.items())
-    elif read is None or isinstance(read, (str, list, tuple)):
-        pairs = [_assignment(text) for text in ([read] if isinstance(read, str) else read or ())]
+    elif isinstance(read, str):
+        pairs = [_assignment(read)]
+    elif read is None or isinstance(read, (list, tuple)):
+        pairs = [_assignment(text) for text in read or ()]
     else:
         raise InputError(f"read must be a dictionary, but is a {type(read).__name__}.")
     entries: dict[str, Any] = {}
@@ -104,10 +120,22 @@ def _loosely(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def _column(text: str) -> str:
+def _name(text: str) -> str:
     if not text:
         raise ValueError
     return text
+
+
+def _zero_or_one(text: str) -> int:
+    if text not in ("0", "1"):
+        raise ValueError
+    return int(text)
+
+
+def _true_or_false(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError
+    return text.lower() == "true"
 
 
 def _pixel_max(text: str) -> int | float:
@@ -124,11 +152,14 @@ def _shape(text: str) -> str:
 
 
 _KEYS: dict[str, tuple[Callable[[str], Any], str]] = {
-    "image": (_column, "a heading, or a column's number counted from 1"),
-    "label": (_column, "a heading, or a column's number counted from 1"),
-    "first_label": (("0", "1").index, "0 or 1"),
-    "label_names": (lambda text: bool(("false", "true").index(text.lower())), "true or false"),
+    "image": (_name, "a heading, or a column's number counted from 1"),
+    "label": (_name, "a heading, or a column's number counted from 1"),
+    "first_label": (_zero_or_one, "0 or 1"),
+    "label_names": (_true_or_false, "true or false"),
     "pixel_max": (_pixel_max, "the value of white, such as 255 or 4095"),
     "shape": (_shape, "such as 28x28, 32x32x3 or 3x32x32"),
+    "train_split": (_name, "the name of a split"),
+    "val_split": (_name, "the name of a split"),
+    "test_split": (_name, "the name of a split"),
 }
 """How each entry is parsed from text, and what it takes."""

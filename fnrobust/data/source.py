@@ -33,7 +33,8 @@ class Source:
             in [0, 1], which `read` rounds.
         named: False when the data has class numbers only, and `classes` is "0", "1", …, or
             "1", "2", … where those count from 1.
-        split: "train", "val", "test", "held-out" (from the training data) or "all".
+        split: "train", "val", "test", "held-out" (from the training data), "all", or the name of
+            a split that was chosen for testing.
         warnings: What a user should know before trusting a figure from these images.
         least_label: If the stored labels are numbers that might count from 1, because none is 0,
             the least of them. Otherwise 0.
@@ -63,7 +64,8 @@ class Source:
         check_range("limit", count, at_least=1)
         if count is None or count >= len(self):
             return self
-        if self.take is None and not np.ptp(self.labels):  # Files are sorted by their names.
+        has_one_class = np.ptp(self.labels) == 0
+        if self.take is None and has_one_class:  # Files are sorted by their names.
             return self.select(spread(len(self), count))
         return self.select(limited_rows(self.labels, count))
 
@@ -122,10 +124,12 @@ def dtype_of(sources: Sequence[Source]) -> torch.dtype:
 
 
 def where(source: Source, row: int) -> str:
+    """An image's place, for a message."""
     return f"{source.locate(row)} of {source.name}"
 
 
 def noted(source: Source, *warnings: str) -> Source:
+    """The source with these warnings added, each once."""
     if not warnings:
         return source
     return replace(source, warnings=tuple(dict.fromkeys((*source.warnings, *warnings))))
@@ -203,7 +207,7 @@ def match_classes(source: Source, classes: Sequence[str] | int) -> Source:
         table = np.array([number.get(name, -1) for name in source.classes])
         return relabelled(source, table, classes=names, named=True, least_label=0)
     if not source.named:
-        return _by_number(source, names)
+        return _matched_by_number(source, names)
     if names != numerals(len(names)):
         raise InputError(
             f"{source.name} has the unknown class {missing[0]!r}. "
@@ -218,11 +222,12 @@ def match_classes(source: Source, classes: Sequence[str] | int) -> Source:
     return source
 
 
-def _by_number(source: Source, names: tuple[str, ...]) -> Source:
+def _matched_by_number(source: Source, names: tuple[str, ...]) -> Source:
     table = stored_numbers(source)
     if source.least_label == 1 and table[-1] == len(names):
         table = table - 1
-    if (high := int(table[source.labels.max()])) >= len(names):
+    high = int(table[source.labels.max()])
+    if high >= len(names):
         may_fit = source.least_label and high == len(names)
         raise InputError(
             f"{source.name} has the label {high}, but there are only {len(names)} classes, "
@@ -234,4 +239,5 @@ def _by_number(source: Source, names: tuple[str, ...]) -> Source:
 
 
 def listed(names: Sequence[str]) -> str:
+    """The first ten names, for a message."""
     return ", ".join(names[:10]) + (", …" if len(names) > 10 else "")

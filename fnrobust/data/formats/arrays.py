@@ -48,9 +48,17 @@ def arrays(
         values = as_array(images)
     except ValueError as error:
         raise InputError(f"The images of {name} must be of one size: {error}") from error
-    first = isinstance(images, torch.Tensor) and images.is_floating_point()
-    raw, options = values.__getitem__, read_options(read)
-    return array_source(name, values.shape, raw, labels, classes, options, first=first)
+    channels_first = isinstance(images, torch.Tensor) and images.is_floating_point()
+    options = read_options(read)
+    return array_source(
+        name,
+        values.shape,
+        values.__getitem__,
+        labels,
+        classes,
+        options,
+        channels_first=channels_first,
+    )
 
 
 def array_source(
@@ -61,22 +69,22 @@ def array_source(
     classes: Sequence[str] | None,
     options: ReadOptions,
     *,
-    first: bool = False,
+    channels_first: bool = False,
     stamps: OfRows | None = None,
 ) -> Source:
     """A source over an array of this shape, some of whose rows `raw` reads as they are stored.
 
     Args:
-        first: Take the channels to come first where the shape allows both.
+        channels_first: Take the channels to come first where the shape allows both.
     """
     if 0 in shape:
         raise InputError(f"{name} is empty: its images have the shape {shape}.")
-    arrange = arrangement(name, shape, first=first)
+    arrange = arrangement(name, shape, channels_first=channels_first)
     sample = raw(np.zeros(1, np.int64))
     if sample.dtype != np.uint8 or sample.max() <= 1:
         sample = raw(spread(shape[0], max(_SAMPLED_VALUES // sample.size, 1)))
     scale = _scale_of(name, sample, options)
-    converted(name, sample, scale)
+    converted(name, sample, scale)  # Values that are out of range are refused now.
 
     def take(rows: np.ndarray) -> np.ndarray:
         return converted(name, arrange(raw(rows)), scale)
@@ -90,11 +98,11 @@ def array_source(
     return source
 
 
-def arrangement(name: str, shape: tuple[int, ...], *, first: bool) -> OfRows:
+def arrangement(name: str, shape: tuple[int, ...], *, channels_first: bool) -> OfRows:
     """What turns some rows of an array of this shape into N×H×W×C."""
     if len(shape) == 3:
         return lambda values: values[..., None]
-    if len(shape) == 4 and shape[1] in (1, 3) and (first or shape[3] not in (1, 3)):
+    if len(shape) == 4 and shape[1] in (1, 3) and (channels_first or shape[3] not in (1, 3)):
         return lambda values: values.transpose(0, 2, 3, 1)
     if len(shape) == 4 and shape[3] in (1, 3):
         return lambda values: values
@@ -154,25 +162,31 @@ def _remedy(low: float, high: float, scale: Scale) -> str:
 
 def _scale_of(name: str, sample: np.ndarray, options: ReadOptions) -> Scale:
     """The scale of a whole array. Floats that equal 8-bit values are kept as bytes."""
-    white, kind = options.given.get("pixel_max"), sample.dtype.kind
-    if kind not in "iuf":
+    if sample.dtype.kind not in "iuf":
         return scale_for(sample.dtype, None)
+    white = options.given.get("pixel_max")
+    are_floats = sample.dtype.kind == "f"
     high = sample.max()
-    is_unit = kind == "f" and high <= 1 + _SLACK
+    is_unit = are_floats and high <= 1 + _SLACK
     if white is not None and white > 1 and is_unit and not _are_whole(sample):
         raise InputError(f"The images of {name} are in [0, 1] already. Leave out pixel_max.")
-    # Pictures in black and white, and not images of one flat value each.
-    is_dark = kind != "f" and high == 1 and np.ptp(sample.reshape(len(sample), -1), axis=1).any()
-    if white is None and not is_unit and (kind == "f" or is_dark or high > 255):
+    is_binary = not are_floats and high == 1 and _has_contrast(sample)
+    has_usual_range = is_unit or not (are_floats or is_binary or high > 255)
+    if white is None and not has_usual_range:
         white = 255 if options.guess else options.inherited.get("pixel_max")
-    if white is None and is_dark and sample.min() == 0:
+    if white is None and is_binary and sample.min() == 0:
         raise Ambiguous(
             f"The images of {name} are all either 0 or 1. If 1 is white, give "
             f"{flag('pixel_max', 1)}. If 255 is, and they are nearly black, give pixel_max=255."
         )
-    if white == 255 and kind == "f" and _are_whole(sample):
+    if white == 255 and are_floats and _are_whole(sample):
         return Scale(255, floats=False)
     return scale_for(sample.dtype, white)
+
+
+def _has_contrast(images: np.ndarray) -> bool:
+    """Whether any image is more than one flat value."""
+    return bool(np.ptp(images.reshape(len(images), -1), axis=1).any())
 
 
 def _are_whole(values: np.ndarray) -> bool:

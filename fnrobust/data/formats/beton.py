@@ -39,7 +39,7 @@ def _ffcv() -> Any:
     return ffcv
 
 
-def _described(path: Path) -> Path:
+def _description_path(path: Path) -> Path:
     return path.with_name(path.name + ".json")
 
 
@@ -58,17 +58,19 @@ def _open(path: Path, options: ReadOptions) -> Source:
             for kind in (ffcv.fields.RGBImageField, ffcv.fields.IntField)
         )
         table = np.sort(reader.alloc_table, order="ptr")
-        if not reader.num_samples == len(images) <= len(table):
+        if len(images) != reader.num_samples or len(table) < len(images):
             raise ValueError("it is cut short")
         sizes = table["size"][np.searchsorted(table["ptr"], images["data_ptr"])]
-        described = _described(path)
-        extra = json.loads(described.read_bytes()) if described.exists() else {}
+        described = _description_path(path)
+        description = json.loads(described.read_bytes()) if described.exists() else {}
     except (AssertionError, IndexError, KeyError, ValueError, OSError, MemoryError) as error:
         raise InputError(
             f"{path} is damaged, or not a .beton file of images and labels: {error}"
         ) from error
-    check_format(described, extra.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    file, names = File(path), np.array([name.encode() for name in extra.pop("files", ())], "S")
+    check_format(described, description.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    file = File(path)
+    names = np.array([name.encode() for name in description.pop("files", ())], "S")
+    channels = description.get("channels", 3)
 
     def read(i: int) -> Image.Image:
         mode, width, height, start = images[i].tolist()
@@ -78,14 +80,18 @@ def _open(path: Path, options: ReadOptions) -> Source:
             image = decode(data, NO_OPTIONS)
         else:
             image = Image.frombytes("RGB", (width, height), data)
-        return with_channels(image, extra.get("channels", 3))
+        return with_channels(image, channels)
 
     def locate(i: int) -> str:
         return names[i].decode() if len(names) else f"image {i}"
 
-    # The description decides whether the images are grey.
-    images_of = stored(read, lambda i: file.stamp + 4 * i + extra.get("channels", 3), NO_OPTIONS)
-    return labelled(str(path), labels, extra.get("classes"), options, read=images_of, locate=locate)
+    def stamp(i: int) -> int:
+        return file.stamp + 4 * i + channels  # The description decides whether an image is grey.
+
+    images_of = stored(read, stamp, NO_OPTIONS)
+    return labelled(
+        str(path), labels, description.get("classes"), options, read=images_of, locate=locate
+    )
 
 
 def write_beton(
@@ -94,22 +100,24 @@ def write_beton(
     *,
     max_side: int | None = None,
     jpeg_quality: int | None = None,
-    progress: Callable[[int], object] = lambda done: None,
+    progress: Callable[[int, int], object] | None = None,
 ) -> None:
     """Write a source, losslessly unless shrunk or compressed. A failure leaves no file.
 
     ffcv's own driver waits for ever on a worker that fails, so its parts are driven from here.
+
+    Args:
+        progress: Called after each image with the images done and their total.
     """
     ffcv = _ffcv()
-    largest = 3 * max(height * width for height, width, _ in sample_shapes(source))
-    page_size = max(1 << (8 * min(largest, 3 * (max_side or 2**16) ** 2)).bit_length(), 2**21)
     fields = {"image": ffcv.fields.RGBImageField(), "label": ffcv.fields.IntField()}
+    mode = _RAW if jpeg_quality is None else _JPEG
     with atomic(path) as partial_path:
-        writer = ffcv.DatasetWriter(str(partial_path), fields, min(page_size, 2**29), 1)
+        writer = ffcv.DatasetWriter(str(partial_path), fields, _page_size(source, max_side), 1)
         writer.num_samples = len(source)
         writer.prepare()
         try:
-            rows = np.zeros(len(source), writer.metadata_type)
+            rows = np.zeros(len(source), writer.metadata_type)  # f0 is the image, f1 the label.
             rows["f1"] = source.labels
             memory = ffcv.memory_allocator.MemoryAllocator(
                 str(partial_path), writer.data_region_start, writer.page_size
@@ -124,21 +132,34 @@ def write_beton(
                     memory.set_current_sample(i)
                     start, room = memory.malloc(len(data))
                     room[:] = np.frombuffer(data, np.uint8)
-                    rows["f0"][i] = (_RAW if jpeg_quality is None else _JPEG, *size, start)
-                    progress(i + 1)
+                    rows["f0"][i] = (mode, *size, start)
+                    if progress is not None:
+                        progress(i + 1, len(source))
             writer.metadata_sm.buf[: rows.nbytes] = rows.tobytes()
             writer.finalize(memory.allocations)
         finally:
             writer.metadata_sm.close()
             writer.metadata_sm.unlink()
-        is_plain = not source.named and source.classes[0] == "0"
-        extra = {
-            "format_version": FORMAT_VERSION,
-            "classes": None if is_plain else source.classes,
-            "channels": max(shape[2] for shape in sample_shapes(source)),
-            "files": [] if source.take else [source.locate(i) for i in range(len(source))],
-        }
-        write_text(_described(path), json.dumps(extra))
+        write_text(_description_path(path), json.dumps(_description(source)))
+
+
+def _page_size(source: Source, max_side: int | None) -> int:
+    """An image must fit in a page: a power of two with room for eight of the largest sampled."""
+    pixels = max(height * width for height, width, _ in sample_shapes(source))
+    if max_side is not None:
+        pixels = min(pixels, max_side**2)
+    size = 2 ** (8 * 3 * pixels).bit_length()
+    return min(max(size, 2**21), 2**29)
+
+
+def _description(source: Source) -> dict[str, Any]:
+    has_only_numbers = not source.named and source.classes[0] == "0"
+    return {
+        "format_version": FORMAT_VERSION,
+        "classes": None if has_only_numbers else source.classes,
+        "channels": max(channels for _, _, channels in sample_shapes(source)),
+        "files": [] if source.take else [source.locate(i) for i in range(len(source))],
+    }
 
 
 def _encoded(

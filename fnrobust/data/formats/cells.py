@@ -27,13 +27,15 @@ def lines_of(path: Path) -> Generator[Line, None, None]:
             delimiter = max("\t;,|", key=lambda mark: sum(mark in line for line in head))
             file.seek(0)
             split: Iterable[tuple[int, list[str]]]
-            if 2 * sum(delimiter in line for line in head) < len(head):
+            has_delimiter = 2 * sum(delimiter in line for line in head) >= len(head)
+            if not has_delimiter:
                 split = enumerate((line.rsplit(None, 1) for line in file), 1)
             else:
                 reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
                 split = ((reader.line_num, cells) for cells in reader)
             for number, cells in split:
-                if any(stripped := list(map(str.strip, cells))):
+                stripped = [cell.strip() for cell in cells]
+                if any(stripped):
                     yield Line(number, stripped)
     except (OSError, UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"Cannot read {path} as a table in UTF-8: {error}") from error
@@ -42,3 +44,8 @@ def lines_of(path: Path) -> Generator[Line, None, None]:
 def label_in(cell: str) -> str:
     """A cell's label, or nothing where a spreadsheet or pandas marks it as missing."""
     return "" if cell.lower() in _MISSING else cell
+
+
+def padded(cells: list[str], width: int) -> list[str]:
+    """A row with at least `width` cells. Spreadsheets leave out empty ones at the end."""
+    return cells + [""] * (width - len(cells))

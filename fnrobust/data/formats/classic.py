@@ -36,16 +36,25 @@ _INSIDE = (
     *("", "raw", "MNIST/raw", "FashionMNIST/raw"),
     *("cifar-10-batches-py", "cifar-10-batches-bin", "cifar-100-python", "cifar-100-binary"),
 )
+"""Where the files lie within a folder, as torchvision and the authors' archives leave them."""
+
+_CIFAR_FILES = {
+    "train": ("data_batch_[1-5]*", "train.bin", "train"),
+    "test": ("test_batch*", "test.bin", "test"),
+}
+_DAMAGED = (OSError, ValueError, EOFError, LookupError, TypeError, pickle.PickleError, zlib.error)
 
 
 def known_name(text: str) -> str | None:
+    """The key of `NAMES` that a text spells, in any letter case and with or without hyphens."""
     plain = re.sub("[-_]", "", text.lower())
     return next((name for name in NAMES if name.replace("-", "") == plain), None)
 
 
 def folder_of(text: str) -> Path | None:
     """Where the data of this name lies, once it has been downloaded if need be."""
-    name, root = known_name(text), Path(os.environ.get("FNROBUST_DATA") or cache_folder() / "data")
+    name = known_name(text)
+    root = Path(os.environ.get("FNROBUST_DATA") or cache_folder() / "data")
     if name is None:
         return root / text if (root / text).is_dir() else None
     for folder in (root / name, _DEBIAN / name):
@@ -68,11 +77,10 @@ def with_names(text: str, found: Found) -> Found:
 
 def splits_in(root: Path) -> Found:
     """The splits of the one data set that a folder holds, if it holds one."""
-    found = {
-        f: s
-        for f in (root / inner for inner in _INSIDE)
-        if (s := _idx_splits(f) or _cifar_splits(f))
-    }
+    found: dict[Path, Found] = {}
+    for inner in _INSIDE:
+        if splits := _idx_splits(root / inner) or _cifar_splits(root / inner):
+            found[root / inner] = splits
     if len(found) > 1:
         raise InputError(
             f"{root} holds several data sets. Name one of: {', '.join(map(str, found))}."
@@ -81,40 +89,30 @@ def splits_in(root: Path) -> Found:
 
 
 def _idx_splits(folder: Path) -> Found:
+    """MNIST's format has a file of images and a file of labels for each split."""
     found: Found = {}
     for split, prefix in (("train", "train"), ("test", "t10k")):
-        files = [
-            sorted(folder.glob(f"{prefix}-{kind}[-.]idx?-ubyte*")) for kind in ("images", "labels")
-        ]
-        if all(files):
-            found[split] = partial(_read, _idx, folder, [files[0][0], files[1][0]])
+        images = sorted(folder.glob(f"{prefix}-images[-.]idx?-ubyte*"))
+        labels = sorted(folder.glob(f"{prefix}-labels[-.]idx?-ubyte*"))
+        if images and labels:
+            found[split] = partial(_read, _idx, folder, [images[0], labels[0]])
     return found
 
 
 def _cifar_splits(folder: Path) -> Found:
-    patterns = {
-        "train": ["data_batch_[1-5]*", "train.bin", "train"],
-        "test": ["test_batch*", "test.bin", "test"],
-    }
-    files = {
-        split: sorted(path for pattern in each for path in folder.glob(pattern) if path.is_file())
-        for split, each in patterns.items()
-    }
-    return {split: partial(_read, _cifar, folder, each) for split, each in files.items() if each}
+    found: Found = {}
+    for split, patterns in _CIFAR_FILES.items():
+        files = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+        if files:
+            parse = _cifar_binary if min(files).suffix == ".bin" else _cifar_pickled
+            found[split] = partial(_read, parse, folder, sorted(files))
+    return found
 
 
 def _read(parse: Callable[[list[Path]], tuple], folder: Path, files: list[Path]) -> Source:
     try:
         parts = parse(files)
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        LookupError,
-        TypeError,
-        pickle.PickleError,
-        zlib.error,
-    ) as error:
+    except _DAMAGED as error:
         raise InputError(
             f"Cannot read {', '.join(f.name for f in files)} in {folder}: {error}"
         ) from error
@@ -125,34 +123,40 @@ def _idx(files: list[Path]) -> tuple[np.ndarray, ...]:
     def array(path: Path) -> np.ndarray:
         content = path.read_bytes()
         content = gzip.decompress(content) if path.suffix == ".gz" else content
-        shape = np.frombuffer(content, ">u4", content[3], 4)
+        # The fourth byte is the number of axes, and the length of each follows.
+        shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
         return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape).copy()
 
     return tuple(map(array, files))
 
 
-def _cifar(files: list[Path]) -> tuple[np.ndarray, np.ndarray, list[str] | None]:
-    folder = files[0].parent
-    if files[0].suffix == ".bin":
-        labels_bytes = 1 if "batch" in files[0].name else 2  # CIFAR-100's fine label comes second.
-        rows = np.concatenate(
-            [np.fromfile(f, np.uint8).reshape(-1, labels_bytes + 3072) for f in files]
-        )
-        pixels, labels = rows[:, labels_bytes:], rows[:, labels_bytes - 1]
-        listed = folder / ("batches.meta.txt" if labels_bytes == 1 else "fine_label_names.txt")
-        classes = listed.read_text("utf-8").split() if listed.exists() else None
-    else:
-        batches = [_plain_pickle(file) for file in files]
-        pixels = np.concatenate([batch["data"] for batch in batches])
-        labels = np.concatenate(
-            [batch.get("labels", batch.get("fine_labels")) for batch in batches]
-        )
-        meta = next(
-            (_plain_pickle(f) for f in (folder / "batches.meta", folder / "meta") if f.exists()), {}
-        )
-        classes = meta.get("label_names", meta.get("fine_label_names"))
-    images = np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
-    return images, labels, classes and [_text(name) for name in classes]
+def _cifar_binary(files: list[Path]) -> tuple[np.ndarray, np.ndarray, list[str] | None]:
+    """Each row has a label and then the pixels. CIFAR-100's fine label follows a coarse one."""
+    is_cifar10 = "batch" in files[0].name
+    label_bytes = 1 if is_cifar10 else 2
+    parts = [np.fromfile(file, np.uint8).reshape(-1, label_bytes + 3072) for file in files]
+    rows = np.concatenate(parts)
+    names = files[0].with_name("batches.meta.txt" if is_cifar10 else "fine_label_names.txt")
+    classes = names.read_text("utf-8").split() if names.exists() else None
+    return _cifar_images(rows[:, label_bytes:]), rows[:, label_bytes - 1], classes
+
+
+def _cifar_pickled(files: list[Path]) -> tuple[np.ndarray, np.ndarray, list[str] | None]:
+    batches = [_plain_pickle(file) for file in files]
+    pixels = np.concatenate([batch["data"] for batch in batches])
+    labels = np.concatenate([batch.get("labels", batch.get("fine_labels")) for batch in batches])
+    classes = None
+    for path in (files[0].with_name("batches.meta"), files[0].with_name("meta")):
+        if path.exists():
+            meta = _plain_pickle(path)
+            names = meta.get("label_names", meta.get("fine_label_names", ()))
+            classes = [_text(name) for name in names] or None
+            break
+    return _cifar_images(pixels), labels, classes
+
+
+def _cifar_images(rows: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
 
 
 class _ArraysOnly(pickle.Unpickler):

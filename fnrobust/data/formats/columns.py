@@ -32,7 +32,8 @@ def label_column(
         usual: The names that labels have in this format, in lower case and with letters alone.
         spare: Columns that have no other use. A `target` beside one may be an attack's target.
     """
-    if (named := options.named_column("label", where, names)) is not None:
+    named = options.named_column("label", where, names)
+    if named is not None:
         return named
     known = with_names(tuple(names), tuple(usual))
     if options.guess:
@@ -49,7 +50,8 @@ def image_column(
     where: object, names: Sequence[str], candidates: Sequence[int], options: ReadOptions
 ) -> int | None:
     """The place of the images among `names`: the one that is named, or the only candidate."""
-    if (named := options.named_column("image", where, names)) is not None:
+    named = options.named_column("image", where, names)
+    if named is not None:
         return named
     if len(candidates) > 1 and not options.guess:
         raise undecided("image", where, [names[i] for i in sorted(candidates)])
@@ -57,6 +59,7 @@ def image_column(
 
 
 def undecided(key: str, where: object, names: Sequence[str]) -> Ambiguous:
+    """The error for several columns that could each hold the images, or the labels."""
     others = ", ".join(map(repr, names[:-1][:10]))
     return Ambiguous(
         f"The {key}s of {where} could be {others} or {names[-1]!r}. Say which, as in "
@@ -72,15 +75,18 @@ def with_names(names: tuple[str, ...], usual: tuple[str, ...]) -> tuple[int, ...
 
 
 def letters(name: str) -> str:
+    """A heading in lower case, with only its letters."""
     return re.sub("[^a-z]", "", name.lower())
 
 
 @lru_cache(64)
 def _like_labels(names: tuple[str, ...]) -> tuple[int, ...]:
-    is_described = bool(with_names(names, ("label", "labels")))
-    return tuple(
-        i
-        for i, parts in enumerate(map(words, names))
-        if _OF_LABELS.intersection(parts)
-        and not (is_described and _ABOUT_LABELS.intersection(parts))
-    )
+    """The places of the names that have a word such as `label` or `class` in them."""
+    has_label_column = bool(with_names(names, ("label", "labels")))
+    places = []
+    for i, name in enumerate(names):
+        parts = set(words(name))
+        describes_labels = has_label_column and bool(parts & _ABOUT_LABELS)
+        if parts & _OF_LABELS and not describes_labels:
+            places.append(i)
+    return tuple(places)

@@ -41,17 +41,17 @@ def open_corruptions(folder: Path, options: ReadOptions) -> list[Corrupted]:
         raise InputError(f"There is no folder of corruptions at {folder}.")
     found: dict[tuple[str, int], Corrupted] = {}
     for each in _sets(folder.resolve(), _DEPTH, options):
-        if (other := found.setdefault(each[:2], each)) is not each:
+        other = found.setdefault((each.name, each.severity), each)
+        if other is not each:
             raise InputError(f"{other.source.name} and {each.source.name} are one corruption.")
     if not found:
         raise InputError(
             f"Found no corruptions in {folder}. It must hold NAME.npy files with labels.npy, as "
             "CIFAR-10-C does, or folders NAME/SEVERITY/CLASS, as ImageNet-C does."
         )
-    order = {name: place for place, name in enumerate((*USUAL, *EXTRA))}
-    return sorted(
-        found.values(), key=lambda each: (order.get(each.name, len(USUAL) - 0.5), *each[:2])
-    )
+    others = sorted({name for name, _ in found} - {*USUAL, *EXTRA})
+    order = [*USUAL, *others, *EXTRA]
+    return sorted(found.values(), key=lambda each: (order.index(each.name), each.severity))
 
 
 def _sets(folder: Path, depth: int, options: ReadOptions) -> Iterator[Corrupted]:

@@ -77,7 +77,8 @@ class Generators:
     """
 
     def __init__(self, seed: int) -> None:
-        self._seed, self._state = seed % 2**64, None
+        self._seed = seed % 2**64
+        self._state: Any = None
 
     @contextmanager
     def in_use(self, *, again: bool = True) -> Iterator[None]:
@@ -86,7 +87,8 @@ class Generators:
             outside = _get_state()
             if self._state is None:
                 random.seed(self._seed + 2**64)  # Apart from the loader's Random(seed).
-                np.random.seed(self._seed >> 32 ^ self._seed % 2**32)
+                high, low = divmod(self._seed, 2**32)
+                np.random.seed(high ^ low)
                 torch.default_generator.manual_seed(self._seed)
             else:
                 _set_state(self._state)
@@ -111,7 +113,8 @@ def _is_batch(x: Any, y: np.ndarray) -> bool:
     """Three axes are a batch of grey images only if there is a class number for each."""
     if x.ndim != 3:
         return x.ndim > 3
-    return y.ndim > 0 and len(y) == len(x) and not (y.dtype.kind == "f" and y.shape == (3,))
+    could_be_one_hot = y.dtype.kind == "f" and y.shape == (3,)  # Of one image with 3 channels.
+    return y.ndim > 0 and len(y) == len(x) and not could_be_one_hot
 
 
 def _pixels(image: Any, name: str, options: ReadOptions) -> Pixels:
@@ -127,7 +130,7 @@ def _pixels(image: Any, name: str, options: ReadOptions) -> Pixels:
 
 def _values(given: Any, values: np.ndarray, name: str, options: ReadOptions) -> np.ndarray:
     """N×H×W×C. It is a copy, since some loaders write each batch over the one before."""
-    arrange = arrangement(name, values.shape, first=isinstance(given, torch.Tensor))
+    arrange = arrangement(name, values.shape, channels_first=isinstance(given, torch.Tensor))
     scale = scale_for(values.dtype, options.given.get("pixel_max"))
     return converted(name, arrange(values), scale).copy(order="K")
 

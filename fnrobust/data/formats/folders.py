@@ -38,7 +38,6 @@ def open_folders(root: Path, options: ReadOptions) -> Source:
     """Classes and files are in sorted order, as torchvision has them."""
     classes = subfolders(root)
     others = [entry.name for entry in _listing(root) if not entry.is_dir()]
-    # Arrays of bytes, because a million Python strings would take far more memory.
     files = [packed(list(images_in(root, f"{each.name}/", others))) for each in classes]
     counts = [len(each) for each in files]
     if not any(counts):
@@ -48,7 +47,8 @@ def open_folders(root: Path, options: ReadOptions) -> Source:
             "train.npz."
         )
     labels = np.repeat(np.arange(len(classes)), counts)
-    names, every_file = [each.name for each in classes], np.concatenate(files)
+    names = [each.name for each in classes]
+    every_file = np.concatenate(files)
     source = of_files(str(root), root, every_file, labels, names, options.counting_from_zero())
     if not others:
         return source
@@ -84,6 +84,7 @@ def of_files(
 
 
 def packed(names: list[str]) -> np.ndarray:
+    """File names as an array of bytes. A million Python strings would take far more memory."""
     return np.array([os.fsencode(name) for name in names], "S")
 
 
@@ -94,7 +95,9 @@ def images_in(root: Path, inner: str, others: list[str]) -> Iterator[str]:
     def walk(inner: str, above: tuple[int, ...]) -> Iterator[str]:
         entries = sorted(_listing(root / inner), key=lambda entry: (entry.is_dir(), entry.name))
         here = (root / inner).stat().st_ino
-        for entry in entries if here not in above else ():  # A link may lead back up.
+        if here in above:  # A link has led back up.
+            return
+        for entry in entries:
             kind = entry.name.rpartition(".")[2].lower()
             if entry.is_dir():
                 yield from walk(f"{inner}{entry.name}/", (*above, here))

@@ -52,8 +52,11 @@ def splits_by_name(
     groups: dict[str, dict[str, Any]] = {"all": {}}
     for key, member in members.items():
         split = split_in(key)
-        role = "_".join(w for w in words(key) if w not in SPLITS) if split else key.lower()
-        groups.setdefault(split or "all", {})[role] = member
+        if split is None:
+            groups["all"][key.lower()] = member
+        else:  # `x_train` is the `x` of the split `train`.
+            rest = "_".join(word for word in words(key) if word not in SPLITS)
+            groups.setdefault(split, {})[rest] = member
     classes = next((groups["all"].pop(key) for key in _CLASSES if key in groups["all"]), None)
     found: Found = {}
     errors = []
@@ -69,7 +72,8 @@ def splits_by_name(
         raise ambiguous[0]
     if not found:
         has_images = all(isinstance(error, NoLabels) for error in errors)
-        raise (NoLabels if has_images else InputError)(
+        kind = NoLabels if has_images else InputError
+        raise kind(
             f"{name} must hold the arrays 'images' and 'labels', or 'x_train' and 'y_train', "
             f"but holds: {', '.join(members) or 'nothing'}. Name others as in "
             f"{flag('label', 'NAME')}, and likewise the image."
@@ -93,7 +97,7 @@ def _open_npz(
 ) -> Source:
     """Large uncompressed images stay on disk, and are read a few at a time."""
     with _reading(path), zipfile.ZipFile(path) as archive:
-        member, stamps = archive.getinfo(images), None
+        member = archive.getinfo(images)
         with archive.open(member) as file:
             shape, fortran, dtype = _header(file)
             header_bytes = file.tell()
@@ -105,7 +109,7 @@ def _open_npz(
         if plain and member.file_size > _IN_MEMORY_BYTES:
             raw, stamps = _on_disk(File(path), member, header_bytes, shape, dtype, options)
         else:
-            raw = _whole(archive, images).__getitem__
+            raw, stamps = _whole(archive, images).__getitem__, None
         names = _names(_whole(archive, classes)) if classes else None
         numbers = _whole(archive, labels)
         return array_source(str(path), shape, raw, numbers, names, options, stamps=stamps)

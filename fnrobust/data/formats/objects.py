@@ -37,7 +37,8 @@ def open_object(
     if isinstance(given, Source):
         return given
     if isinstance(given, torch_data.DataLoader):
-        if (dataset := _dataset_behind(given)) is not None:
+        dataset = _dataset_behind(given)
+        if dataset is not None:
             return _open_dataset(dataset, options, forks=given.num_workers > 0)
     elif isinstance(given, Mapping):
         images, labels = pair_in(given, "The dictionary", options)
@@ -53,11 +54,13 @@ def open_object(
             "The data must be a name, a path, a pair of tensors or arrays, a Dataset, or an "
             f"iterable of batches such as a DataLoader, but is a {type(given).__name__}."
         )
-    name, classes = f"the {type(given).__name__}", _classes(getattr(given, "dataset", given))
+    batches = Batches(given, f"the {type(given).__name__}", options)
+    classes = _classes(getattr(given, "dataset", given))
     if isinstance(given, Sequence):
-        return spooled(Batches(given, name, options), classes, None)
-    reread = stream and not isinstance(given, Iterator)
-    return (streamed if reread else spooled)(Batches(given, name, options), classes, most)
+        return spooled(batches, classes, None)
+    if stream and not isinstance(given, Iterator):
+        return streamed(batches, classes, most)
+    return spooled(batches, classes, most)
 
 
 def batch_size_of(given: Any) -> int | None:
@@ -127,7 +130,8 @@ def _open_dataset(dataset: Any, options: ReadOptions, *, forks: bool) -> Source:
         return arrays(
             dataset.tensors[0], dataset.tensors[1], name="the TensorDataset", read=options
         )
-    name, labels = f"the {type(_innermost(dataset)).__name__}", _stored_labels(dataset)
+    name = f"the {type(_innermost(dataset)).__name__}"
+    labels = _stored_labels(dataset)
     if len(dataset) == 0:
         raise InputError(f"{name} is empty: it holds no images.")
 
@@ -135,7 +139,7 @@ def _open_dataset(dataset: Any, options: ReadOptions, *, forks: bool) -> Source:
         with Generators(row if seed is None else seed).in_use(again=False):
             return one_example(dataset[row], name, options)
 
-    def survey(rows: np.ndarray) -> list[tuple[Any, int]]:
+    def labels_and_identities(rows: np.ndarray) -> list[tuple[Any, int]]:
         return [(label, identity(image)) for image, label in map(example, rows.tolist())]
 
     def pixels(row: int, seed: int | None) -> Pixels:
@@ -147,20 +151,23 @@ def _open_dataset(dataset: Any, options: ReadOptions, *, forks: bool) -> Source:
             )
         return image
 
-    first, probes = example(0)[0], np.arange(min(len(dataset), _PROBES))
+    first, _ = example(0)
+    probes = np.arange(min(len(dataset), _PROBES))
     reader = Reader(
         pixels,
         floats=is_float(first),
         prepared=not isinstance(first, Image.Image),
         seeded=True,
         forks=forks or labels is not None,
-        repeatable=survey(probes) == survey(probes),
+        repeatable=labels_and_identities(probes) == labels_and_identities(probes),
     )
     known = np.zeros(len(dataset), np.uint64)
     if labels is None:
-        labels, found = zip(*in_chunks(survey, np.arange(len(dataset)), reader), strict=True)
+        labels, found = zip(
+            *in_chunks(labels_and_identities, np.arange(len(dataset)), reader), strict=True
+        )
         known[:] = np.array(found, np.uint64)
-    reader = replace(reader, identities=partial(_remembered, reader, known))
+    reader = replace(reader, identities=partial(_cached_identities, reader, known))
     locate = "example {}".format
     source = labelled(name, labels, _classes(dataset), options, read=reader, locate=locate)
     if isinstance(first, Image.Image) and PEAK in first.info:
@@ -174,7 +181,7 @@ def _open_dataset(dataset: Any, options: ReadOptions, *, forks: bool) -> Source:
     )
 
 
-def _remembered(reader: Reader, known: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _cached_identities(reader: Reader, known: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """The identities of some rows. Each image is read for that only once."""
 
     def identify(part: np.ndarray) -> list[int]:

@@ -16,7 +16,7 @@ from ...words import counted
 from ..options import Ambiguous, ReadOptions, flag
 from ..source import Found, Source, noted
 from .arrays import array_source
-from .cells import HEADING_WITHIN, Line, label_in, lines_of
+from .cells import HEADING_WITHIN, Line, label_in, lines_of, padded
 from .columns import label_column
 
 _LEAST_PIXELS = 16
@@ -36,20 +36,21 @@ class Columns(NamedTuple):
 def pixel_table(path: Path, options: ReadOptions) -> Found:
     """The table's images. Nothing, if it has no labels beside a run of pixels."""
     with closing(lines_of(path)) as lines:
-        wide = [line for line in islice(lines, HEADING_WITHIN) if len(line.cells) > _LEAST_PIXELS]
-    first = next((line for line in wide if sum(map(bool, line.cells)) > _LEAST_PIXELS), None)
-    columns = None if first is None else _columns(path, first, options)
+        top = list(islice(lines, HEADING_WITHIN))
+    wide = [line for line in top if sum(map(bool, line.cells)) > _LEAST_PIXELS]
+    columns = _columns(path, wide[0], options) if wide else None
     return {} if columns is None else {"all": partial(_open, path, columns, options)}
 
 
 def _columns(path: Path, line: Line, options: ReadOptions) -> Columns | None:
     filled = [i for i, cell in enumerate(line.cells) if cell]
     if all(_NUMBER.fullmatch(line.cells[i]) for i in filled):  # There are no headings.
-        is_count = [line.cells[i] for i in filled] == [str(i) for i in range(len(filled))]
+        # pandas heads the columns that have no names 0, 1, 2 and so on.
+        is_numbering = [line.cells[i] for i in filled] == [str(i) for i in range(len(filled))]
+        first_line = line.number + 1 if is_numbering else line.number
         places = [str(i + 1) for i in range(len(line.cells))]
         label = options.named_column("label", path, places)
-        # pandas numbers the columns that have no names.
-        return Columns(line.number + is_count, [i for i in filled if i != label], label)
+        return Columns(first_line, [i for i in filled if i != label], label)
     pixels = _pixel_columns(line.cells)
     if len(pixels) < _LEAST_PIXELS:
         return None
@@ -61,7 +62,8 @@ def _columns(path: Path, line: Line, options: ReadOptions) -> Columns | None:
 
 def _pixel_columns(headings: list[str]) -> list[int]:
     """In the order of their numbers, since a sorted table has pixel10 before pixel2."""
-    found = {i: match for i, name in enumerate(headings) if (match := _PIXEL.fullmatch(name))}
+    matches = [_PIXEL.fullmatch(name) for name in headings]
+    found = {i: match for i, match in enumerate(matches) if match}
     if not found:
         return []
     ((prefix, _),) = Counter(match[1] for match in found.values()).most_common(1)
@@ -75,9 +77,10 @@ def _open(path: Path, columns: Columns, options: ReadOptions) -> Source:
     for number, cells in lines_of(path):
         if number < columns.first_line:
             continue
-        cells = [*cells, *[""] * (width - len(cells))]
+        cells = padded(cells, width)
         if columns.label is not None:
-            if not (text := label_in(cells[columns.label])):
+            text = label_in(cells[columns.label])
+            if not text:
                 unlabelled += 1
                 continue
             texts.append(text)
@@ -98,8 +101,10 @@ def _open(path: Path, columns: Columns, options: ReadOptions) -> Source:
 
 
 def _numbers(path: Path, line: int, cells: list[str]) -> np.ndarray:
+    """A row's pixels, which may have decimal commas."""
     with suppress(ValueError):
-        if np.isfinite(values := np.array(list(map(float, cells)), np.float32)).all():
+        values = np.array([float(cell) for cell in cells], np.float32)
+        if np.isfinite(values).all():
             return values
     odd = next((cell for cell in cells if not _NUMBER.fullmatch(cell)), None)
     if odd is not None:
@@ -119,15 +124,18 @@ def _without_labels(path: Path, values: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _shape(path: Path, count: int, options: ReadOptions) -> tuple[int, ...]:
-    if (text := options.get("shape")) is not None:
+    text = options.get("shape")
+    if text is not None:
         shape = tuple(map(int, text.split("x")))
         if math.prod(shape) == count:
             return shape
         if "shape" in options.given:
             raise InputError(f"{path} has {count:,} pixels in each row, which is not {text}.")
-    if (side := math.isqrt(count)) ** 2 == count:
+    side = math.isqrt(count)
+    if side**2 == count:
         return side, side
-    if 3 * (side := math.isqrt(count // 3)) ** 2 == count:
+    side = math.isqrt(count // 3)
+    if 3 * side**2 == count:
         raise Ambiguous(
             f"The {count:,} pixels in each row of {path} could be {side}x{side}x3, colour by "
             f"colour, or 3x{side}x{side}, a whole channel at a time. Say which, as in "

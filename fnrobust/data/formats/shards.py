@@ -38,19 +38,23 @@ def _open(paths: list[Path], options: ReadOptions) -> Source:
     """Shards whose samples have an image and a class number. `classes.txt` may name the classes."""
     indexes = [_cached_index(path) for path in paths]
     shard = np.repeat(np.arange(len(paths)), [len(rows) for rows, _ in indexes])
-    rows, names = (np.concatenate(column) for column in zip(*indexes, strict=True))
+    offsets, sizes, labels = np.concatenate([rows for rows, _ in indexes]).T
+    names = np.concatenate([names for _, names in indexes])
     opened = lru_cache(_OPEN_FILES)(File)
 
     def read(i: int) -> Image.Image:
-        return decode(opened(paths[shard[i]]).read(int(rows[i, 0]), int(rows[i, 1])), options)
+        return decode(opened(paths[shard[i]]).read(int(offsets[i]), int(sizes[i])), options)
+
+    def stamp(i: int) -> int:
+        return opened(paths[shard[i]]).stamp + int(offsets[i])
 
     listed = paths[0].with_name("classes.txt")
     return labelled(
         str(paths[0] if len(paths) == 1 else paths[0].parent),
-        rows[:, 2],
+        labels,
         read_lines(listed) if listed.exists() else None,
         options,
-        read=stored(read, lambda i: opened(paths[shard[i]]).stamp + int(rows[i, 0]), options),
+        read=stored(read, stamp, options),
         locate=lambda i: f"{paths[shard[i]].name}/{names[i].decode()}",
     )
 
@@ -84,7 +88,8 @@ def _index(path: Path) -> tuple[np.ndarray, np.ndarray]:
             key, extension = split_name(member.name)
             if not member.isfile() or key is None or Path(member.name).name.startswith((".", "__")):
                 continue
-            sample, kind = samples.setdefault(key, {}), extension.lower().rpartition(".")[2]
+            sample = samples.setdefault(key, {})
+            kind = extension.lower().rpartition(".")[2]
             if kind in of_images:
                 sample.setdefault("image", member)
             elif kind in (*_LABELS, "json") and (file := archive.extractfile(member)):

@@ -85,7 +85,8 @@ class Stream:
         return replace(self, labels=table[self.labels], numbers=numbers)
 
     def number_of(self, label: Any) -> int:
-        if (key := _key(label)) not in self.numbers:
+        key = _key(label)
+        if key not in self.numbers:
             raise InputError(
                 f"The label {label!r} is not among the classes that {self.name} had in its first "
                 "pass."
@@ -117,7 +118,8 @@ def spooled(batches: Batches, classes: Sequence[str] | None, most: int | None) -
 
 def streamed(batches: Batches, classes: Sequence[str] | None, most: int | None) -> Source:
     """A source for `Loader` alone. One pass finds its length and classes, and keeps no images."""
-    name, labels, known = batches.name, [], []
+    name = batches.name
+    labels, known = [], []
     for image, label in _first_pass(batches, most):
         labels.append(label)
         known.append(identity(image))
@@ -128,7 +130,8 @@ def streamed(batches: Batches, classes: Sequence[str] | None, most: int | None) 
             )
     source = labelled(name, labels, classes, batches.options, read=None)
     again = islice(batches.one_pass(), min(len(source), _SAMPLE))
-    if (first := next(again, None)) is None:
+    first = next(again, None)
+    if first is None:
         raise InputError(f"A second pass over {name} gave nothing. Give it as iter(data).")
     sample = _spool(((image, 0) for image, _ in chain([first], again)), name, None, NO_OPTIONS)
     read = reader_of(sample).pixels
@@ -233,7 +236,9 @@ def _has_length(iterable: Iterable[Any]) -> bool:
 
 def _first_pass(batches: Batches, most: int | None) -> Iterator[Example]:
     """The first `most` examples, or all of them if they turn out to be sorted by class."""
-    examples, labels, peaks = batches.one_pass(), list[Any](), []
+    examples = batches.one_pass()
+    labels: list[Any] = []
+    peaks = []
     for image, label in islice(examples, most):
         if most is None and len(labels) >= MOST_EXAMPLES and not _has_length(batches.iterable):
             raise InputError(
@@ -266,13 +271,17 @@ def _seem_sorted(labels: list[Any]) -> bool:
 def _spool(
     examples: Iterable[Example], name: str, classes: Sequence[str] | None, options: ReadOptions
 ) -> Source:
+    """A source over a temporary file, to which the examples are written one after another."""
     file = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as the source.
-    labels, records, prepared, end = [], [], True, 0
+    labels, records = [], []
+    prepared = True
+    end = 0
     for image, label in examples:
         values = np.atleast_3d(np.asarray(image))
         labels.append(label)
         records.append((end, *values.shape, is_float(values)))
-        prepared, end = prepared and isinstance(image, np.ndarray), end + values.nbytes
+        prepared = prepared and isinstance(image, np.ndarray)
+        end += values.nbytes
         try:
             if end > MOST_BYTES:
                 raise OSError(0, f"It is past the limit of {MOST_BYTES >> 30} GiB")
@@ -283,7 +292,7 @@ def _spool(
                 f"Cannot copy {name} into {tempfile.gettempdir()}: {error.strerror}. Shuffle it "
                 "and set a limit, or give a Dataset, which needs no copy."
             ) from error
-    table = np.array(records, np.int64).reshape(-1, 5)
+    table = np.array(records, np.int64).reshape(-1, 5)  # Offset, H, W, C, and whether floats.
     floats = bool(table[:, 4].any())
 
     def pixels(row: int, seed: int | None = None) -> np.ndarray:

@@ -85,7 +85,8 @@ def _columns(name: str, table: Any, options: ReadOptions) -> tuple[str, str]:
     if label is None and classes:
         label = classes[0]
     if image is None or label is None:
-        raise (InputError if image is None else NoLabels)(
+        kind = InputError if image is None else NoLabels
+        raise kind(
             f"{name} needs the columns 'image' and 'label', but has: {', '.join(names)}. Name "
             f"others as in {flag('image' if image is None else 'label', names[-1])}."
         )
@@ -94,7 +95,8 @@ def _columns(name: str, table: Any, options: ReadOptions) -> tuple[str, str]:
 
 def _source(name: str, table: Any, options: ReadOptions) -> Source:
     image, label = _columns(name, table, options)
-    labels, classes = table.data[label].to_numpy(), getattr(table.features[label], "names", None)
+    labels = table.data[label].to_numpy()
+    classes = getattr(table.features[label], "names", None)
     if missing := table.data[label].null_count:
         kind = NoLabels if missing == len(table) else InputError
         raise kind(f"{name} has {counted(missing, 'image')} with no label.")
@@ -109,7 +111,8 @@ def _source(name: str, table: Any, options: ReadOptions) -> Source:
         return value if isinstance(value, dict) else {"bytes": value}
 
     def content(i: int) -> bytes:
-        return (found := cell(i)).get("bytes") or Path(found["path"]).read_bytes()
+        found = cell(i)
+        return found.get("bytes") or Path(found["path"]).read_bytes()
 
     return labelled(
         name,

@@ -15,8 +15,8 @@ from ...tree.types import Batch
 from .._decode import load_exactly
 from ..source import Source, dtype_of, reader_of, where
 from ..transforms.preprocess import Preprocess, is_ready, preprocessed, size_of
-from .prefetch import Job, Prefetcher, like, store, upload
-from .workers import staff_for
+from .prefetch import Job, Prefetcher, as_type_of, upload, write_views
+from .workers import choose_workers
 
 _KEPT_BYTES = 2**28
 _READ_AT_ONCE = 64
@@ -42,16 +42,17 @@ def eval_batches(
     """
     check_range("batch_size", batch_size, at_least=1)
     world = world or World()
-    own, share = np.arange(world.rank, len(source), world.size), max(batch_size // world.size, 1)
-    parts = [own[first : first + share] for first in range(0, len(own), share)]
-    reading = _Reading(source, preprocess)
+    share = max(batch_size // world.size, 1)
+    parts = _in_parts(np.arange(world.rank, len(source), world.size), share)
+    reader = _BatchReader(source, preprocess)
 
     def batches() -> Generator[Batch, None, None]:
-        with closing(reading.of(parts, share, workers, world.device)) as images:
+        with closing(reader.read(parts, share, workers, world.device)) as images:
             for rows, x in zip(parts, images, strict=True):
-                y, index = torch.from_numpy(source.labels[rows]).long(), torch.from_numpy(rows)
-                batch = Batch(x, upload(y, world.device), upload(index.clone(), world.device))
-                yield batch.at(batch.index) if positions else batch
+                y = upload(torch.from_numpy(source.labels[rows]).long(), world.device)
+                index = upload(torch.tensor(rows), world.device)
+                batch = Batch(x, y, index)
+                yield batch.at(index) if positions else batch
 
     return batches()
 
@@ -68,13 +69,13 @@ class LazyImages:
     """
 
     def __init__(self, source: Source, preprocess: Preprocess) -> None:
-        self._reading = _Reading(source, preprocess)
-        self.shape = torch.Size((len(source), *self._reading.shape))
-        self.dtype, self.ndim = self._reading.dtype, 4
-        room = min(_KEPT_BYTES // (self.shape[1:].numel() * self.dtype.itemsize), len(source))
-        self._kept = np.empty(
-            (room, *self.shape[1:]), torch.empty(0, dtype=self.dtype).numpy().dtype
-        )
+        self._reader = _BatchReader(source, preprocess)
+        self.shape = torch.Size((len(source), *self._reader.shape))
+        self.dtype = self._reader.dtype
+        self.ndim = 4
+        image_bytes = self.shape[1:].numel() * self.dtype.itemsize
+        room = min(_KEPT_BYTES // image_bytes, len(source))
+        self._kept = torch.empty(room, *self.shape[1:], dtype=self.dtype, device="cpu").numpy()
         self._is_kept = np.zeros(len(source), bool)
         self._all = np.arange(len(source))
 
@@ -84,40 +85,46 @@ class LazyImages:
     def __getitem__(self, rows: Any) -> Tensor:
         wanted = self._all[rows.numpy(force=True) if isinstance(rows, Tensor) else rows]
         flat = np.ravel(wanted)
-        x, is_kept = np.empty((len(flat), *self.shape[1:]), self._kept.dtype), self._is_kept[flat]
+        x = np.empty((len(flat), *self.shape[1:]), self._kept.dtype)
+        is_kept = self._is_kept[flat]
         x[is_kept] = self._kept[flat[is_kept]]
+
         missing = np.flatnonzero(~is_kept)
-        places = [missing[i : i + _READ_AT_ONCE] for i in range(0, len(missing), _READ_AT_ONCE)]
+        places = _in_parts(missing, _READ_AT_ONCE)
         # A fork would cost more than it saves on a few images.
-        workers = 0 if self._reading.is_seeded and len(missing) < 16 * _READ_AT_ONCE else None
+        workers = 0 if self._reader.is_seeded and len(missing) < 16 * _READ_AT_ONCE else None
         parts = [flat[each] for each in places]
-        with closing(self._reading.of(parts, _READ_AT_ONCE, workers, torch.device("cpu"))) as read:
+        read = self._reader.read(parts, _READ_AT_ONCE, workers, torch.device("cpu"))
+        with closing(read):
             for each, images in zip(places, read, strict=True):
                 x[each] = images.numpy()
-        new = missing[flat[missing] < len(self._kept)]
-        self._kept[flat[new]], self._is_kept[flat[new]] = x[new], True
+
+        to_keep = missing[flat[missing] < len(self._kept)]
+        self._kept[flat[to_keep]] = x[to_keep]
+        self._is_kept[flat[to_keep]] = True
         return torch.from_numpy(x).view(*np.shape(wanted), *self.shape[1:])
 
 
-class _Reading:
-    """How a source's images are brought to one shape."""
+class _BatchReader:
+    """Reads rows of a source, and brings their images to one shape."""
 
     def __init__(self, source: Source, preprocess: Preprocess) -> None:
         size = size_of(source, preprocess)
-        self.shape, self.dtype = (preprocess.channels, *size), dtype_of([source])
+        self.shape = (preprocess.channels, *size)
+        self.dtype = dtype_of([source])
         self.is_seeded = reader_of(source).seeded
         self._source, self._preprocess = source, preprocess
         self._ready = is_ready(source, preprocess, size)
 
-    def of(
+    def read(
         self, parts: Iterable[np.ndarray], most: int, workers: int | None, device: torch.device
     ) -> Generator[Tensor, None, None]:
         """The images at each of some arrays of up to `most` rows."""
-        staff = staff_for([reader_of(self._source)], workers, heavy=False)
+        chosen = choose_workers([reader_of(self._source)], workers, heavy=False)
         jobs = (Job((1, len(rows), *self.shape), (rows,), self._ready) for rows in parts)
         largest = (1, min(most, len(self._source)), *self.shape)
         with (
-            closing(Prefetcher(self._fill, staff, largest, self.dtype)) as prefetcher,
+            closing(Prefetcher(self._fill, chosen, largest, self.dtype)) as prefetcher,
             closing(prefetcher.filled(jobs, device)) as filled,
         ):
             yield from (x for x, _ in filled)
@@ -125,8 +132,12 @@ class _Reading:
     def _fill(self, x: np.ndarray, rows: np.ndarray) -> None:
         source = self._source
         if self._ready and source.take is not None:
-            x[0] = like(x, source.take(rows))
+            x[0] = as_type_of(x, source.take(rows))
             return
         for i, row in enumerate(rows.tolist()):
             image = preprocessed(self._preprocess, load_exactly(source, row))
-            store(x[:, i], [image], partial(where, source, row))
+            write_views(x[:, i], [image], partial(where, source, row))
+
+
+def _in_parts(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    return [rows[first : first + size] for first in range(0, len(rows), size)]

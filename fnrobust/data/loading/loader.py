@@ -1,11 +1,14 @@
-"""Batches for training."""
+"""The loader of training batches.
+
+It has three ways to make one: from small arrays that stay on the device, by workers that read and
+augment each image, or from an iterable of batches.
+"""
 
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -21,19 +24,19 @@ from ..source import Source, dtype_of, match_classes, reader_of, where
 from ..transforms.augment import Augment, on_host
 from ..transforms.pipeline import Pipeline, pipeline
 from ..transforms.preprocess import Preprocess, default_preprocess, is_ready, size_of
-from . import order as _order
-from .prefetch import Job, Prefetcher, like, store, upload
-from .workers import staff_for
+from . import resident
+from .order import Order, places_of_process
+from .prefetch import Job, Prefetcher, as_type_of, upload, write_views
+from .workers import choose_workers
 
 log = logging.getLogger("fnrobust")
 
 _STREAM = 0xDA7A  # Keeps the loader's draws apart from others made with the same seed.
-_PLANNED_EXAMPLES = 2**15
-_RESIDENT_CPU_BYTES = 2**26
-_RESIDENT_GPU_SHARE = 1 / 16
 _SUBSTITUTES = 100
 
-_on_device: WeakKeyDictionary[Source, dict[torch.device, Tensor]] = WeakKeyDictionary()
+Batches = Generator[Batch, None, None]
+Skipped = list[tuple[str, str]]
+"""The name of each damaged image, with its error."""
 
 
 class Loader:
@@ -90,40 +93,43 @@ class Loader:
         check_range("epoch_size", epoch_size, at_least=batch_size)
         if epoch_size is not None and repeats != 1:
             raise InputError("Give either repeats or epoch_size: each sets an epoch's length.")
+        self.source = source
+        self.second = second
         self.batch_size = batch_size
         self.preprocess = preprocess or default_preprocess(source)
         self.augment = augment or Augment()
-        self.skipped: set[str] = set()
-        self._key = random.fold(random.key(seed), _STREAM)
-        self.skips = skip_unreadable
-        self.source, self.second = source, second
         self.mean = None if mean is None else tuple(mean)
+        self.skips = skip_unreadable
+        self.skipped: set[str] = set()
         self._full_size = size_of(source, self.preprocess)
-        self.size_at(0)
+        first_size = self.size_at(0)
 
-        self._sources, self._shares = [source], [batch_size]
+        self._sources = [source]
+        shares: tuple[int, ...] = (batch_size,)
         if second is not None:
-            share = int(ratio * batch_size + 1e-9)
-            share -= share % 2 if self.augment.mixes else 0
-            if not 0 < share < batch_size:
-                raise InputError(f"A ratio of {ratio} leaves a batch of {batch_size} one source.")
+            shares = _shares(batch_size, ratio, in_pairs=self.augment.mixes)
             self._sources.append(match_classes(second, source.classes))
-            self._shares = [batch_size - share, share]
-        self.order = [int(self._key), *self._shares]
-        self._origin = _order.from_second(batch_size, batch_size - self._shares[0]).long()
-        parts = zip(self._sources, self._shares, strict=True)
-        steps = min(len(part) * repeats // share for part, share in parts)
-        self.steps_per_epoch = max(steps, 1) if epoch_size is None else epoch_size // batch_size
+        lengths = tuple(len(each) for each in self._sources)
+        if epoch_size is None:
+            steps = [length * repeats // n for length, n in zip(lengths, shares, strict=True)]
+            self.steps_per_epoch = max(min(steps), 1)
+        else:
+            self.steps_per_epoch = epoch_size // batch_size
+        key = random.fold(random.key(seed), _STREAM)
+        self._order = Order(key, lengths, shares, self.steps_per_epoch)
+        self.order = [int(key), *shares]
 
-        self._stream, readers = reader_of(source).stream, list(map(reader_of, self._sources))
+        readers = [reader_of(each) for each in self._sources]
+        self._stream = readers[0].stream
         if any(reader.stream for reader in readers):
             self._check_stream()
-        self.examples = None if self._stream else sum(map(len, self._sources))
+        self.examples = None if self._stream else sum(lengths)
         self._dtype = dtype_of(self._sources)
         self._pipelines: dict[tuple[int, int], Pipeline | None] = {}
-        heavy = bool(self.augment.min_size) or self._pipeline(self.size_at(0)) is not None
-        self._staff = staff_for(readers, workers, heavy=heavy)
-        self._idle: dict[int, Prefetcher] | None = None
+        has_ramp = self.augment.min_size is not None
+        self._transforms_images = has_ramp or self._pipeline(first_size) is not None
+        self._workers = choose_workers(readers, workers, heavy=self._transforms_images)
+        self._idle: dict[int, Prefetcher] | None = None  # By the size of their batches.
 
     def size_at(self, epoch: int) -> tuple[int, int]:
         """Height and width of the images in an epoch, counted from 0."""
@@ -132,12 +138,14 @@ class Loader:
     @contextmanager
     def keep_workers(self) -> Iterator[None]:
         """Within this, `batches` uses the same workers again, where it would start new ones."""
-        outer, self._idle = self._idle, {}
+        outer = self._idle
+        idle: dict[int, Prefetcher] = {}
+        self._idle = idle
         try:
             yield
         finally:
-            idle, self._idle = self._idle, outer
-            for prefetcher in (idle or {}).values():
+            self._idle = outer
+            for prefetcher in idle.values():
                 prefetcher.close()
 
     def batches(
@@ -167,129 +175,110 @@ class Loader:
                 f"The batch size, {self.batch_size}, must divide among {world.size} processes"
                 + (" in shares of even size, for Mixup or CutMix." if in_pairs else ".")
             )
-        places = _order.places(self.batch_size, world.rank, world.size)
+        places = places_of_process(self.batch_size, world.rank, world.size)
         views = torch.arange(self.augment.splits)[:, None]
         index = upload((views * self.batch_size + places).flatten(), world.device)
         if self._stream:
-            return self._streamed(steps, places, index)
-        read = self._resident if self._fits_on(world.device) else self._prefetched
-        return read(steps, places, index, positions)
-
-    def _plan(self, steps: range, places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Some steps at a time, with the position of the example that each place takes in each."""
-        stride = max(_PLANNED_EXAMPLES // len(places), 1)
-        for first in steps[::stride]:
-            some = torch.arange(first, min(first + stride, steps.stop))[:, None]
-            epoch, within = some // self.steps_per_epoch, some % self.steps_per_epoch
-            rows = torch.empty(len(some), len(places), dtype=torch.int64)
-            for i, (source, share) in enumerate(zip(self._sources, self._shares, strict=True)):
-                own = self._origin[places] == i
-                turn = within * share + ((self._origin == i).cumsum(0) - 1)[places[own]]
-                key = random.fold(random.fold(self._key, i), epoch)
-                key = random.fold(key, turn // len(source))
-                rows[:, own] = _order.shuffled(key, turn % len(source), len(source))
-            yield some, rows + self._origin[places] * len(self.source)
-
-    def _seeds(self, steps: Tensor | int, places: Tensor) -> np.ndarray:
-        return random.fold(random.fold(random.fold(self._key, -1), steps), places).numpy()
+            return self._from_stream(steps, places, index)
+        height, width = self.size_at(0)
+        values = height * width * self.preprocess.channels
+        if not self._transforms_images and resident.fits_on(world.device, self._sources, values):
+            return self._from_device(steps, places, index, positions)
+        return self._from_workers(steps, places, index, positions)
 
     def _labels(self, positions: np.ndarray) -> Tensor:
-        first = positions < len(self.source)
-        labels = self.source.labels[positions * first].astype(np.int64)
+        in_first = positions < len(self.source)
+        labels = np.empty(positions.shape, np.int64)
+        labels[in_first] = self.source.labels[positions[in_first]]
         if self.second is not None:
-            labels[~first] = self._sources[1].labels[positions[~first] - len(self.source)]
+            labels[~in_first] = self._sources[1].labels[positions[~in_first] - len(self.source)]
         return torch.from_numpy(labels)
 
     def _pipeline(self, size: tuple[int, int]) -> Pipeline | None:
         """The work on each image of this size, or None for arrays that need none."""
         if size not in self._pipelines:
             ready = all(is_ready(source, self.preprocess, size) for source in self._sources)
-            idle = ready and not on_host(self.augment)
-            made = None if idle else pipeline(self.preprocess, self.augment, size, self.mean)
-            self._pipelines[size] = made
+            if ready and not on_host(self.augment):
+                self._pipelines[size] = None
+            else:
+                self._pipelines[size] = pipeline(self.preprocess, self.augment, size, self.mean)
         return self._pipelines[size]
 
     def _shape(self, epoch: int, count: int) -> tuple[int, int, int, int, int]:
         return self.augment.splits, count, self.preprocess.channels, *self.size_at(epoch)
 
-    def _fits_on(self, device: torch.device) -> bool:
-        height, width = self.size_at(0)
-        if self.augment.min_size or self._pipeline((height, width)) is not None:
-            return False
-        room: float = _RESIDENT_CPU_BYTES
-        if device.type == "cuda":
-            room = torch.cuda.get_device_properties(device).total_memory * _RESIDENT_GPU_SHARE
-        each = height * width * self.preprocess.channels * self._dtype.itemsize
-        alike = all(dtype_of([source]) == self._dtype for source in self._sources)
-        return alike and sum(map(len, self._sources)) * each <= room
-
-    def _resident(
-        self, steps: range, places: Tensor, index: Tensor, positions: bool
-    ) -> Generator[Batch, None, None]:
-        """Batches from arrays kept on the device: with one source, a single kernel for each."""
-        device, origin = index.device, self._origin[places].repeat(self.augment.splits)
-        images = [_resident_images(source, device) for source in self._sources]
-        is_second = upload(origin == 1, device)[:, None, None, None]
-        for _, planned in self._plan(steps, places):
+    def _from_device(self, steps: range, places: Tensor, index: Tensor, positions: bool) -> Batches:
+        images = [resident.resident_images(source, index.device) for source in self._sources]
+        for _, planned in self._order.plan(steps, places):
             planned = planned.repeat(1, self.augment.splits)
-            y, rows = upload(self._labels(planned.numpy()), device), upload(planned, device)
-            each = [rows]
-            if len(images) == 2:
-                each = [rows.clamp(max=len(images[0]) - 1), (rows - len(images[0])).clamp(min=0)]
-            for i in range(len(rows)):
-                x = images[0].index_select(0, each[0][i])
-                if len(images) == 2:
-                    x = torch.where(is_second, images[1].index_select(0, each[1][i]), x)
-                batch = Batch(x, y[i].clone(), index)
-                yield batch.at(rows[i].clone()) if positions else batch
+            labels = upload(self._labels(planned.numpy()), index.device)
+            for rows, y in zip(upload(planned, index.device), labels, strict=True):
+                batch = Batch(resident.gather(images, rows), y.clone(), index)
+                yield batch.at(rows.clone()) if positions else batch
 
-    def _prefetched(
+    def _from_workers(
         self, steps: range, places: Tensor, index: Tensor, positions: bool
-    ) -> Generator[Batch, None, None]:
-        count, device = len(places), index.device
-        largest = self._shape(self.augment.ramp_epochs[1] + 1, count)
-        prefetcher = (self._idle or {}).pop(count, None)
-        prefetcher = prefetcher or Prefetcher(self._fill, self._staff, largest, self._dtype)
+    ) -> Batches:
+        device = index.device
+        with (
+            self._prefetcher(len(places)) as prefetcher,
+            closing(prefetcher.filled(self._jobs(steps, places), device)) as filled,
+        ):
+            for x, parts in filled:
+                for _, skipped in parts:
+                    self._warn_of(skipped)
+                rows = np.tile(np.concatenate([rows for rows, _ in parts]), self.augment.splits)
+                batch = Batch(x, upload(self._labels(rows), device), index)
+                yield batch.at(upload(torch.from_numpy(rows), device)) if positions else batch
+
+    @contextmanager
+    def _prefetcher(self, count: int) -> Iterator[Prefetcher]:
+        """Workers for batches of `count` examples: idle ones if any were kept, or else new ones."""
+        if self._idle is not None and count in self._idle:
+            prefetcher = self._idle.pop(count)
+        else:
+            largest = self._shape(self.augment.ramp_epochs[1] + 1, count)
+            prefetcher = Prefetcher(self._fill, self._workers, largest, self._dtype)
         try:
-            with closing(prefetcher.filled(self._jobs(steps, places), device)) as filled:
-                for x, parts in filled:
-                    self._note([each for _, skipped in parts for each in skipped])
-                    rows = np.concatenate([rows for rows, _ in parts] * self.augment.splits)
-                    batch = Batch(x, upload(self._labels(rows), device), index)
-                    yield batch.at(upload(torch.from_numpy(rows), device)) if positions else batch
+            yield prefetcher
         finally:
-            if self._idle is None or self._idle.setdefault(count, prefetcher) is not prefetcher:
+            if self._idle is not None and count not in self._idle:
+                self._idle[count] = prefetcher
+            else:
                 prefetcher.close()
 
     def _jobs(self, steps: range, places: Tensor) -> Iterator[Job]:
-        for some, planned in self._plan(steps, places):
-            columns = zip(planned.numpy(), self._seeds(some, places), strict=True)
-            for step, own in zip(some.flatten().tolist(), columns, strict=True):
+        for some, planned in self._order.plan(steps, places):
+            seeds = self._order.augmentation_seeds(some, places)
+            for i, step in enumerate(some.flatten().tolist()):
                 shape = self._shape(step // self.steps_per_epoch, len(places))
-                yield Job(shape, own, whole=self._pipeline(shape[3:]) is None)
+                is_cheap = self._pipeline(shape[3:]) is None
+                yield Job(shape, (planned[i].numpy(), seeds[i]), whole=is_cheap)
 
     def _fill(
         self, x: np.ndarray, positions: np.ndarray, seeds: np.ndarray
-    ) -> tuple[np.ndarray, list[tuple[str, str]]]:
-        """A worker's task. It returns the positions that it did read, and those that it skipped."""
-        views, positions = self._pipeline((x.shape[2], x.shape[3])), positions.copy()
-        is_second = positions >= len(self.source)
-        skipped: list[tuple[str, str]] = []
-        for number, source in enumerate(self._sources):
-            own, first = np.flatnonzero(is_second == number), number * len(self.source)
-            if views is None and len(own):
+    ) -> tuple[np.ndarray, Skipped]:
+        """A worker's task. It returns the positions that it did read, and the images it skipped."""
+        make_views = self._pipeline((x.shape[2], x.shape[3]))
+        read = positions.copy()
+        skipped: Skipped = []
+        first = 0
+        for source in self._sources:
+            own = np.flatnonzero((positions >= first) & (positions < first + len(source)))
+            if make_views is not None:
+                for i in own.tolist():
+                    seed = int(seeds[i])
+                    row, image = self._load(source, int(positions[i]) - first, seed, skipped)
+                    write_views(x[:, i], make_views(image, seed), partial(where, source, row))
+                    read[i] = first + row
+            elif len(own):
                 assert source.take is not None
-                x[:, own] = like(x, source.take(positions[own] - first))
-            elif views is not None:
-                for i, seed in zip(own.tolist(), seeds[own].tolist(), strict=True):
-                    row, image = self._readable(source, int(positions[i]) - first, seed, skipped)
-                    store(x[:, i], views(image, seed), partial(where, source, row))
-                    positions[i] = first + row
-        return positions, skipped
+                x[:, own] = as_type_of(x, source.take(positions[own] - first))
+            first += len(source)
+        return read, skipped
 
-    def _readable(
-        self, source: Source, row: int, seed: int, skipped: list[tuple[str, str]]
-    ) -> tuple[int, Pixels]:
+    def _load(self, source: Source, row: int, seed: int, skipped: Skipped) -> tuple[int, Pixels]:
+        """The row and its image, or those of a random substitute if damaged images are skipped."""
         for attempt in range(_SUBSTITUTES if self.skips else 0):
             try:
                 return row, load_exactly(source, row, seed)
@@ -298,7 +287,7 @@ class Loader:
                 row = int(random.randint(random.fold(torch.tensor(seed), attempt), len(source)))
         return row, load_exactly(source, row, seed)
 
-    def _note(self, skipped: list[tuple[str, str]]) -> None:
+    def _warn_of(self, skipped: Skipped) -> None:
         for image, error in skipped:
             if image not in self.skipped:
                 self.skipped.add(image)
@@ -313,39 +302,33 @@ class Loader:
                 "given noise. Give a Dataset instead."
             )
 
-    def _streamed(
-        self, steps: range, places: Tensor, index: Tensor
-    ) -> Generator[Batch, None, None]:
+    def _from_stream(self, steps: range, places: Tensor, index: Tensor) -> Batches:
         """Every process reads the whole iterable, and keeps the examples at its own places."""
         examples: Iterator[tuple[Pixels, int]] = iter(())
         name = f"an image of {self.source.name}"
         for step in steps:
-            epoch, within = divmod(step, self.steps_per_epoch)
-            if within == 0 or step == steps.start:
-                seed = int(random.fold(random.fold(self._key, -2), epoch))
-                examples = islice(self._stream.endless(seed), within * self.batch_size, None)
+            epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+            if step_in_epoch == 0 or step == steps.start:
+                from_start = self._stream.endless(self._order.stream_seed(epoch))
+                examples = islice(from_start, step_in_epoch * self.batch_size, None)
             whole = list(islice(examples, self.batch_size))
             own = [whole[place] for place in places.tolist()]
+            seeds = self._order.augmentation_seeds(step, places).tolist()
+            make_views = self._pipeline(self.size_at(epoch))
+            assert make_views is not None
             x = torch.empty(self._shape(epoch, len(own)), dtype=self._dtype)
-            views, target = self._pipeline(self.size_at(epoch)), x.permute(1, 0, 3, 4, 2).numpy()
-            assert views is not None
-            for i, seed in enumerate(self._seeds(step, places).tolist()):
-                store(target[i], views(own[i][0], seed), lambda: name)
-            y = torch.tensor([label for _, label in own] * self.augment.splits)
+            by_example = x.permute(1, 0, 3, 4, 2).numpy()
+            for target, (image, _), seed in zip(by_example, own, seeds, strict=True):
+                write_views(target, make_views(image, seed), lambda: name)
+            y = torch.tensor([label for _, label in own]).repeat(self.augment.splits)
             yield Batch(upload(x, index.device).flatten(0, 1), upload(y, index.device), index)
 
 
-def _resident_images(source: Source, device: torch.device) -> Tensor:
-    """All images, N×C×H×W. Loaders of one source, as in a sweep, share them."""
-    copies = _on_device.setdefault(source, {})
-    if device not in copies:
-        assert source.take is not None
-        height, width, channels = source.take(np.zeros(1, np.int64)).shape[1:]
-        shape, dtype = (len(source), channels, height, width), dtype_of([source])
-        images = torch.empty(shape, dtype=dtype, device=device)
-        stride = max(2**24 // images[0].numel(), 1)
-        for first in range(0, len(source), stride):
-            part = source.take(np.arange(first, min(first + stride, len(source))))
-            images[first : first + stride] = torch.from_numpy(part).to(device).permute(0, 3, 1, 2)
-        copies[device] = images
-    return copies[device]
+def _shares(batch_size: int, ratio: float, *, in_pairs: bool) -> tuple[int, int]:
+    """The places of a batch that the first source fills, and those of the second."""
+    second = int(ratio * batch_size + 1e-9)
+    if in_pairs:
+        second -= second % 2
+    if not 0 < second < batch_size:
+        raise InputError(f"A ratio of {ratio} leaves a batch of {batch_size} one source.")
+    return batch_size - second, second

@@ -1,4 +1,4 @@
-"""Filling batches ahead of their use."""
+"""Workers that fill the next batches while the current one is in use."""
 
 import math
 import mmap
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from .._reader import as_bytes, as_floats
-from .workers import Pool, Staff, result_of
+from .workers import Pool, Workers, result_of
 
 _TASK_VALUES = 2**22
 """A task has up to this many values: 27 images of 224 pixels, or a whole batch of small ones."""
@@ -48,20 +48,25 @@ class Prefetcher:
     one out. The memory is an anonymous mapping, which a container's small /dev/shm does not limit.
     """
 
-    def __init__(self, fill: Fill, staff: Staff, largest: Shape, dtype: torch.dtype) -> None:
-        self._staff, self._dtype, self._ring = staff, dtype, None
-        self._ahead = 0 if staff.kind == "caller" else 2
-        if staff.kind != "processes":
-            self._pool = Pool(fill, staff)
+    def __init__(self, fill: Fill, workers: Workers, largest: Shape, dtype: torch.dtype) -> None:
+        self._workers = workers
+        self._dtype = dtype
+        self._ring: np.ndarray | None = None
+        self._ahead = 0 if workers.kind == "caller" else 2  # Batches that are filled in advance.
+        if workers.kind != "processes":
+            self._pool = Pool(fill, workers)
             return
-        self._ahead = max(2, math.ceil(2 * staff.size / self._pieces(Job(largest, ()))))
-        memory = mmap.mmap(-1, (self._ahead + 1) * math.prod(largest) * dtype.itemsize)
-        ring = self._ring = torch.frombuffer(memory, dtype=dtype).view(self._ahead + 1, -1).numpy()
+        tasks_in_a_batch = self._task_count(Job(largest, ()))
+        self._ahead = max(2, math.ceil(2 * workers.size / tasks_in_a_batch))  # Two for each worker.
+        slots = self._ahead + 1
+        memory = mmap.mmap(-1, slots * math.prod(largest) * dtype.itemsize)
+        ring = torch.frombuffer(memory, dtype=dtype).view(slots, -1).numpy()
+        self._ring = ring
 
         def fill_slot(slot: int, shape: Shape, part: slice, *columns: np.ndarray) -> Any:
             return fill(_channels_last(_in_slot(ring, slot, shape))[:, part], *columns)
 
-        self._pool = Pool(fill_slot, staff)
+        self._pool = Pool(fill_slot, workers)
 
     def filled(
         self, jobs: Iterable[Job], device: torch.device
@@ -91,13 +96,17 @@ class Prefetcher:
                 yield finish()
         finally:
             # The ring may be used again, so nothing may still be writing to it.
-            wait([task for _, _, tasks in pending for task in tasks if not task.cancel()])
+            unfinished = [task for _, _, tasks in pending for task in tasks]
+            running = [task for task in unfinished if not task.cancel()]
+            wait(running)
 
     def close(self) -> None:
         self._pool.close()
 
     def _submit(self, job: Job, x: Tensor, slot: int) -> list[Future]:
-        count, pieces, tasks = job.shape[1], self._pieces(job), []
+        """Divide a batch's examples among tasks. Threads write into x, processes into a slot."""
+        count, pieces = job.shape[1], self._task_count(job)
+        tasks = []
         for i in range(pieces):
             part = slice(i * count // pieces, (i + 1) * count // pieces)
             target: tuple[Any, ...] = (slot, job.shape, part)
@@ -106,12 +115,13 @@ class Prefetcher:
             tasks.append(self._pool.submit(*target, *(column[part] for column in job.columns)))
         return tasks
 
-    def _pieces(self, job: Job) -> int:
+    def _task_count(self, job: Job) -> int:
+        """The number of tasks into which a batch is divided."""
         count = job.shape[1]
-        if job.whole or self._staff.kind == "caller":
+        if job.whole or self._workers.kind == "caller":
             return 1
-        if self._staff.kind == "threads":
-            return min(count, max(self._staff.size, count // _THREAD_IMAGES))
+        if self._workers.kind == "threads":
+            return min(count, max(self._workers.size, count // _THREAD_IMAGES))
         return min(count, math.ceil(math.prod(job.shape) / _TASK_VALUES))
 
 
@@ -122,7 +132,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
 
 
-def store(
+def write_views(
     out: np.ndarray, views: Sequence[Image.Image | np.ndarray], name: Callable[[], str]
 ) -> None:
     """Write one example's views into `out`, which is views × H × W × C."""
@@ -134,10 +144,10 @@ def store(
                 f"{pixels.shape[0]}×{pixels.shape[1]} and another is "
                 f"{target.shape[0]}×{target.shape[1]}. Give a size to resize them to."
             )
-        target[...] = like(target, pixels)
+        target[...] = as_type_of(target, pixels)
 
 
-def like(target: np.ndarray, values: np.ndarray) -> np.ndarray:
+def as_type_of(target: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The values as bytes or as floats, whichever the target holds."""
     return as_bytes(values) if target.dtype == np.uint8 else as_floats(values)
 

@@ -2,6 +2,11 @@
 
 Pillow's operations hold the interpreter's lock for much of their time, so only processes can feed
 a GPU. They are forked, and so need neither a source that can be pickled nor a `__main__` guard.
+
+We do not use the workers of torch's `DataLoader`, for two reasons. They end on SIGTERM, which a
+scheduler sends to every process of a job, while a run needs them until it has saved. And they pass
+batches through /dev/shm, which is small in containers. tests/data/test_workers.py shows the first
+need, and benchmarks/loading.py compares the two in speed.
 """
 
 import gc
@@ -12,7 +17,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, suppress
@@ -35,8 +40,8 @@ _inherited: list[Any] = []
 """In a worker process, its parent's streams, which would be flushed if they were dropped."""
 
 
-class Staff(NamedTuple):
-    """Who does the work, and how many of them."""
+class Workers(NamedTuple):
+    """The kind of workers that read images, and their number."""
 
     kind: Literal["processes", "threads", "caller"]
     size: int
@@ -47,40 +52,44 @@ def worker_count(workers: int | None) -> int:
     check_range("workers", workers, at_least=0, at_most=256)
     if workers is not None:
         return max(workers, 1)
-    return min(max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1), 16)
+    share = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(max(share, 1), 16)
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def staff_for(readers: Iterable[Reader], workers: int | None, *, heavy: bool) -> Staff:
+def choose_workers(readers: Sequence[Reader], asked: int | None, *, heavy: bool) -> Workers:
     """Processes where they help and are safe. Otherwise threads, if the readers allow them.
 
     Args:
+        asked: The number of worker processes that the user asked for, if any.
         heavy: Whether there is enough work under the interpreter's lock to be worth a fork.
     """
-    readers, count = list(readers), worker_count(workers)
-    seeded = any(reader.seeded for reader in readers)
+    count = worker_count(asked)
+    sets_generators = any(reader.seeded for reader in readers)
     # Asking for workers vouches for a Dataset, as it does with torch's DataLoader.
-    safe = all(reader.forks or (reader.seeded and workers is not None) for reader in readers)
-    possible = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    if possible and safe and workers != 0 and (heavy or seeded):
-        return Staff("processes", count)
-    return Staff("caller", 1) if seeded else Staff("threads", count)
+    is_safe = all(reader.forks or (reader.seeded and asked is not None) for reader in readers)
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    if can_fork and is_safe and asked != 0 and (heavy or sets_generators):
+        return Workers("processes", count)
+    if sets_generators:
+        return Workers("caller", 1)
+    return Workers("threads", count)
 
 
 class Pool:
     """Calls one function for its caller. Only the arguments and results need to be pickled."""
 
-    def __init__(self, function: Callable[..., Any], staff: Staff) -> None:
+    def __init__(self, function: Callable[..., Any], workers: Workers) -> None:
         self._executor: Executor | None = None
         self._function = function
-        if staff.kind == "threads":
-            self._executor = ThreadPoolExecutor(staff.size, "fnrobust-data")
-        elif staff.kind == "processes":
+        if workers.kind == "threads":
+            self._executor = ThreadPoolExecutor(workers.size, "fnrobust-data")
+        elif workers.kind == "processes":
             self._executor = ProcessPoolExecutor(
-                staff.size, _forking(), _become_worker, (function, os.getpid())
+                workers.size, _fork_context(), _start_worker, (function, os.getpid())
             )
             self._function = _call
         # A process that multiprocessing started waits for its children before atexit's turn.
@@ -111,18 +120,19 @@ def in_chunks(
     function: Callable[[np.ndarray], Sequence[Any]], rows: np.ndarray, reader: Reader
 ) -> list[Any]:
     """One pass over some rows of a source, on all cores. `function` gives a value for each."""
-    staff = staff_for([reader], None if len(rows) >= _WORTH_FORKING else 0, heavy=True)
-    if staff.kind != "caller" and len(rows) > _CHUNK:
-        staff = staff._replace(size=min(cores(), 32))
-    with closing(Pool(function, staff)) as pool:
-        chunks = (rows[first : first + _CHUNK] for first in range(0, len(rows), _CHUNK))
-        if staff.kind == "caller":
-            return [value for chunk in chunks for value in function(chunk)]
-        return [value for task in list(map(pool.submit, chunks)) for value in result_of(task)]
+    chunks = [rows[first : first + _CHUNK] for first in range(0, len(rows), _CHUNK)]
+    workers = choose_workers([reader], None if len(rows) >= _WORTH_FORKING else 0, heavy=True)
+    if workers.kind == "caller":
+        return [value for chunk in chunks for value in function(chunk)]
+    if len(chunks) > 1:
+        workers = workers._replace(size=min(cores(), 32))
+    with closing(Pool(function, workers)) as pool:
+        tasks = [pool.submit(chunk) for chunk in chunks]
+        return [value for task in tasks for value in result_of(task)]
 
 
-def _forking() -> multiprocessing.context.BaseContext:
-    """When a worker dies, the pool terminates the others, which ignore SIGTERM."""
+def _fork_context() -> multiprocessing.context.BaseContext:
+    """Forked processes that the pool can end when one has died, though they ignore SIGTERM."""
 
     class Worker(multiprocessing.context.ForkProcess):
         def terminate(self) -> None:
@@ -143,7 +153,7 @@ def _call(*arguments: Any) -> Any:
     return _function(*arguments)
 
 
-def _become_worker(function: Callable[..., Any], parent: int) -> None:
+def _start_worker(function: Callable[..., Any], parent: int) -> None:
     global _function
     _function = function
     gc.freeze()  # What the parent left for collection, such as CUDA tensors, is not ours to free.

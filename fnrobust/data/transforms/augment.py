@@ -147,15 +147,18 @@ class Augment:
             raise InputError(f"min_size is {low}, above the final size of {height}×{width}.")
 
         def side(high: int) -> int:
-            if not first < epoch < last:
-                return low if epoch <= first else high
+            if epoch <= first:
+                return low
+            if epoch >= last:
+                return high
             exact = low + (high - low) * (epoch - first) / (last - first)
             return min(max(round(exact / 32) * 32, low), high)
 
         return side(height), side(width)
 
     def _check_pair(self, name: str, **bounds: float) -> None:
-        if (pair := getattr(self, name)) is None:
+        pair = getattr(self, name)
+        if pair is None:
             return
         for value in pair:
             check_range(name, value, **bounds)
@@ -165,17 +168,12 @@ class Augment:
 
     def _check_combination(self) -> None:
         changed = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
-        if len(changed & {"min_size", "ramp_epochs"}) == 1:
+        if ("min_size" in changed) != ("ramp_epochs" in changed):
             raise InputError("The resolution ramp needs both min_size and ramp_epochs.")
         if self.splits > 1 and self.mixes:
             raise InputError("Augmentation splits cannot be combined with Mixup or CutMix.")
-        if self.splits > 1 and not changed & {
-            "policy",
-            "color_jitter",
-            "rotation",
-            "cutout",
-            "erase",
-        }:
+        differ_by_view = {"policy", "color_jitter", "rotation", "cutout", "erase"}
+        if self.splits > 1 and changed.isdisjoint(differ_by_view):
             raise InputError(
                 f"splits is {self.splits}, but the views would be alike. Choose a policy."
             )

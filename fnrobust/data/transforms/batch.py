@@ -50,7 +50,7 @@ def batch_augment(
         x, y = batch.x, batch.y
         index = torch.arange(len(x), device=x.device) if batch.index is None else batch.index
         keys = random.fold(key, index)
-        view = len(x) // augment.splits
+        view = len(x) // augment.splits  # The length of the first view, which stays clean.
         if crops:
             x = _crop_and_flip(x, keys[:view].repeat(augment.splits), pad, augment)
         clean = x
@@ -96,11 +96,14 @@ def _pixels(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 def _jitter(x: Tensor, keys: Key, strength: float) -> Tensor:
     """Brightness, contrast and saturation blend with black, the mean grey and the grey image."""
     draws = random.uniform(keys, (5, 1, 1, 1)).unbind(1)
-    first, stride = (draws[3] * 3).long(), (draws[4] * 2).long() + 1
+    # Where the cycle of the three starts, and its direction, give each of the six orders.
+    first = (draws[3] * 3).long()
+    stride = (draws[4] * 2).long() + 1
     for turn in range(3):
         kind = (first + turn * stride) % 3
         grey = x if x.shape[1] == 1 else 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
-        base = torch.where(kind == 2, grey, (kind == 1) * grey.mean((1, 2, 3), keepdim=True))
+        mean_grey = grey.mean((1, 2, 3), keepdim=True)
+        base = torch.where(kind == 2, grey, torch.where(kind == 1, mean_grey, 0.0))
         factor = (1 + strength * (2 * draws[turn] - 1)).to(x.dtype)
         x = (base + factor * (x - base)).clamp(0, 1)
     return x
@@ -122,12 +125,13 @@ def _cutout(x: Tensor, keys: Key, augment: Augment, fill: tuple[float, ...]) -> 
     side = augment.cutout_size or max(min(height, width) // 2, 1)
     chance, down, across = random.uniform(keys, (3,)).unbind(1)
     top, left = (down * height).long() - side // 2, (across * width).long() - side // 2
-    inside = box(x, top, left, side * (chance < augment.cutout), side)
+    inside = box(x, top, left, torch.where(chance < augment.cutout, side, 0), side)
     colour = torch.stack([x.new_full((1, 1), value) for value in fill])
     return torch.where(inside, colour, x)
 
 
 def _erase(x: Tensor, keys: Key, augment: Augment) -> Tensor:
+    """Random erasing (Zhong et al. 2020). Of ten drawn shapes, a box takes the first that fits."""
     channels, height, width = x.shape[1:]
     chance, how_many = random.uniform(keys, (2,)).unbind(1)
     count = (how_many * augment.erase_count).long() + 1
@@ -138,8 +142,10 @@ def _erase(x: Tensor, keys: Key, augment: Augment) -> Tensor:
         aspect = torch.exp((1 - 2 * shape) * math.log(0.3))
         tall, wide = (area * aspect).sqrt().round().long(), (area / aspect).sqrt().round().long()
         fits = (tall < height) & (wide < width)
-        taken = fits & (fits.cumsum(1) == 1) & ((chance < augment.erase) & (i < count))[:, None]
-        tall, wide = (tall * taken).sum(1), (wide * taken).sum(1)
+        is_first_to_fit = fits & (fits.cumsum(1) == 1)
+        is_erased = (chance < augment.erase) & (i < count)
+        taken = is_first_to_fit & is_erased[:, None]
+        tall, wide = torch.where(taken, tall, 0).sum(1), torch.where(taken, wide, 0).sum(1)
         top = (down[:, 0] * (height - tall + 1)).long()
         left = (across[:, 0] * (width - wide + 1)).long()
         sides = (1, 1) if augment.erase_fill == "color" else (height, width)

@@ -27,9 +27,15 @@ def mix(
     keys = random.fold(key, index)
     mixing, cutting, down, across, u, v = random.uniform(keys, (6,)).unbind(1)
     can_cut = augment.cutmix > 0 or augment.cutmix_sides is not None
-    cut_share = augment.cutmix_share if can_cut and augment.mixup > 0 else float(can_cut)
+    if not can_cut:
+        cut_share = 0.0
+    elif augment.mixup > 0:
+        cut_share = augment.cutmix_share
+    else:
+        cut_share = 1.0
     mixed, cut = mixing < chance, cutting < cut_share
-    other, kept = x.flip(0), torch.ones_like(mixing)
+    other = x.flip(0)
+    kept = torch.ones_like(mixing)  # Each image's share of its own pixels, and so of its label.
     if augment.mixup > 0:
         kept = torch.where(mixed & ~cut, beta(random.fold(keys, 0), augment.mixup), kept)
         x = torch.lerp(other, x, kept.to(x.dtype)[:, None, None, None])
@@ -43,7 +49,7 @@ def mix(
             tall = ((low + u * (high - low)) * height).long()
             wide = ((low + v * (high - low)) * width).long()
             top, left = (down * (height - tall + 1)).long(), (across * (width - wide + 1)).long()
-        pasted = box(x, top, left, tall * (mixed & cut), wide)
+        pasted = box(x, top, left, torch.where(mixed & cut, tall, 0), wide)
         x = torch.where(pasted, other, x)
         kept = kept - pasted.sum((1, 2, 3)) / (height * width)
     if y.ndim == 1:
@@ -71,5 +77,6 @@ def beta(keys: Key, alpha: float) -> Tensor:
     log_v = 3 * (1 + z / math.sqrt(9 * d)).clamp(min=1e-10).log()
     accepted = u[..., 1:] < z * z / 2 + d * (1 - log_v.exp() + log_v)
     # That draws Gamma(α + 1); a uniform to the power 1/α brings it down to Gamma(α).
-    gamma = (log_v * (accepted & (accepted.cumsum(-1) == 1))).sum(-1) + u[..., 0] / alpha
+    is_first = accepted & (accepted.cumsum(-1) == 1)
+    gamma = torch.where(is_first, log_v, 0.0).sum(-1) + u[..., 0] / alpha
     return torch.sigmoid(gamma[..., 0] - gamma[..., 1])

@@ -70,7 +70,7 @@ def operate(image: Image.Image, name: str, level: float, scale: str, style: Styl
             limit = int(256 * level)
             return ImageOps.solarize(image, limit if scale == "original" else 256 - limit)
         case "SolarizeAdd":
-            table = [value + int(110 * level) * (value < 128) for value in range(256)]
+            table = [value + int(110 * level) if value < 128 else value for value in range(256)]
             return image.point(table * len(image.getbands()))
         case "Rotate":
             return image.rotate(30 * signed, style.resample, fillcolor=style.fill)
@@ -90,7 +90,8 @@ def operate(image: Image.Image, name: str, level: float, scale: str, style: Styl
 
 def _randaugment(augment: Augment, scale: str, image: Image.Image, style: Style) -> Image.Image:
     """Cubuk et al. 2020. timm's form applies each operation half the time, at a noisy level."""
-    draw, magnitude = style.draw, 9 if augment.magnitude is None else augment.magnitude
+    draw = style.draw
+    magnitude = 9 if augment.magnitude is None else augment.magnitude
     for _ in range(augment.operations):
         if scale == "torchvision":
             image = operate(image, draw.choice(_TORCHVISION), magnitude / 30, scale, style)

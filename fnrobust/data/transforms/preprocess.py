@@ -75,7 +75,8 @@ class Preprocess:
         colour = "grey" if self.channels == 1 else "RGB"
         if self.size is None:
             return f"{colour}, not resized"
-        how = "squashed" if self.squash else "fitted in a border" if self.border else "resized"
+        ways = {"squash": "squashed", "border": "fitted in a border"}
+        how = ways.get(crop_mode_of(self), "resized")
         return (
             f"{colour}, {how} ({self.interpolation}) and centre-cropped to "
             f"{self.size[0]}×{self.size[1]} (crop fraction {self.crop_fraction:g})"
@@ -109,9 +110,12 @@ def crop_options(crop_mode: str, mean: tuple[float, ...] | None) -> dict[str, An
 
 
 def crop_mode_of(preprocess: Preprocess) -> str:
-    modes = {"border": preprocess.border, "squash": preprocess.squash}
-    centre = "center-floor" if preprocess.round_down else "center"
-    return next((mode for mode, chosen in modes.items() if chosen), centre)
+    """The inverse of `crop_options`."""
+    if preprocess.border:
+        return "border"
+    if preprocess.squash:
+        return "squash"
+    return "center-floor" if preprocess.round_down else "center"
 
 
 def default_preprocess(source: Source) -> Preprocess:
@@ -120,7 +124,8 @@ def default_preprocess(source: Source) -> Preprocess:
     Files are judged by an even sample of 64. If over nine tenths are grey, so is the result.
     """
     shapes = sample_shapes(source)
-    channels = 1 if 10 * sum(shape[2] == 1 for shape in shapes) > 9 * len(shapes) else 3
+    grey = sum(channels == 1 for _, _, channels in shapes)
+    channels = 1 if 10 * grey > 9 * len(shapes) else 3
     size = usual_size(shapes)
     prepared = source.take is not None or reader_of(source).prepared
     if size is not None and (prepared or max(size) <= _SMALL_SIDE):
@@ -136,7 +141,8 @@ def usual_size(shapes: list[tuple[int, int, int]]) -> tuple[int, int] | None:
 
 def sample_shapes(source: Source, count: int = _PROBES) -> list[tuple[int, int, int]]:
     """Height, width and channels of an even sample. Damaged images are left to the loader."""
-    source, images = sample_of(source), []
+    source = sample_of(source)
+    images = []
     for row in spread(len(source), count if source.take is None else 1).tolist():
         with suppress(UnreadableImage):
             images.append(_shape(load(source, row)))
