@@ -19,6 +19,11 @@ This page lists every public name of the library. A name that is not here is pri
 change. [Extending](extending.md) and [the core](core.md) show how the parts fit together, and
 [Configuration](configuration.md) lists the options of the command line.
 """
+PUBLIC = (
+    *("attacks", "compat", "config", "data", "evaluation", "goals", "models", "optim"),
+    *("parallel", "random", "runs", "training", "tree"),
+)
+"""The modules whose `__all__` users may rely on. The others serve the library itself."""
 SECTIONS = {"Args:": "Arguments", "Attributes:": "Attributes", "Raises:": "Raises"}
 DEFINITIONS = ast.FunctionDef | ast.ClassDef
 
@@ -32,12 +37,11 @@ def public_modules():
     """The source file of each public module, by name."""
     package = ROOT / "fnrobust"
     modules = {"fnrobust": package / "__init__.py"}
-    for path in sorted(package.iterdir()):
-        file = path / "__init__.py" if path.is_dir() else path
-        private = path.name.startswith("_")
-        if not private and file.suffix == ".py" and file.exists():
-            modules[f"fnrobust.{path.stem}"] = file
-    return {name: file for name, file in modules.items() if exports(file)}
+    for name in PUBLIC:
+        is_package = (package / name).is_dir()
+        file = package / name / "__init__.py" if is_package else package / f"{name}.py"
+        modules[f"fnrobust.{name}"] = file
+    return modules
 
 
 def exports(path):

@@ -88,7 +88,7 @@ def entries_by_name(folder: Path, options: ReadOptions) -> Found:
     for kind in _FORMATS:
         groups: dict[str, list[Path]] = {}
         for file in _files(kind, visible(folder)):
-            groups.setdefault(_SHARD_NUMBER.sub("", file.stem), []).append(file)
+            groups.setdefault(_name_of(file), []).append(file)
         for name, files in groups.items():
             found.setdefault(name, partial(open_files, kind, files))
     if len(found) == 1 and _is_lone(inner):  # An archive unpacked into one more folder.
@@ -250,8 +250,20 @@ def _split_files(kind: Format, entries: list[Path], options: ReadOptions) -> Fou
     def opener(split: str, files: list[Path]) -> Source:
         return opener_of(kind.splits(files, options), split, files[0])()
 
-    groups = _by_split(_files(kind, entries))
-    return {split: partial(opener, split, each) for split, each in groups.items() if split != "all"}
+    chosen = {name.lower() for name in options.split_names().values()}
+    found: Found = {}
+    for split, files in _by_split(_files(kind, entries)).items():
+        # Once the user names `val` or `val_v2`, their files are no longer taken for one split.
+        named = [file for file in files if _name_of(file).lower() in chosen]
+        exact = [file for file in named if _name_of(file).lower() in SPLITS]
+        own = exact or [file for file in files if file not in named]
+        if own and split != "all":
+            found[split] = partial(opener, split, own)
+    return found
+
+
+def _name_of(file: Path) -> str:
+    return _SHARD_NUMBER.sub("", file.stem)
 
 
 def _files(kind: Format, entries: Iterable[Path]) -> list[Path]:

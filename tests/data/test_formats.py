@@ -213,8 +213,8 @@ def test_large_arrays_are_read_from_disk(tmp_path, monkeypatch, floats):
     images = images / np.float32(256) if floats else images
     stored = np.ascontiguousarray(images.transpose(0, 3, 1, 2)) if floats else images
     np.savez(tmp_path / "a.npz", images=stored, labels=labels)
-    monkeypatch.setattr(data._npz, "_IN_MEMORY_BYTES", 0)
-    monkeypatch.setattr(data._npz, "_COMPRESSED_BYTES", labels.nbytes)
+    monkeypatch.setattr(data.formats.npz, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(data.formats.npz, "_COMPRESSED_BYTES", labels.nbytes)
     assert np.array_equal(
         data.open_source(tmp_path / "a.npz").take(np.array([7, 2])), images[[7, 2]]
     )

@@ -41,9 +41,11 @@ def test_an_identity_depends_on_the_pixels_alone(tmp_path):
 
 def test_files_are_read_once_and_again_when_they_change(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    folder, reads, decode = toys.write_folders(tmp_path / "a"), [], data._folders.decode
+    folder, reads, decode = toys.write_folders(tmp_path / "a"), [], data.formats.folders.decode
     source = data.open_source(folder)
-    monkeypatch.setattr(data._folders, "decode", lambda *given: reads.append(1) or decode(*given))
+    monkeypatch.setattr(
+        data.formats.folders, "decode", lambda *given: reads.append(1) or decode(*given)
+    )
     before = data.identities(source)
     assert np.array_equal(data.identities(source.select([5, 2])), before[[5, 2]])
     assert len(reads) == 24
@@ -78,7 +80,7 @@ def test_many_images_get_the_same_identities_from_several_workers():
 
 @pytest.mark.parametrize("kept", [0, 5 * 192, 2**28])
 def test_lazy_images_index_as_a_tensor_does(tmp_path, monkeypatch, kept):
-    monkeypatch.setattr(data._evaluation, "_KEPT_BYTES", kept)
+    monkeypatch.setattr(data.loading.evaluation, "_KEPT_BYTES", kept)
     images, labels = toys.images(150)
     source = data.Source(
         name="own",

@@ -312,6 +312,6 @@ def test_each_crop_mode_is_timms(mode, shape, fraction):
     theirs = create_transform(
         28, crop_pct=fraction, crop_mode=mode, mean=mean, normalize=False, **common
     )
-    options = data._preprocess.crop_options(mode, mean)
+    options = data.transforms.preprocess.crop_options(mode, mean)
     ours = data.Preprocess(size=(28, 28), crop_fraction=fraction, **common, **options)
     assert np.array_equal(ours(image), theirs(image).permute(1, 2, 0))

@@ -72,7 +72,7 @@ def test_augmentation_acts_stays_in_range_and_ignores_workers_and_processes(opti
     source, augment = data.arrays(*toys.images(32)), Augment(**options)
 
     def batch(world, workers, augment=augment):
-        ((x, y, index, _),) = Loader(source, 8, augment=augment, workers=workers).batches(
+        ((x, y, index, *_),) = Loader(source, 8, augment=augment, workers=workers).batches(
             5, 6, world
         )
         return data.batch_augment(augment, 3)(Batch(x / 255, y, index), KEY)

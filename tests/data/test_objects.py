@@ -196,7 +196,7 @@ def test_an_endless_iterable_needs_a_limit(monkeypatch):
             while True:
                 yield torch.rand(4, 3, 4, 4), torch.arange(4)
 
-    monkeypatch.setattr(data._streams, "MOST_EXAMPLES", 100)
+    monkeypatch.setattr(data.formats.streams, "MOST_EXAMPLES", 100)
     with pytest.raises(InputError, match="no end"):
         data.open_data(Endless())
     train = data.open_data(Endless(), limit=200, val=(X, Y)).train
