@@ -50,6 +50,11 @@ FiniteOrNone = Annotated[float | None, BeforeValidator(_as_json_value)]
 Figures = Annotated[dict[str, JsonValue], BeforeValidator(_as_json_value)]
 
 
+def _check_count(correct: int, n: int) -> None:
+    if correct not in range(n + 1):
+        raise ValueError(f"{correct} of {n} examples cannot be correct")
+
+
 def _installed_versions() -> dict[str, str]:
     packages = {name: metadata.version(name) for name in ("torch", "timm", "pillow")}
     return {"fnrobust": __version__, "python": platform.python_version(), **packages}
@@ -149,6 +154,11 @@ class RobustCount(Record):
     @property
     def robust_interval(self) -> list[float]:
         return list(wilson_interval(self.robust_correct, self.n))
+
+    @model_validator(mode="after")
+    def _check_robust_count(self) -> Self:
+        _check_count(self.robust_correct, self.n)
+        return self
 
 
 class Stage(RobustCount):
@@ -325,6 +335,9 @@ class Results(Attacked):
 
     @model_validator(mode="after")
     def _check_examples(self) -> Self:
+        if self.minimum_radii is not None and len(self.minimum_radii) != self.n:
+            raise ValueError("its minimum radii are not as many as its examples")
         if any(len(entries) != self.n for entries in self.examples.values()):
             raise ValueError("its examples are not as many as it says")
+        _check_count(self.clean_correct, self.n)
         return self

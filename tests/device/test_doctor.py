@@ -25,7 +25,7 @@ def only(monkeypatch):
     """Leave the doctor just these checks, and one step to time in each round."""
     monkeypatch.setattr(_workload, "_ROUND_SECONDS", 0)
     return lambda *names: monkeypatch.setattr(
-        _diagnosis, "CHECKS", {name: row for name, row in CHECKS.items() if name in names}
+        _diagnosis, "CHECKS", {name: CHECKS[name] for name in CHECKS if name in names}
     )
 
 

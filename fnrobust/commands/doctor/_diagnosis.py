@@ -17,8 +17,8 @@ from ... import __version__, random
 from ...errors import InputError, RunError, printable
 from ...files import check_writable, write_text, writing
 from ...parallel import pick_device
-from ...speed.compile import ieee_float32
-from ._checks import CHECKS, Row
+from ...speed.switches import ieee_float32
+from ._checks import CHECKS, Procedure
 
 FORMAT_VERSION = 1
 _PACKAGES = {"torch", "torchvision", "triton", "timm", "numpy"}
@@ -44,10 +44,12 @@ class Check:
     traceback: str | None = None
 
     def __str__(self) -> str:
-        text = f"{'ok' if self.ok else 'FAILED':8}{self.name}: {printable(self.detail)}"
+        text = f"{self.name}: {printable(self.detail)}"
+        if not self.ok:
+            return _line("FAILED", text) + "\n" + _line("", str(self.remedy))
         if self.speedup is not None:
             text += f" Its speed is {self.speedup:.2f} times that of the eager step."
-        return text if self.ok else f"{text}\n{'':8}{self.remedy}"
+        return _line("ok", text)
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Diagnosis:
             write_text(Path(path), json.dumps(fields, indent=2) + "\n")
 
     def __str__(self) -> str:
-        return "\n".join([*map(str, self.checks), *_ending(self)])
+        return "\n".join([*map(str, self.checks), *_last_lines(self)])
 
 
 def doctor(
@@ -96,30 +98,39 @@ def doctor(
         json: A file to save the diagnosis in.
         progress: Called with each line of the account as soon as it is known, as `print` can be.
     """
-    chosen, say = pick_device(device), progress or (lambda line: None)
+    chosen = pick_device(device)
+    say = progress or (lambda line: None)
     if json is not None:
         check_writable(Path(json))
     machine = _machine(chosen)
     say(f"Checking {chosen} ({machine['name']}) with torch {torch.__version__}.")
     checks: list[Check] = []
     skipped = {}
-    for name, row in CHECKS.items():
-        if chosen.type not in row.devices:
-            skipped[name] = f"It is only for a {'GPU' if chosen.type == 'cpu' else 'CPU'}."
-        elif failed := [each.name for each in checks if not each.ok and each.name in row.needs]:
-            skipped[name] = f'It needs the check "{failed[0]}" to pass.'
-        else:
-            checks.append(_run(name, row, chosen))
+    for name, procedure in CHECKS.items():
+        reason = _reason_to_skip(procedure, chosen, checks)
+        if reason is None:
+            checks.append(_run(name, procedure, chosen))
             say(str(checks[-1]))
+        else:
+            skipped[name] = reason
     diagnosis = Diagnosis(machine, tuple(checks), skipped)
-    for line in _ending(diagnosis):
+    for line in _last_lines(diagnosis):
         say(line)
     if json is not None:
         diagnosis.save(json)
     return diagnosis
 
 
-def _run(name: str, row: Row, device: torch.device) -> Check:
+def _reason_to_skip(procedure: Procedure, device: torch.device, earlier: list[Check]) -> str | None:
+    if device.type not in procedure.devices:
+        return "It is only for a GPU." if device.type == "cpu" else "It is only for a CPU."
+    for check in earlier:
+        if check.name in procedure.needs and not check.ok:
+            return f'It needs the check "{check.name}" to pass.'
+    return None
+
+
+def _run(name: str, procedure: Procedure, device: torch.device) -> Check:
     began = time.perf_counter()
     try:
         with (
@@ -127,27 +138,42 @@ def _run(name: str, row: Row, device: torch.device) -> Check:
             torch.enable_grad(),
             ieee_float32(),
             random.forked(random.key(0), device),
-            torch.cuda.device(device.index if device.type == "cuda" else -1),
+            torch.cuda.device(device.index if device.type == "cuda" else -1),  # -1 does nothing.
         ):
-            detail, speedup = row.run(device)
+            finding = procedure.run(device)
     except Exception as error:  # Finding out what raises is the purpose.
-        kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
-        detail = kind + str(error).strip().partition("\n")[0]
-        seconds = time.perf_counter() - began
-        return Check(name, False, detail, seconds, None, row.remedy, traceback.format_exc())
-    return Check(name, True, detail, time.perf_counter() - began, speedup)
+        detail = str(error).strip().partition("\n")[0]
+        if not isinstance(error, InputError | RunError):
+            detail = f"{type(error).__name__}: {detail}"
+        return Check(
+            name,
+            ok=False,
+            detail=detail,
+            seconds=time.perf_counter() - began,
+            remedy=procedure.remedy,
+            traceback=traceback.format_exc(),
+        )
+    seconds = time.perf_counter() - began
+    return Check(name, ok=True, detail=finding.detail, seconds=seconds, speedup=finding.speedup)
 
 
-def _ending(diagnosis: Diagnosis) -> list[str]:
-    passed, count = sum(check.ok for check in diagnosis.checks), len(diagnosis.checks)
-    lines = [f"{'skipped':8}{name}: {reason}" for name, reason in diagnosis.skipped.items()]
-    return [*lines, f"{passed} of {count} checks passed."]
+def _line(status: str, text: str) -> str:
+    """Lines are printed as their checks end, so the status has a fixed width."""
+    return f"{status:8}{text}"
+
+
+def _last_lines(diagnosis: Diagnosis) -> list[str]:
+    skipped = [_line("skipped", f"{name}: {why}") for name, why in diagnosis.skipped.items()]
+    passed = sum(check.ok for check in diagnosis.checks)
+    return [*skipped, f"{passed} of {len(diagnosis.checks)} checks passed."]
 
 
 def _machine(device: torch.device) -> dict[str, Any]:
     processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     versions = {"fnrobust": __version__, "python": platform.python_version()}
-    versions |= {d.name: d.version for d in metadata.distributions() if d.name in _PACKAGES}
+    for package in metadata.distributions():
+        if package.name in _PACKAGES:
+            versions[package.name] = package.version
     try:
         gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
     except RuntimeError as error:  # A driver that cannot start. The checks say more.

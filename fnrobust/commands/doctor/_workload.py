@@ -23,8 +23,8 @@ def small_network() -> nn.Module:
     layers: list[nn.Module] = []
     with random.forked(random.key(0)):
         for inputs, outputs in ((3, 16), (16, 32)):
-            layers += [nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False), nn.BatchNorm2d(outputs)]
-            layers += [nn.SiLU()]
+            convolution = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False)
+            layers += [convolution, nn.BatchNorm2d(outputs), nn.SiLU()]
         return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 8 * 8, _CLASSES))
 
 
@@ -40,7 +40,7 @@ def _batches() -> list[tuple[Tensor, Tensor]]:
 
 
 class Steps:
-    """The library's step in one execution.
+    """The library's training step, with these options of `training.Execution`.
 
     Attributes:
         change: What the first two steps added to the weights, as one vector on the CPU.
@@ -78,12 +78,13 @@ def plain_change(module: nn.Module) -> Tensor:
     trained = copy.deepcopy(module).double()
     optimizer = torch.optim.SGD(trained.parameters(), _RATE, _MOMENTUM)
     for images, y in _batches():
-        z = x = images.double()
+        z = images.double()
         for _ in range(_ATTACK_STEPS):
             z = z.detach().requires_grad_()
             (grad,) = torch.autograd.grad(F.cross_entropy(trained.eval()(z), y), z)
+            direction = F.normalize(grad.flatten(1), eps=1e-30).view_as(z)
             # The steps are too short to leave the ball, so only the box needs a projection.
-            z = (z + _STEP_SIZE * F.normalize(grad.flatten(1), eps=1e-30).view_as(x)).clamp(0, 1)
+            z = (z + _STEP_SIZE * direction).clamp(0, 1)
         optimizer.zero_grad()
         F.cross_entropy(trained.train()(z.detach()), y).backward()
         optimizer.step()
