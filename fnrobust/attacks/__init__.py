@@ -1,22 +1,35 @@
 """Attacks as pure functions: `attack(score, x, key) -> x_adv`.
 
 `score(x)` gives a loss for each example, so an attack needs to know nothing of models or labels.
+The threat models and the losses are here too, so that one import serves.
 """
 
+from ..goals import LOSSES, cross_entropy, dlr, kl, margin, random_targets
+from ..searches import Attack, ModelScore, Move, Reading, Score, Search
+from ..threats import (
+    L1,
+    L2,
+    THREAT_MODELS,
+    Linf,
+    ThreatModel,
+    l0,
+    l1,
+    l2,
+    linf,
+    parse_number,
+    patch,
+    threat_model,
+)
+from ._anneal import anneal
 from ._apgd import apgd
+from ._combine import best_of, softens, worst_of
 from ._fab import fab
-from ._losses import cross_entropy, dlr, kl, margin, random_targets
-from ._norms import L1, L2, Linf, l1, l2, linf
 from ._pgd import fgsm, n_fgsm, pgd
 from ._square import square
 from ._trace import TracePoint, trace
-from .call import Attack, best_of, with_random_start
+from .builtin import with_random_start
 from .direct import perturb
-from .pixels import l0, patch
-from .score import ModelScore, Reading, Score
-from .search import Move, Search
-from .tables import ATTACKS, LOSSES, THREAT_MODELS, parse_number, threat_model
-from .threat import ThreatModel
+from .table import ATTACKS
 
 __all__ = [
     "ATTACKS",
@@ -33,6 +46,7 @@ __all__ = [
     "Search",
     "ThreatModel",
     "TracePoint",
+    "anneal",
     "apgd",
     "best_of",
     "cross_entropy",
@@ -51,8 +65,10 @@ __all__ = [
     "perturb",
     "pgd",
     "random_targets",
+    "softens",
     "square",
     "threat_model",
     "trace",
     "with_random_start",
+    "worst_of",
 ]

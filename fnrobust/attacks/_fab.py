@@ -11,16 +11,29 @@ from torch import Tensor
 
 from .. import tree
 from ..errors import check_range
+from ..rows import TINY, finite_part, per_row, row_max, row_sum, where_rows
+from ..searches import (
+    Attack,
+    ModelScore,
+    Move,
+    Reading,
+    Score,
+    Search,
+    looks_like_labels,
+    none_fooled,
+    one_per_image,
+    read,
+    run,
+)
+from ..threats import UNIT, ThreatModel, box_bounds, defines, lacking, project_if_outside
 from ..torch_internals.tracing import is_plain_eager, replaceable
 from ..tree.types import Key
-from ._losses import margin
-from .call import Attack, Built, looks_like_labels
-from .rows import TINY, largest, pick, total, wide
-from .score import ModelScore, Reading, Score, one_each, read
-from .search import Budget, Move, Search, run
-from .threat import UNIT, ThreatModel, bounds, lacking, settle
+from .budget import Budget
+from .builtin import BuiltinAttack
 
-_BIAS, _OVERSHOOT, _BACK_STEP = 0.1, 1.05, 0.9
+_BIAS = 0.1  # The most that a step leans toward the clean image.
+_OVERSHOOT = 1.05  # Of a step to the boundary, so that it crosses.
+_BACK_STEP = 0.9  # The share of a perturbation that is kept once it fools the model.
 
 
 def fab(threat: ThreatModel, *, steps: int = 100, random_start: bool = False) -> Attack:
@@ -30,7 +43,7 @@ def fab(threat: ThreatModel, *, steps: int = 100, random_start: bool = False) ->
     with no such point come back as they were. The score must be positive just where the model
     is fooled, as `margin` is. It may also be N×K, with the margin of every class, in which case
     each step heads for the nearest of the K boundaries, at the cost of K backward passes. Given a
-    `ModelScore`, it takes that model's margin, whatever the score's loss.
+    `ModelScore`, it takes its goal's margin, whatever the score's loss.
 
     Args:
         random_start: Start at half the radius from x, as restarts do, and not at x.
@@ -40,48 +53,45 @@ def fab(threat: ThreatModel, *, steps: int = 100, random_start: bool = False) ->
 
     def attack(score: Score, x: Tensor, key: Key) -> Tensor:
         if isinstance(score, ModelScore):
-            score = ModelScore(score.model, score.y, loss=margin, target=score.target)
+            score = score.replace(loss=score.goal.margin)
 
         def margins(z: Tensor) -> Tensor:
             values = score(z)
             if not isinstance(values, Tensor) or values.ndim != 2:
-                values = one_each(values, z)
+                values = one_per_image(values, z)
             return values.reshape(z.shape[0], -1)
 
         def look(move: Move, z: Tensor) -> Reading:
             if move.gradient:
                 return nearest_boundary(threat, margins, z)
-            highest = read(lambda at: margins(at).amax(1), z, False).loss
-            return Reading(highest, highest > 0)
+            highest = read(lambda at: margins(at).amax(1), z, gradient=False).loss
+            return Reading(highest, fooled=highest > 0)
 
         if looks_like_labels(key):
-            read(score, x, False)  # Refuses logits, which cannot otherwise be told from margins.
+            # This refuses logits, which cannot otherwise be told from margins.
+            read(score, x, gradient=False)
         state = run(_search(threat, steps, random_start), look, x, key)
-        return pick(state.fooled, settle(threat, state.best, x), x.detach())
+        return where_rows(state.fooled, project_if_outside(threat, state.best, x), x.detach())
 
-    return Built(attack, fab, threat, {"steps": steps, "random_start": random_start})
+    return BuiltinAttack(attack, fab, threat, {"steps": steps, "random_start": random_start})
 
 
 def fab_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
     _check_ability(threat)
     if budget.targeted:
         return _search(threat, budget.steps, budget.restart)
-    cross = Move(partial(_cross, threat), budget.classes, partial(_look_at_all, threat))
+    look = partial(_look_at_all, threat)
+    cross = Move(partial(_cross, threat), gradient=budget.boundaries, look=look)
     return _search(threat, budget.steps, budget.restart, cross)
 
 
 def _check_ability(threat: ThreatModel) -> None:
-    for name in ("dual_size", "shortest"):
-        if getattr(type(threat), name, None) is getattr(ThreatModel, name):
-            raise lacking(threat, "FAB", "the methods dual_size and shortest")
+    if not (defines(threat, "dual_size") and defines(threat, "shortest")):
+        raise lacking(threat, "FAB", "the methods dual_size and shortest")
 
 
 def _look_at_all(threat: ThreatModel, score: ModelScore, z: Tensor) -> Reading:
-    def margins(at: Tensor) -> Tensor:
-        logits = score.model(at)
-        return logits - logits.gather(1, score.y[:, None])
-
-    return nearest_boundary(threat, margins, z)
+    return nearest_boundary(threat, lambda at: score.goal.margins(score.model(at), score.y), z)
 
 
 @replaceable
@@ -100,12 +110,14 @@ def _search(
         z = x
         if random_start:
             noise = threat.noise_like(key, x)
-            z = threat.clamp_to_box(x + noise / wide(2 * threat.relative_size(noise) + TINY, x))
-        far = x.new_full(x.shape[:1], torch.inf)
-        return _State(x, z, x, far, torch.zeros_like(far, dtype=torch.bool))
+            z = threat.clamp_to_box(x + noise / per_row(2 * threat.relative_size(noise) + TINY, x))
+        distance = x.new_full(x.shape[:1], torch.inf)
+        return _State(x, point=z, best=x, distance=distance, fooled=none_fooled(x))
 
-    moves = cross or Move(partial(_cross, threat)), Move(partial(_record, threat), 0)
-    return Search(start, [moves] * steps, keeps_best=True)
+    if cross is None:
+        cross = Move(partial(_cross, threat))
+    step_back = Move(partial(_step_back, threat), gradient=0)
+    return Search(start, [(cross, step_back)] * steps, keeps_best=True)
 
 
 def nearest_boundary(
@@ -119,13 +131,14 @@ def nearest_boundary(
     value, grad = torch.zeros_like(values[:, 0]), torch.zeros_like(z)
     nearest = value + torch.inf
     for k in range(values.shape[1]):
-        column = gradient_of(k).nan_to_num(0.0, 0.0, 0.0)
+        column = finite_part(gradient_of(k))
         slope = threat.dual_size(column)
         distance = values[:, k].abs() / (slope + TINY)
         nearer = (distance < nearest) & (slope > 0)
-        value, grad = torch.where(nearer, values[:, k], value), pick(nearer, column, grad)
+        value = torch.where(nearer, values[:, k], value)
+        grad = where_rows(nearer, column, grad)
         nearest = torch.where(nearer, distance, nearest)
-    return Reading(value, None, grad)
+    return Reading(value, grad=grad)
 
 
 def _columns(
@@ -147,7 +160,12 @@ def _columns(
     else:
         values, pull_back = torch.func.vjp(function, z)[:2]
     columns = torch.arange(values.shape[1], device=z.device).expand_as(values)
-    return values.detach(), lambda k: pull_back((columns == k).to(values.dtype))[0].detach()
+
+    def gradient_of(column: int) -> Tensor:
+        (grad,) = pull_back((columns == column).to(values.dtype))
+        return grad.detach()
+
+    return values.detach(), gradient_of
 
 
 def shortest_move(threat: ThreatModel, v: Tensor, normal: Tensor, height: Tensor) -> Tensor:
@@ -156,34 +174,45 @@ def shortest_move(threat: ThreatModel, v: Tensor, normal: Tensor, height: Tensor
     That function has the gradient `normal`, and at `v` the value `height`. Where its zero is
     out of reach, the move goes as far as the box allows.
     """
-    scale = largest(normal.abs()).clamp_min(1e-30)
+    scale = row_max(normal.abs()).clamp_min(1e-30)
     slope, gap = normal * (-height.sign() / scale), height.abs() / scale
     direction, weight = slope.sign(), slope.abs()
+    # The room of a pixel is high − v if it moves up, and v − low if it moves down.
     upward = direction.relu()
     if threat.box is not UNIT:
-        low, high = bounds(threat, v)
+        low, high = box_bounds(threat, v)
         upward, v = upward * (high - low), v - low
     room = torch.addcmul(upward, direction, v, value=-1)
+    out_of_reach = row_sum(weight * room) <= gap
     move = threat.shortest(weight, room, gap)
-    return direction * torch.lerp(move, room, (total(weight * room) <= gap).to(v.dtype))
+    return direction * torch.lerp(move, room, out_of_reach.to(v.dtype))
 
 
 def _cross(threat: ThreatModel, state: _State, reading: Reading) -> _State:
-    x, z, normal = state.x, state.point, reading.grad.nan_to_num(0.0, 0.0, 0.0)
-    height = wide(reading.loss, z).to(z.dtype).nan_to_num(0.0, 0.0, 0.0)
+    """Step just past the linearised boundary, from a mixture of the point and the clean image."""
+    x, z = state.x, state.point
+    normal = finite_part(reading.grad)
+    height = finite_part(per_row(reading.loss, z).to(z.dtype))
     from_z = shortest_move(threat, z, normal, height)
-    from_x = shortest_move(threat, x, normal, height + total(normal * (x - z)))
+    from_x = shortest_move(threat, x, normal, height + row_sum(normal * (x - z)))
     near, far = threat.size(from_z).clamp_min(1e-8), threat.size(from_x).clamp_min(1e-8)
-    bias = wide((near / (near + far)).clamp_max(_BIAS), z)
+    bias = per_row((near / (near + far)).clamp_max(_BIAS), z)
     crossed = torch.lerp(z.add(from_z, alpha=_OVERSHOOT), x.add(from_x, alpha=_OVERSHOOT), bias)
     return state._replace(point=threat.clamp_to_box(crossed))
 
 
-def _record(threat: ThreatModel, state: _State, reading: Reading) -> _State:
+def _step_back(threat: ThreatModel, state: _State, reading: Reading) -> _State:
+    """Where the point fools the model, keep it if it is the nearest, and step back toward x."""
     assert reading.fooled is not None
     x, z = state.x, state.point
     distance = threat.relative_size(z - x)
     nearer = reading.fooled & (distance < state.distance)
     distance = torch.where(nearer, distance, state.distance)
-    point = torch.lerp(z, x, wide(reading.fooled.to(z.dtype) * (1 - _BACK_STEP), z))
-    return _State(x, point, pick(nearer, z, state.best), distance, distance <= 1)
+    share = per_row(reading.fooled.to(z.dtype) * (1 - _BACK_STEP), z)
+    return _State(
+        x=x,
+        point=torch.lerp(z, x, share),
+        best=where_rows(nearer, z, state.best),
+        distance=distance,
+        fooled=distance <= 1,
+    )

@@ -1,4 +1,4 @@
-"""A gradient attack for L0 and patches, which chooses the positions and their colours apart.
+"""A gradient attack for threat models that choose positions, such as L0 and patches.
 
 Every position has a colour ready, and a worth: a running mean of how much that colour would raise
 the loss, to first order. The attack shows the model the allowed positions of the greatest worth.
@@ -16,13 +16,12 @@ from torch import Tensor
 
 from .. import random
 from ..errors import InputError
+from ..rows import channel_sum, finite_part, per_row, row_max
+from ..searches import Move, Reading, Search
+from ..threats import ThreatModel, box_bounds
 from ..torch_internals.tracing import replaceable
 from ..tree.types import Key
-from .pixels import Pixels
-from .rows import largest, over_channels, wide
-from .score import Reading
-from .search import Budget, Move, Search
-from .threat import ThreatModel, bounds
+from .budget import Budget
 
 _STRIDE = 0.5  # Of the colours at first, in widths of the box.
 _RENEWAL = 0.3  # The latest gradient's weight in the worth at first.
@@ -40,36 +39,47 @@ class _State(NamedTuple):
 
 
 def greedy_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
-    if not isinstance(threat, Pixels):
-        raise InputError(f"greedy is an attack for l0 and patch, and not for {threat.norm}.")
+    if not threat.chooses_positions:
+        raise InputError(
+            f"greedy is an attack for l0 and patch, and not for {threat.norm}, which would need "
+            "the method best_positions."
+        )
+    return greedy_search(threat, budget.steps)
 
+
+def greedy_search(threat: ThreatModel, steps: int) -> Search:
     def start(x: Tensor, key: Key) -> _State:
-        return _State(x, key, x, x, over_channels(x), wide(x.new_ones(len(x)), x))
+        heat = per_row(x.new_ones(len(x)), x)
+        return _State(x, key, point=x, colour=x, worth=channel_sum(x), heat=heat)
 
-    later = Move(partial(_update, threat, 1 / budget.steps))
-    return Search(start, [Move(partial(_first, threat)), *[later] * (budget.steps - 1)])
+    first = Move(partial(_first, threat))
+    later = Move(partial(_update, threat, 1 / steps))
+    return Search(start, [first] + [later] * (steps - 1))
 
 
-def _first(threat: Pixels, state: _State, reading: Reading) -> _State:
-    low, high = bounds(threat, state.x)
+def _first(threat: ThreatModel, state: _State, reading: Reading) -> _State:
+    low, high = box_bounds(threat, state.x)
     colour = threat.clamp_to_box(state.x + (high - low) * reading.grad.sign())
     worth = _gains(reading.grad, colour, state.x)
-    point = torch.where(threat.support(worth), colour, state.x)
+    point = torch.where(threat.best_positions(worth), colour, state.x)
     return state._replace(point=point, colour=colour, worth=worth)
 
 
-def _update(threat: Pixels, cooling: float, state: _State, reading: Reading) -> _State:
+def _update(threat: ThreatModel, cooling: float, state: _State, reading: Reading) -> _State:
     x, heat = state.x, state.heat - cooling
-    low, high = bounds(threat, x)
+    low, high = box_bounds(threat, x)
     stride = _STRIDE * heat * (high - low)
     colour = threat.clamp_to_box(state.colour + stride * reading.grad.sign())
     worth = torch.lerp(state.worth, _gains(reading.grad, colour, x), _RENEWAL * heat)
     noise = random.uniform(state.key, worth.shape[1:], -_NOISE, _NOISE).to(x.dtype)
-    point = torch.where(threat.support(worth * (1 + heat * noise)), colour, x)
+    point = torch.where(threat.best_positions(worth * (1 + heat * noise)), colour, x)
     return _State(x, random.fold(state.key, 0), point, colour, worth, heat)
 
 
 def _gains(grad: Tensor, colour: Tensor, x: Tensor) -> Tensor:
-    """Scaled, as a loss's gradient may grow by orders of magnitude on the way."""
-    grad = grad.nan_to_num(0.0, 0.0, 0.0)
-    return over_channels(grad / largest(grad.abs()).clamp_min(1e-30) * (colour - x))
+    """How much each position's colour would raise the loss, to first order.
+
+    The gradient is scaled, as it may grow by orders of magnitude on the way.
+    """
+    grad = finite_part(grad)
+    return channel_sum(grad / row_max(grad.abs()).clamp_min(1e-30) * (colour - x))

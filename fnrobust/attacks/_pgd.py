@@ -10,14 +10,24 @@ from torch import Tensor
 
 from .. import random
 from ..errors import check_range, unknown
+from ..rows import broadcast_setting
+from ..searches import (
+    Attack,
+    Move,
+    Reading,
+    Score,
+    Search,
+    lowest_loss,
+    none_fooled,
+    read,
+    record,
+)
+from ..threats import Region, ThreatModel
 from ..torch_internals.tracing import replaceable
 from ..tree import Scalar
 from ..tree.types import Key
-from .call import Attack, Built
-from .rows import per_example
-from .score import Reading, Score, read
-from .search import Budget, Move, Search, record
-from .threat import Region, ThreatModel
+from .budget import Budget
+from .builtin import BuiltinAttack
 
 _STARTS = ("uniform", "gaussian", "none")
 
@@ -50,13 +60,16 @@ def fgsm(
         z = x = x.detach()
         if noise:
             z = torch.add(x, threat.noise_like(key, x), alpha=noise)
-            z = threat.clamp_to_box(z) if project and clip_start else z
+            if project and clip_start:
+                z = threat.clamp_to_box(z)
         size = threat.radius_for(x) if step_size is None else step_size
-        z = _stride(z, threat.ascend(read(score, z, True, summed=True).grad), size)
+        grad = read(score, z, gradient=True, summed=True).grad
+        z = _stride(z, threat.ascend(grad), size)
         return threat.project(z, x) if project else z
 
     options = {"step_size": step_size, "noise": noise, "project": project, "clip_start": clip_start}
-    return Built(attack, fgsm, threat, options, None if noise else {"noise": 1.0}, project)
+    change = None if noise else {"noise": 1.0}
+    return BuiltinAttack(attack, fgsm, threat, options, random_start=change, keeps_to_box=project)
 
 
 def n_fgsm(threat: ThreatModel, *, spread: float = 2.0, step: float = 1.0) -> Attack:
@@ -70,10 +83,10 @@ def n_fgsm(threat: ThreatModel, *, spread: float = 2.0, step: float = 1.0) -> At
 
     def attack(score: Score, x: Tensor, key: Key) -> Tensor:
         z = threat.clamp_to_box(torch.add(x.detach(), threat.noise_like(key, x), alpha=spread))
-        direction = threat.ascend(read(score, z, True, summed=True).grad)
+        direction = threat.ascend(read(score, z, gradient=True, summed=True).grad)
         return threat.clamp_to_box(z + step * threat.radius_for(x) * direction)
 
-    return Built(attack, n_fgsm, threat, {"spread": spread, "step": step})
+    return BuiltinAttack(attack, n_fgsm, threat, {"spread": spread, "step": step})
 
 
 def pgd(
@@ -107,11 +120,13 @@ def pgd(
         elif start == "gaussian":
             z = x + 0.001 * random.normal(key, x.shape[1:]).to(x.dtype)
         for _ in range(steps):
-            z = _climb(threat, size, z, read(score, z, True, eot, summed=True).grad, region)
+            grad = read(score, z, gradient=True, passes=eot, summed=True).grad
+            z = _climb(threat, size, z, grad, region)
         return z
 
     options = {"steps": steps, "step_size": step_size, "start": start, "eot": eot}
-    return Built(attack, pgd, threat, options, {"start": "uniform"} if start == "none" else None)
+    change = {"start": "uniform"} if start == "none" else None
+    return BuiltinAttack(attack, pgd, threat, options, random_start=change)
 
 
 def fgsm_for_training(
@@ -146,11 +161,11 @@ def pgd_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
     """Steps of a quarter of the radius from a random start. Any iterate that fools counts."""
 
     def start(x: Tensor, key: Key) -> _State:
-        z, lowest = threat.sample(key, x), x.new_full(x.shape[:1], -torch.inf)
-        return _State(threat.region_of(x), z, z, lowest, torch.zeros_like(lowest, dtype=torch.bool))
+        z = threat.sample(key, x)
+        return _State(threat.region_of(x), z, z, lowest_loss(x), none_fooled(x))
 
-    iterations = [(Move(partial(_update, threat)),)] * budget.steps + [(Move(record, 0),)]
-    return Search(start, iterations, keeps_best=True)
+    steps = [Move(partial(_update, threat))] * budget.steps
+    return Search(start, [*steps, Move(record, gradient=0)], keeps_best=True)
 
 
 def _update(threat: ThreatModel, state: _State, reading: Reading) -> _State:
@@ -165,5 +180,5 @@ def _climb(threat: ThreatModel, size: Scalar, z: Tensor, grad: Tensor, region: R
 
 def _stride(z: Tensor, direction: Tensor, size: Scalar) -> Tensor:
     if isinstance(size, Tensor):
-        return torch.addcmul(z, direction, per_example(size, z, "step_size"))  # type: ignore[arg-type]
+        return torch.addcmul(z, direction, broadcast_setting(size, z, "step_size"))  # type: ignore[arg-type]
     return torch.add(z, direction, alpha=size)

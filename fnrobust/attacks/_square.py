@@ -5,13 +5,14 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..errors import InputError, check_range
+from ..searches import Attack, Score, Search, read, run
+from ..threats import ThreatModel, project_if_outside
 from ..tree.types import Key
-from .call import Attack, Built
-from .score import Score, read
-from .search import Budget, Search, run
-from .threat import ThreatModel, settle
+from .budget import Budget
+from .builtin import BuiltinAttack
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+"""The queries, of 10,000, after which the area of a square halves."""
 
 
 def square(
@@ -31,9 +32,11 @@ def square(
 
     def attack(score: Score, x: Tensor, key: Key) -> Tensor:
         search = _search(threat, x, queries, area, rescale)
-        return settle(threat, run(search, lambda _, z: read(score, z, False), x, key).best, x)
+        state = run(search, lambda _, z: read(score, z, gradient=False), x, key)
+        return project_if_outside(threat, state.best, x)
 
-    return Built(attack, square, threat, {"queries": queries, "area": area, "rescale": rescale})
+    options = {"queries": queries, "area": area, "rescale": rescale}
+    return BuiltinAttack(attack, square, threat, options)
 
 
 def square_for_training(threat: ThreatModel, *, steps: int = 20) -> Attack:
@@ -41,13 +44,15 @@ def square_for_training(threat: ThreatModel, *, steps: int = 20) -> Attack:
 
 
 def square_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
-    return _search(threat, budget.like, budget.steps, 0.8, False)
+    return _search(threat, budget.like, budget.steps, area=0.8, rescale=False)
 
 
 def _search(threat: ThreatModel, like: Tensor, queries: int, area: float, rescale: bool) -> Search:
     if like.ndim != 4:
         raise InputError(f"Square needs images, N×C×H×W, but the shape is {tuple(like.shape)}.")
-    moments = [10000 * i // queries if rescale else i for i in range(queries)]
-    return threat.random_search(
-        like, [area / 2 ** sum(at > h for h in _HALVINGS) for at in moments]
-    )
+    areas = []
+    for query in range(queries):
+        moment = 10000 * query // queries if rescale else query
+        halvings = sum(moment > halving for halving in _HALVINGS)
+        areas.append(area / 2**halvings)
+    return threat.random_search(like, areas)

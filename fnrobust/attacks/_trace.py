@@ -9,11 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..goals import MISCLASSIFICATION, Goal, Loss
+from ..searches import Attack, ModelScore, lowest_loss
+from ..threats import ThreatModel
 from ..tree.types import Key
-from ._losses import cross_entropy, margin
-from .call import Attack
-from .score import ModelScore
-from .threat import ThreatModel
 
 
 class TracePoint(NamedTuple):
@@ -44,34 +43,50 @@ def trace(
     y: Tensor,
     key: Key,
     *,
-    loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy,
+    loss: Loss | None = None,
+    goal: Goal = MISCLASSIFICATION,
+    soften: bool = False,
 ) -> tuple[Tensor, list[TracePoint]]:
     """Run any attack on `loss(model(z), y)`, and record every point that it tries.
 
-    This reads values on the host, so it belongs outside a compiled step.
+    This reads values on the host, so it belongs outside a compiled step. The keywords are those
+    of `ModelScore`.
 
     Returns:
         The attacked images, and a record for each pass. The last record is of those images.
     """
     points: list[TracePoint] = []
-    previous, began = x, time.perf_counter()
-    best = x.new_full((len(x),), -torch.inf)
-    robust = torch.ones_like(best, dtype=torch.bool)
+    began = time.perf_counter()
+    previous = x
+    best_loss = lowest_loss(x)
+    robust = torch.ones_like(best_loss, dtype=torch.bool)
 
     def watched(z: Tensor) -> Tensor:
-        nonlocal previous, best, robust
+        nonlocal previous, best_loss, robust
         logits = model(z)
         with torch.no_grad():
-            losses = loss(logits, y)
-            correct = margin(logits, y) <= 0
-            best, robust = torch.fmax(best, losses), robust & correct
-            columns = losses, best, correct, robust, threat.size(z - previous)
-            means = [column.double().mean().item() for column in columns]
-        points.append(TracePoint._make([*means, time.perf_counter() - began]))
+            losses = score.loss_of(logits)
+            correct = ~goal.broken(logits, y)
+            best_loss = torch.fmax(best_loss, losses)
+            robust = robust & correct
+            point = TracePoint(
+                loss=_mean(losses),
+                best_loss=_mean(best_loss),
+                accuracy=_mean(correct),
+                robust_accuracy=_mean(robust),
+                step=_mean(threat.size(z - previous)),
+                seconds=time.perf_counter() - began,
+            )
+        points.append(point)
         previous = z.detach()
         return logits
 
-    x_adv = attack(ModelScore(watched, y, loss=loss), x, key)
+    score = ModelScore(watched, y, loss=loss, goal=goal, soften=soften)
+    x_adv = attack(score, x, key)
     with torch.no_grad():
         watched(x_adv)
     return x_adv, points
+
+
+def _mean(values: Tensor) -> float:
+    return values.double().mean().item()

@@ -9,11 +9,19 @@ from torch import Tensor
 
 from .. import random
 from ..errors import InputError
+from ..goals import MISCLASSIFICATION, Goal, Loss
 from ..models import Admitted, admit
-from ..words import counted
-from ._losses import cross_entropy
-from .call import NOT_FINITE, Attack, ordinary, warn, with_ordinary_tensors
-from .score import RIGHT_CALL, Loss, ModelScore
+from ..searches import (
+    NOT_FINITE,
+    RIGHT_CALL,
+    Attack,
+    ModelScore,
+    can_soften,
+    ordinary,
+    warn,
+    with_ordinary_tensors,
+)
+from ._combine import softens
 
 
 def perturb(
@@ -23,7 +31,8 @@ def perturb(
     y: Tensor,
     *,
     seed: int | None = None,
-    loss: Loss = cross_entropy,
+    loss: Loss | None = None,
+    goal: Goal = MISCLASSIFICATION,
 ) -> Tensor:
     """The images `x`, attacked so that `model` gets their labels `y` wrong.
 
@@ -39,7 +48,9 @@ def perturb(
         seed: Of the attack's random draws. By default it is drawn from torch's global generator,
             so each call has new noise, and `torch.manual_seed` repeats a loop. With a seed, that
             generator is left as it was.
-        loss: `loss(logits, y)` for each example, which the attack maximises.
+        loss: `loss(logits, y)` for each example, which the attack maximises. By default it is
+            the goal's cross-entropy, or its margin if it has none.
+        goal: What the attacker wants, if not a wrong class.
     """
     if isinstance(attack, torch.nn.Module) or not callable(attack) or not isinstance(x, Tensor):
         raise TypeError(RIGHT_CALL)
@@ -49,43 +60,35 @@ def perturb(
         seed = int(torch.randint(2**63 - 1, (), device="cpu"))
     key = random.key(seed, x.device)
     with torch.inference_mode(False), torch.enable_grad(), random.forked(key, x.device):
-        x, y = x.detach().clone(), ordinary(torch.as_tensor(y, device=x.device))
+        x = x.detach().clone()
+        y = ordinary(torch.as_tensor(y, device=x.device))
         if not len(x):
             return x
-        admitted = attackable(model, x[:2], copy=False)
-        _check_labels(y, len(x), admitted.classes)
+        checked = attackable(model, x[:2], copy=False)
+        if y.shape != (len(x), checked.classes):  # Soft labels stay as they are.
+            y = goal.labels(y, len(x))
+            goal.check_labels(y, checked.classes)
 
         def logits(z: Tensor) -> Tensor:
             if z.requires_grad and torch.is_grad_enabled():
-                if admitted.no_gradient:
+                if checked.no_gradient:
                     raise InputError(
                         f"A gradient attack cannot move this model's images: "
-                        f"{admitted.no_gradient}. Square needs no gradient."
+                        f"{checked.no_gradient}. Square needs no gradient."
                     )
-                if not admitted.finite:
+                if not checked.finite:
                     warn(NOT_FINITE)
-            return admitted(z)
+            return checked(z)
 
-        labels = y[:, 0] if y.shape[1:] == (1,) else y
-        score = ModelScore(logits, labels.long() if labels.ndim == 1 else labels, loss=loss)
+        soften = softens(attack) and can_soften(checked, x)
+        score = ModelScore(logits, y, loss=loss, goal=goal, soften=soften)
         return attack(score, x, ordinary(key)).detach()
 
 
 def attackable(model: Callable[[Tensor], Any], x: Tensor, *, copy: bool = True) -> Admitted:
     """`admit`, which also takes a function that holds weights made in inference mode."""
-    admitted = admit(model, x, copy=copy)
-    if admitted.no_gradient and not isinstance(model, torch.nn.Module) and callable(model):
-        mended = admit(partial(with_ordinary_tensors, model), x)
-        return admitted if mended.no_gradient else mended
-    return admitted
-
-
-def _check_labels(y: Tensor, count: int, classes: int) -> None:
-    if y.shape == (count, classes):
-        return
-    if y.shape not in ((count,), (count, 1)) or ((y < 0) | (y >= classes) | (y != y.long())).any():
-        raise InputError(
-            f"y must hold a class number below {classes}, or a soft label, for each image. It has "
-            f"the shape {tuple(y.shape)}, for {counted(count, 'image')}, and values such as "
-            f"{y.flatten().unique()[-3:].tolist()}."
-        )
+    checked = admit(model, x, copy=copy)
+    if checked.no_gradient and not isinstance(model, torch.nn.Module) and callable(model):
+        with_copies = admit(partial(with_ordinary_tensors, model), x)
+        return checked if with_copies.no_gradient else with_copies
+    return checked

@@ -10,17 +10,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..rows import per_row, where_rows
+from ..searches import Move, Reading, Search, State, map_moves, none_fooled
 from ..tree.types import Key
-from .rows import pick, wide
-from .score import Reading
-from .search import Move, Search, State
 
-_SHORTEST, _LONGEST = 0.004, 0.25  # Steps, as shares of the scale.
+# The steps by which the scale falls, as shares of it.
+_SHORTEST = 0.004
+_LONGEST = 0.25
 
 
 class _Shrinking(NamedTuple):
@@ -38,18 +39,23 @@ def shrinking(search: Search) -> Search:
     """From a completed search whose state has `best_loss`, as APGD, annealing and Square do."""
 
     def start(x: Tensor, key: Key) -> _Shrinking:
-        inner, one = search.start(x, key), x.new_ones(len(x))
-        point = x.lerp(inner.point, 1 - _SHORTEST)
-        return _Shrinking(x, inner, point, x, one, _SHORTEST * one, one < 0, one < 0)
+        inner = search.start(x, key)
+        one = x.new_ones(len(x))
+        return _Shrinking(
+            x=x,
+            inner=inner,
+            point=x.lerp(inner.point, 1 - _SHORTEST),
+            best=x,
+            scale=one,
+            step=_SHORTEST * one,
+            retracing=torch.zeros_like(one, dtype=torch.bool),
+            fooled=none_fooled(x),
+        )
 
-    iterations: Any = search.iterations
-    distinct = {id(move): move for moves in iterations for move in moves}
-    wrapped = {
-        number: Move(partial(_update, move.update), move.gradient, move.look)
-        for number, move in distinct.items()
-    }
-    iterations = [tuple(wrapped[id(move)] for move in moves) for moves in iterations]
-    return Search(start, iterations, search.loss, keeps_best=True)
+    def wrapped(move: Move) -> Move:
+        return move._replace(update=partial(_update, move.update), greedy=False)
+
+    return Search(start, map_moves(wrapped, search), search.loss, keeps_best=True)
 
 
 def _update(
@@ -58,21 +64,20 @@ def _update(
     fooled, inner = reading.fooled, state.inner
     assert fooled is not None
     # A new point that fools becomes the inner best. A retraced one only gives that a new loss.
-    best_loss = torch.where(
-        state.retracing, reading.loss, inner.best_loss.where(~fooled, -math.inf)
-    )
-    loss = reading.loss.where(~state.retracing, -math.inf)
-    inner = update(
-        inner._replace(best_loss=best_loss), reading._replace(loss=loss, fooled=state.fooled)
-    )
+    best_loss = torch.where(fooled, -math.inf, inner.best_loss)
+    best_loss = torch.where(state.retracing, reading.loss, best_loss)
+    loss = torch.where(state.retracing, -math.inf, reading.loss)
+    inner_reading = reading._replace(loss=loss, fooled=state.fooled)
+    inner = update(inner._replace(best_loss=best_loss), inner_reading)
+
     scale = torch.where(fooled, state.scale * (1 - state.step), state.scale)
     retracing = fooled | (state.step > _SHORTEST)
     step = torch.where(fooled, (2 * state.step).clamp_max(_LONGEST), _SHORTEST)
-    unscaled = pick(retracing, inner.best, inner.point)
+    unscaled = where_rows(retracing, inner.best, inner.point)
     return state._replace(
         inner=inner,
-        point=state.x.lerp(unscaled, wide(scale * (1 - step), state.x)),
-        best=pick(fooled, state.point, state.best),
+        point=state.x.lerp(unscaled, per_row(scale * (1 - step), state.x)),
+        best=where_rows(fooled, state.point, state.best),
         scale=scale,
         step=step,
         retracing=retracing,

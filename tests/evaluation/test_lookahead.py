@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from fnrobust import attacks, evaluation, random
 from fnrobust.attacks._square import square_for_evaluation
-from fnrobust.attacks.search import Budget
+from fnrobust.attacks.budget import Budget
 from fnrobust.evaluation.search.runner import Batch, Runner, Task
 
 THREATS = {"linf": 0.02, "l2": 0.2, "l1": 1.0, "l0": 1, "patch": 2}

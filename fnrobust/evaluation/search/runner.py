@@ -195,7 +195,9 @@ class Runner:
         return reading._replace(grad=without_nan(grad).contiguous()), gradients
 
     def _own_look(self, move: Move) -> Any:
-        return None if isinstance(move.look, Softened) and self.softenable is None else move.look
+        if move.look is None and move.softening and self.softenable is not None:
+            return Softened(move.softening)
+        return move.look
 
     def _look_once(self, task: Task, move: Move, batch: Batch) -> Reading:
         z, look = batch.state.point, self._own_look(move)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...attacks import ATTACKS, LOSSES, Attack, Search, ThreatModel
-from ...attacks.anneal import anneal_for_evaluation, nearest_for_evaluation
-from ...attacks.call import Built, rebuilt
+from ...attacks.builtin import BuiltinAttack as Built
+from ...attacks.builtin import with_threat as rebuilt
 from ...attacks.score import Loss
 from ...attacks.search import Budget, completed
 from ...attacks.shrinking import shrinking
-from ...attacks.tables import AttackKind
+from ...attacks.table import NEAREST, AttackKind
 from ...errors import InputError, check_range, choose
 from ...plugins import call_factory, is_factory
 from ...words import counted, plural
@@ -114,7 +114,7 @@ class Plan(NamedTuple):
     @property
     def minimal(self) -> bool:
         """Whether it seeks the nearest point that fools, at any radius, and so runs to its end."""
-        return self.shrinks or self.kind.search is nearest_for_evaluation
+        return self.shrinks or self.kind.search is NEAREST.search
 
     @property
     def packaged(self) -> bool:
@@ -123,7 +123,7 @@ class Plan(NamedTuple):
 
     @property
     def softens(self) -> bool:
-        return self.kind.search in (nearest_for_evaluation, anneal_for_evaluation)
+        return self.kind.search in (NEAREST.search, ATTACKS["anneal"].search)
 
     @property
     def budget(self) -> str:

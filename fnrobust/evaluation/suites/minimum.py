@@ -9,8 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...attacks.anneal import nearest_for_evaluation
-from ...attacks.tables import AttackKind
+from ...attacks.table import NEAREST
 from ...attacks.threat import bounds
 from ...words import counted
 from ..inputs.threats import for_examples, on_device
@@ -18,7 +17,7 @@ from ..search.gradients import SAMPLE, can_search_at_random
 from ..search.stages import Plan, Stage, plan_of
 from .cascade import Cascade
 
-_KIND = AttackKind("", search=nearest_for_evaluation, loss="margin")
+_KIND = NEAREST
 
 PLAN = Plan("minimum", _KIND, None, True, "margin", 50, 1, 9, 1, False, "minimum/0")
 """Its steps stand for the whole cost, spread over the targets."""

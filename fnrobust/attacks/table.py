@@ -1,54 +1,21 @@
-"""The threat models and attacks that have names.
-
-Configurations, flags, help and suites all follow from these tables.
-"""
+"""The attacks that have names. The suites, `--suite` and the help follow from this table."""
 
 from __future__ import annotations
 
 import inspect
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ..errors import InputError, choose
-from ..tree import Scalar
+from ..searches import Attack, Search
+from ..threats import ThreatModel
+from ._anneal import anneal_for_evaluation
 from ._apgd import apgd_for_evaluation, apgd_for_training
 from ._fab import fab_for_evaluation
 from ._greedy import greedy_for_evaluation
-from ._losses import cross_entropy, dlr, margin
-from ._norms import l1, l2, linf
+from ._nearest import nearest_for_evaluation
 from ._pgd import fgsm_for_training, n_fgsm, pgd_for_evaluation, pgd_for_training
 from ._square import square_for_evaluation, square_for_training
-from .anneal import anneal_for_evaluation
-from .call import Attack
-from .pixels import l0, patch
-from .score import Loss
-from .search import Budget, Search
-from .threat import ThreatModel
-
-_SMALL_SIDE = 64
-
-
-class ThreatKind(NamedTuple):
-    """A row of `THREAT_MODELS`.
-
-    Attributes:
-        build: From a radius, which may be a tensor, to the threat model.
-        summary: What it allows, for the help.
-        radii: The usual radius for small grey images, small colour images and large images.
-        useless: The radius from which any image is allowed.
-        whole: Whether the radius counts pixels.
-    """
-
-    build: Callable[[Scalar], ThreatModel]
-    summary: str
-    radii: tuple[float, float, float]
-    useless: float = math.inf
-    whole: bool = False
-
-    def usual_radius(self, channels: int, size: Sequence[int]) -> float:
-        """The radius that papers use for images of this kind."""
-        return self.radii[2 if max(size) > _SMALL_SIDE else channels > 1]
+from .budget import Budget
 
 
 class AttackKind(NamedTuple):
@@ -88,20 +55,6 @@ class AttackKind(NamedTuple):
         found = inspect.signature(self.train).parameters.values() if self.train else ()
         return {each.name: each.default for each in found if each.kind == each.KEYWORD_ONLY}
 
-
-THREAT_MODELS = {
-    "linf": ThreatKind(
-        linf, "No pixel changes by more than eps", (0.1, 8 / 255, 4 / 255), useless=1
-    ),
-    "l2": ThreatKind(l2, "The change has Euclidean length at most eps", (1.0, 0.5, 2.0)),
-    "l1": ThreatKind(l1, "The pixels' absolute changes sum to at most eps", (10.0, 12.0, 75.0)),
-    "l0": ThreatKind(l0, "At most eps pixels change", (10.0, 10.0, 100.0), whole=True),
-    "patch": ThreatKind(patch, "One square of side eps changes", (5.0, 5.0, 32.0), whole=True),
-}
-"""The threat models by name."""
-
-LOSSES: dict[str, Loss] = {"ce": cross_entropy, "dlr": dlr, "margin": margin}
-"""The losses that an attack can maximise, by name."""
 
 _APGD = AttackKind("", search=apgd_for_evaluation, large_radii=True)
 _FAB = AttackKind("", search=fab_for_evaluation, family="boundary", loss="margin")
@@ -145,29 +98,7 @@ ATTACKS = {
 }
 """The attacks by name, for training and for evaluation."""
 
-
-def threat_model(norm: str, eps: str | float) -> ThreatModel:
-    """The threat model that a user named, such as `threat_model("linf", "8/255")`."""
-    kind, radius = choose("norm", norm, THREAT_MODELS), parse_number(eps)
-    if radius >= kind.useless:
-        raise InputError(
-            f"eps is {eps}, but pixels lie in [0, 1], so under {norm.lower()} that allows any "
-            f"image. Did you mean {radius:g}/255?"
-        )
-    if kind.whole and radius % 1:
-        raise InputError(
-            f"Under {norm.lower()} eps counts pixels, so {eps} must be a whole number."
-        )
-    return kind.build(radius)
-
-
-def parse_number(text: str | float) -> float:
-    """A finite number, written as a decimal (`0.031`) or as a fraction (`8/255`)."""
-    above, slash, below = str(text).partition("/")
-    try:
-        number = float(above) / (float(below) if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise InputError(f"{text!r} is not a number. Write a decimal or a fraction, like 8/255.")
-    return number
+NEAREST = AttackKind(
+    "A search for each minimum radius", search=nearest_for_evaluation, loss="margin"
+)
+"""It has no name in `ATTACKS`, as it does not keep to the threat model's radius."""
