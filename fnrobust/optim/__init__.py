@@ -3,16 +3,19 @@
 That is weight perturbation, preconditioning, clipping, averaging of weights, and schedules.
 """
 
-from ._adam import adabelief, adam, adamw, lamb, nadam, radam
-from ._capture import Captures, capture
-from ._decay import decay_mask
 from ._ema import Average, ema, ema_schedule
-from ._kfac import Preconditioner, ekfac, kfac
-from ._momentum import lion, rmsprop, sgd
-from ._muon import muon
 from ._perturb import Perturbation, arwp, awp, mixed_rwp, rwp, sam
 from ._schedules import Schedule, noise_schedule, radius_schedule, scale_rate
 from ._transform import Transform, chain, clip_adaptive, clip_by_norm, clip_by_value
+from ._weight_noise import WeightNoise, weight_noise
+from .curvature.capture import Captures, capture
+from .curvature.kfac import ekfac, kfac
+from .curvature.preconditioner import Preconditioner
+from .optimizers.adam import adabelief, adam, adamw, lamb, nadam, radam
+from .optimizers.adapter import from_torch
+from .optimizers.decay import decay_mask
+from .optimizers.momentum import lion, rmsprop, sgd
+from .optimizers.muon import muon
 from .rates import Rate, RateSchedule
 
 __all__ = [
@@ -24,6 +27,7 @@ __all__ = [
     "RateSchedule",
     "Schedule",
     "Transform",
+    "WeightNoise",
     "adabelief",
     "adam",
     "adamw",
@@ -38,6 +42,7 @@ __all__ = [
     "ekfac",
     "ema",
     "ema_schedule",
+    "from_torch",
     "kfac",
     "lamb",
     "lion",
@@ -52,4 +57,5 @@ __all__ = [
     "sam",
     "scale_rate",
     "sgd",
+    "weight_noise",
 ]

@@ -4,47 +4,30 @@ Run eagerly, an optimiser's time goes on allocating and streaming tensors of the
 So these functions fuse what torch can fuse, and `reuse` lets one overwrite a temporary.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ..torch_internals.derivatives import is_differentiated
-from ..torch_internals.tracing import foreach, is_plain_eager
+from ..torch_internals.tracing import is_plain_eager
 from ..tree import Leaves, Scalar
-
-
-def compute(op: str, first: Leaves, *rest: Any, reuse: bool = False, **constants: float) -> Leaves:
-    """`torch.<op>` on each leaf. With `reuse`, nobody else holds `first`: it may be overwritten."""
-    if not first.fuses(rest):
-        columns = [x.tensors if isinstance(x, Leaves) else [x] * len(first.tensors) for x in rest]
-        rows = zip(first.tensors, *columns, strict=True)
-        return Leaves([getattr(torch, op)(*row, **constants) for row in rows])
-    lists = [x.tensors if isinstance(x, Leaves) else x for x in rest]
-    if not reuse:
-        return Leaves(foreach(op)(first.tensors, *lists, **constants))
-    foreach(f"{op}_")(first.tensors, *lists, **constants)
-    return first
 
 
 def add_scaled(a: Leaves, b: Leaves, factor: Scalar, *, reuse: bool = False) -> Leaves:
     """a + factor·b."""
     if not isinstance(factor, Tensor):
-        if (
-            torch.compiler.is_compiling()
-        ):  # Inductor drops `alpha` when it fuses this with a product.
+        if torch.compiler.is_compiling():  # Inductor drops `alpha` when it fuses a product.
             return a + b * factor
-        return compute("add", a, b, alpha=factor, reuse=reuse)
+        return a.apply("add", b, alpha=factor, reuse=reuse)
     if factor.is_cuda:  # Two launches in all, where broadcasting would take one for each leaf.
-        return compute("add", a, b.apply("mul", factor), reuse=reuse)
-    return compute("addcmul", a, b, Leaves([factor] * len(a.tensors)), reuse=reuse)
+        return a.apply("add", b.apply("mul", factor), reuse=reuse)
+    return a.apply("addcmul", b, Leaves([factor] * len(a.tensors)), reuse=reuse)
 
 
 def average_square(average: Leaves, values: Leaves, decay: Scalar) -> Leaves:
     """decay·average + (1 − decay)·values²."""
     if isinstance(decay, Tensor):
         return lerp(average, values * values, 1 - decay)
-    return compute("addcmul", average * decay, values, values, value=1 - decay, reuse=True)
+    return (average * decay).apply("addcmul", values, values, value=1 - decay, reuse=True)
 
 
 def root(squares: Leaves) -> Leaves:
@@ -54,7 +37,12 @@ def root(squares: Leaves) -> Leaves:
     """
     if not is_differentiated(squares.tensors):
         return squares.apply("sqrt")
-    return Leaves([torch.where(t == 0, 1, t).sqrt() * (t != 0) for t in squares.tensors])
+
+    def guarded_root(square: Tensor) -> Tensor:
+        is_zero = square == 0
+        return torch.where(is_zero, 0, torch.where(is_zero, 1, square).sqrt())
+
+    return Leaves([guarded_root(square) for square in squares.tensors])
 
 
 def row_norms(tensor: Tensor) -> Tensor:
@@ -76,4 +64,4 @@ def lerp(a: Leaves, b: Leaves, share: Scalar) -> Leaves:
     # The fused kernel takes no 0-d weight. So start from the nearer end, as that kernel does.
     far = (share >= 0.5).to(share.dtype)
     nearer = add_scaled(a.apply("mul", 1 - far), b, far, reuse=True)
-    return compute("add", nearer, compute("mul", b - a, share - far, reuse=True), reuse=True)
+    return nearer.apply("add", (b - a).apply("mul", share - far, reuse=True), reuse=True)

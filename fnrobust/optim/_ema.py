@@ -42,7 +42,8 @@ def ema(decay: Scalar) -> Average:
             new = Leaves([result[i] for i in places])
             if dtype.is_floating_point:
                 share = 1 - decay
-                share = share.to(dtype) if isinstance(share, Tensor) else share
+                if isinstance(share, Tensor):
+                    share = share.to(dtype)
                 new = lerp(Leaves([old[i] for i in places]), new, share)
             else:
                 new = new.copy()
@@ -88,9 +89,11 @@ def ema_schedule(
         if kind == "ramp":
             return min(decay, (1 + step - warmup_steps) / (10 + step - warmup_steps))
         if kind == "scaled":
-            previous = step - (every if within else (steps_per_epoch - 1) % every + 1)
-            share = (1 - decay) * batch_size * every / epochs
-            return 0.0 if previous < warmup_steps else 1 - min(1.0, share)
+            # An epoch's first update follows the last one of the epoch before more closely.
+            since_last_update = every if within else (steps_per_epoch - 1) % every + 1
+            if step - since_last_update < warmup_steps:
+                return 0.0
+            return 1 - min(1.0, (1 - decay) * batch_size * every / epochs)
         return decay
 
     return schedule

@@ -13,9 +13,8 @@ from ..errors import InputError, check_range
 from ..parallel import World
 from ..tree import Leaves, Scalar, Tree
 from ..tree.types import Key
-from ._arithmetic import add_scaled, compute, row_norms
-from ._noise import normal_like
-from ._rows import Rows
+from ._arithmetic import add_scaled
+from ._weight_noise import accumulate, squared_row_norms, weight_noise
 
 GradFn = Callable[..., tuple[Tree, Any]]
 
@@ -48,18 +47,16 @@ def rwp(sigma: Scalar = 0.01) -> Perturbation:
 def arwp(sigma: Scalar = 0.01, *, eta: float = 1.0, beta: float = 0.9) -> Perturbation:
     """Adaptive random weight perturbation (Li et al. 2024). It costs one gradient.
 
-    Each entry of a row j, which is a slice along the first axis, gets Gaussian noise of standard
-    deviation sigma·‖wⱼ‖₂/√(1 + eta·Fⱼ), and afterwards Fⱼ ← beta·Fⱼ + ‖gⱼ‖₂². A vector has one
-    norm, and an F for each entry. The authors keep an F for every weight but read only its row
-    sums, so the state here holds just those.
+    The gradient is taken at the weights with `weight_noise`, which gives the formula and the two
+    phases on their own.
     """
-    noise = _Noise.checked(sigma, eta, beta)
+    noise = weight_noise(sigma, eta=eta, beta=beta)
 
     def apply(
         grad_fn: GradFn, params: Tree, state: Tree, batch: Any, key: Key
     ) -> tuple[Tree, Tree, Any]:
-        grads, aux = grad_fn(noise.add(params, state, key), batch)
-        return grads, noise.record(state, noise.energy(grads)), aux
+        grads, aux = grad_fn(noise.perturb(params, state, key), batch)
+        return grads, noise.update(grads, state), aux
 
     return Perturbation(noise.init, apply)
 
@@ -85,22 +82,22 @@ def mixed_rwp(
             own. All get rank 0's running statistics. F, which the authors' parallel form lacks,
             is fed by the mean over the odd ranks, so that the state is the same everywhere.
     """
-    noise = _Noise.checked(sigma, eta, beta)
+    noise = weight_noise(sigma, eta=eta, beta=beta)
     check_range("mix", mix, at_least=0, at_most=1)
     if world is not None:
         if same_batch:
             raise InputError("Parallel m-RWP gives each process its own data: turn off same_batch.")
-        return _parallel(noise, mix, world)
+        return _parallel(sigma, eta, beta, mix, world)
 
     def apply(
         grad_fn: GradFn, params: Tree, state: Tree, batch: Any, key: Key
     ) -> tuple[Tree, Tree, Any]:
         first, second = (batch, batch) if same_batch else batch
         clean, aux = grad_fn(params, first)
-        noisy, noisy_aux = grad_fn(noise.add(params, state, key), second)
+        noisy, noisy_aux = grad_fn(noise.perturb(params, state, key), second)
         flat, build = tree.flatten(clean)
         grads = add_scaled(Leaves(flat) * (1 - mix), Leaves(tree.leaves(noisy)), mix, reuse=True)
-        state = noise.record(state, noise.energy(noisy))
+        state = noise.update(noisy, state)
         return build(grads.tensors), state, _with_perturbed_loss(aux, noisy_aux.metrics)
 
     return Perturbation(noise.init, apply, 1 if same_batch else 2)
@@ -121,9 +118,11 @@ def sam(rho: Scalar = 0.05, *, adaptive: bool = False) -> Perturbation:
         grads, aux = grad_fn(params, batch)
         weights, build = tree.flatten(params)
         ascent = Leaves(tree.leaves(grads))
-        ascent = ascent * Leaves(weights) if adaptive else ascent
+        if adaptive:
+            ascent = ascent * Leaves(weights)
         ascent = ascent.apply("mul", rho / (tree.norm(ascent.tensors) + 1e-12))
-        ascent = compute("mul", ascent, Leaves(weights), reuse=True) if adaptive else ascent
+        if adaptive:
+            ascent = ascent.apply("mul", Leaves(weights), reuse=True)
         moved = [_move(w, step) for w, step in zip(weights, ascent.tensors, strict=True)]
         del grads, ascent
         grads, second = grad_fn(build(moved), batch)
@@ -150,83 +149,50 @@ def awp(gamma: Scalar = 0.01) -> Perturbation:
     def apply(
         grad_fn: GradFn, params: Tree, state: Tree, batch: Any, key: Key
     ) -> tuple[Tree, Tree, Any]:
-        grads, aux = grad_fn(tree.map(ascend, params, grad_fn(params, batch)[0]), batch)
+        moved = tree.map(ascend, params, grad_fn(params, batch)[0])
+        grads, aux = grad_fn(moved, batch)
         return grads, state, aux
 
     return Perturbation(lambda params: (), apply)
 
 
-class _Noise(NamedTuple):
-    """The noise of RWP and ARWP. Its state is F, or empty if eta is 0."""
-
-    sigma: Scalar
-    eta: float
-    beta: float
-
-    @staticmethod
-    def checked(sigma: Scalar, eta: float, beta: float) -> _Noise:
-        check_range("sigma", sigma, at_least=0)
-        check_range("eta", eta, at_least=0)
-        check_range("beta", beta, at_least=0, at_most=1)
-        return _Noise(sigma, eta, beta)
-
-    def init(self, params: Tree) -> Tree:
-        return tree.zeros_like(self.energy(params))
-
-    def add(self, params: Tree, state: Tree, key: Key) -> Tree:
-        weights, build = tree.flatten(params)
-        rows = Rows(weights)
-        joined, draws = rows.join(weights), rows.join(normal_like(key, weights))
-        spread = Leaves([row_norms(w) for w in joined]).apply("mul", self.sigma)
-        if self.eta:
-            damping = (Leaves(rows.join(tree.leaves(state))) * self.eta + 1.0).apply("rsqrt")
-            spread = damping * spread
-        return build(rows.split(compute("addcmul", Leaves(joined), Leaves(draws), spread).tensors))
-
-    def energy(self, grads: Tree) -> Tree:
-        if not self.eta:
-            return ()
-        flat, build = tree.flatten(grads)
-        matrices = [g for g in flat if g.ndim > 1]
-        rows = Rows(matrices)
-        norms = iter(rows.split([row_norms(g) for g in rows.join(matrices)]))
-        sizes = Leaves([next(norms) if g.ndim > 1 else g for g in flat])
-        return build((sizes * sizes).tensors)
-
-    def record(self, state: Tree, energy: Tree) -> Tree:
-        flat, build = tree.flatten(energy)
-        return build(add_scaled(Leaves(flat), Leaves(tree.leaves(state)), self.beta).tensors)
-
-
-def _parallel(noise: _Noise, mix: float, world: World) -> Perturbation:
+def _parallel(sigma: Scalar, eta: float, beta: float, mix: float, world: World) -> Perturbation:
+    """m-RWP with the clean gradient on even ranks, and the perturbed one on odd ranks."""
     if world.size % 2:
         raise InputError(
             f"Parallel m-RWP needs an even number of processes, but has {world.size}. "
             "Use the sequential form, or 2, 4, … devices."
         )
-    odd = world.rank % 2
-    # Clean ranks add noise of size zero, so that all ranks run the same operations.
-    own = _Noise(noise.sigma * odd, noise.eta, noise.beta)
+    pairs = world.size // 2
+    # Each rank's share of a mean over the clean ranks, and of one over the noisy ranks. Clean
+    # ranks add noise of size zero, so that all ranks run the same operations.
+    if world.rank % 2 == 0:
+        sigma, gradient_share = sigma * 0, (1 - mix) / pairs
+        clean_share, noisy_share = 1 / pairs, 0.0
+    else:
+        gradient_share = mix / pairs
+        clean_share, noisy_share = 0.0, 1 / pairs
+    noise = weight_noise(sigma, eta=eta, beta=beta)
 
     def apply(
         grad_fn: GradFn, params: Tree, state: Tree, batch: Any, key: Key
     ) -> tuple[Tree, Tree, Any]:
-        pairs = world.size // 2
-        moved = own.add(params, state, random.fold(key, world.rank))
+        moved = noise.perturb(params, state, random.fold(key, world.rank))
         grads, aux = grad_fn(moved, batch, local=True)
-        grads, energy, clean, noisy, buffers = world.sum(
+        squares = squared_row_norms(grads) if eta else ()
+        grads, squares, clean_metrics, noisy_metrics, buffers = world.sum(
             (
-                tree.scale(grads, (mix if odd else 1 - mix) / pairs),
-                tree.scale(own.energy(grads), odd / pairs),
-                tree.scale(aux.metrics, (1 - odd) / pairs),
-                tree.scale(aux.metrics, odd / pairs),
+                tree.scale(grads, gradient_share),
+                tree.scale(squares, noisy_share),
+                tree.scale(aux.metrics, clean_share),
+                tree.scale(aux.metrics, noisy_share),
                 aux.buffers if world.rank == 0 else tree.zeros_like(aux.buffers),
             )
         )
-        aux = aux._replace(buffers=buffers, metrics=clean)
-        return grads, own.record(state, energy), _with_perturbed_loss(aux, noisy)
+        aux = aux._replace(buffers=buffers, metrics=clean_metrics)
+        return grads, accumulate(squares, state, beta), _with_perturbed_loss(aux, noisy_metrics)
 
-    return Perturbation(own.init, apply)
+    return Perturbation(noise.init, apply)
 
 
 def _move(weight: Tensor, step: Tensor) -> Tensor:

@@ -20,20 +20,25 @@ class Rows:
         self.like = like
         groups: dict[Any, list[int]] = {}
         for i, t in enumerate(like):
-            joins = t.ndim > 0 and t.is_cuda and is_plain_eager()
-            row = t.shape[1:] if t.ndim > 1 else t.shape
-            groups.setdefault((t.dtype, t.ndim, row) if joins else i, []).append(i)
+            if t.ndim > 0 and t.is_cuda and is_plain_eager():
+                row_shape = t.shape[1:] if t.ndim > 1 else t.shape
+                groups.setdefault((t.dtype, t.ndim, row_shape), []).append(i)
+            else:
+                groups[i] = [i]
         self.groups = list(groups.values())
 
     def join(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """One tensor for each group, from tensors that have as many rows as the first ones."""
-        groups = [[tensors[i] for i in group] for group in self.groups]
-        return [
-            parts[0]
-            if len(parts) == 1
-            else (torch.cat if parts[0].ndim > 1 else torch.stack)(parts)
-            for parts in groups
-        ]
+        joined = []
+        for group in self.groups:
+            parts = [tensors[i] for i in group]
+            if len(parts) == 1:
+                joined.append(parts[0])
+            elif parts[0].ndim == 1:
+                joined.append(torch.stack(parts))
+            else:
+                joined.append(torch.cat(parts))
+        return joined
 
     def split(self, joined: Sequence[Tensor]) -> list[Tensor]:
         """The inverse of `join`. The results are views."""

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 
 from ..errors import check_range, choose
-from .table import OPTIMIZERS
 
 Schedule = Callable[[int], float]
 """A setting as a function of the step, counted from 0 over the whole run. It runs on the host."""
@@ -16,6 +15,9 @@ _RAMPS: dict[str, Callable[[float], float]] = {
     "linear": lambda u: u,
     "sine": lambda u: (1 - math.cos(math.pi * u)) / 2,
 }
+
+_ADAPTIVE = ("adam", "lamb", "adabelief", "muon")
+"""Parts of the names of optimisers whose rate grows with the root of the batch size."""
 
 
 def radius_schedule(
@@ -60,8 +62,10 @@ def noise_schedule(start: float, end: float, *, steps: int, delay: int = 0) -> S
     check_range("delay", delay, at_least=0)
 
     def schedule(step: int) -> float:
+        if step < delay:
+            return 0.0
         progress = step / steps if step < steps else 1.0
-        return 0.0 if step < delay else start + (end - start) * _RAMPS["sine"](progress)
+        return start + (end - start) * _RAMPS["sine"](progress)
 
     return schedule
 
@@ -82,9 +86,7 @@ def scale_rate(
     check_range("batch_size", batch_size, at_least=1)
     check_range("base_batch_size", base_batch_size, at_least=1)
     check_range("power", power, at_least=0)
-    if power is None and optimiser.lower() in OPTIMIZERS:
-        power = OPTIMIZERS[optimiser.lower()].lr_power
     if power is None:
-        adaptive = any(part in optimiser.lower() for part in ("adam", "lamb", "adabelief"))
-        power = 0.5 if adaptive else 1.0
+        is_adaptive = any(part in optimiser.lower() for part in _ADAPTIVE)
+        power = 0.5 if is_adaptive else 1.0
     return rate * math.pow(batch_size / base_batch_size, power)

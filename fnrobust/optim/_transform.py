@@ -21,10 +21,13 @@ class Transform(NamedTuple):
         init: `init(params) -> state`, a tree of tensors.
         update: `update(grads, state, params) -> updates, state`. The new parameters are
             `tree.add(params, updates)`.
+        traceable: Whether `update` can be compiled, vmapped and captured in a CUDA graph. It
+            cannot if it reads a tensor's value, as the optimisers of `from_torch` do.
     """
 
     init: Callable[[Tree], Tree]
     update: Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+    traceable: bool = True
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -40,7 +43,7 @@ def chain(*transforms: Transform) -> Transform:
             states.append(new)
         return grads, tuple(states)
 
-    return Transform(init, update)
+    return Transform(init, update, all(transform.traceable for transform in transforms))
 
 
 def clip_by_norm(limit: Scalar) -> Transform:

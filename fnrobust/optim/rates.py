@@ -29,6 +29,7 @@ READ_BY = {
     "milestones": ("multistep",),
     "patience": ("plateau",),
 }
+"""The shapes that read each option. An option that is not listed acts on all."""
 
 
 class Rate(Protocol):
@@ -114,9 +115,12 @@ class RateSchedule:
                 f"schedule.noise must be a start and a later end, such as [0.4, 0.9], but is "
                 f"{list(self.noise)}."
             )
+        self._refuse_unread_options()
+
+    def _refuse_unread_options(self) -> None:
         for field in fields(self):
-            value, shapes = getattr(self, field.name), READ_BY.get(field.name, (self.shape,))
-            if self.shape not in shapes and value != field.default:
+            shapes = READ_BY.get(field.name, get_args(Shape))
+            if self.shape not in shapes and getattr(self, field.name) != field.default:
                 default = list(field.default) if isinstance(field.default, tuple) else field.default
                 raise InputError(
                     f"schedule.{field.name} has no effect on the shape {self.shape!r}. Set it "
@@ -130,66 +134,95 @@ class RateSchedule:
             raise InputError(
                 f"schedule.floor ({self.floor:g}) is above the learning rate ({peak:g}). Lower it."
             )
-        # The clock counts ticks, which are the moments at which the rate advances.
-        per_epoch = {"step": steps_per_epoch, "half-epoch": 2}.get(self.advance, 1)
-        total = epochs * per_epoch
-        warm, end = _ticks(self.warmup, total), total - _ticks(self.cooldown, total)
-        origin = 0 if self.overlap_warmup else warm
-        first = self.warmup_rate + self.warmup_factor * peak
-        noisy = range(*[_ticks(when, epochs) for when in self.noise or (0,)])
-        jitter = {epoch: self._jitter(seed, epoch) for epoch in noisy}
+        return _RunRate(self, peak, epochs, steps_per_epoch, seed)
 
-        def decay(tick: int, scores: Sequence[float | None]) -> float:
-            if tick >= end:
-                return self.floor
-            if self.shape in _CYCLIC:
-                return self._cycle(peak, (tick - origin) / (end - origin))
-            drops: float = 0
-            if self.shape == "step":
-                drops = (tick - origin) // max(_ticks(self.period, total), 1)
-            elif self.shape == "multistep":
-                drops = sum(tick >= max(_ticks(when, total), 1) for when in self.milestones)
-            elif self.shape == "exponential":
-                drops = (tick - origin) / per_epoch
-            elif self.shape == "plateau":
-                drops = _plateaus(scores[warm // per_epoch : tick // per_epoch], self.patience)
-            return max(peak * math.pow(self.factor, drops), self.floor)
 
-        def at(tick: int, scores: Sequence[float | None]) -> float:
-            if tick >= warm:
-                return decay(tick, scores)
-            last = decay(warm, scores) if self.shape == "tanh" else peak
-            return first + (last - first) * tick / warm if self.warmup_shape == "linear" else first
+class _RunRate:
+    """A schedule for a run of known length.
 
-        def rate(step: int, scores: Sequence[float | None] = ()) -> float:
-            tick, rest = divmod(step * per_epoch, steps_per_epoch)
-            value = at(tick, scores)
-            if self.advance == "interpolated":
-                value += (at(tick + 1, scores) - value) * rest / steps_per_epoch
-            return value * jitter.get(step // steps_per_epoch, 1.0)
+    Its clock counts ticks, which are the moments at which the rate advances.
+    """
 
-        return rate
+    def __init__(
+        self, schedule: RateSchedule, peak: float, epochs: int, steps_per_epoch: int, seed: int
+    ) -> None:
+        self.schedule = schedule
+        self.peak = peak
+        self.steps_per_epoch = steps_per_epoch
+        self.ticks_per_epoch = {"step": steps_per_epoch, "half-epoch": 2}.get(schedule.advance, 1)
+        self.total_ticks = epochs * self.ticks_per_epoch
+        self.warmup_end = _ticks(schedule.warmup, self.total_ticks)
+        self.decay_start = 0 if schedule.overlap_warmup else self.warmup_end
+        self.decay_end = self.total_ticks - _ticks(schedule.cooldown, self.total_ticks)
+        self.noise_factors: dict[int, float] = {}
+        if schedule.noise:
+            first, last = (_ticks(fraction, epochs) for fraction in schedule.noise)
+            self.noise_factors = {e: self._noise_factor(seed, e) for e in range(first, last)}
 
-    def _cycle(self, peak: float, progress: float) -> float:
+    def __call__(self, step: int, scores: Sequence[float | None] = ()) -> float:
+        tick, remainder = divmod(step * self.ticks_per_epoch, self.steps_per_epoch)
+        rate = self._at(tick, scores)
+        if self.schedule.advance == "interpolated":
+            rate += (self._at(tick + 1, scores) - rate) * remainder / self.steps_per_epoch
+        return rate * self.noise_factors.get(step // self.steps_per_epoch, 1.0)
+
+    def _at(self, tick: int, scores: Sequence[float | None]) -> float:
+        schedule = self.schedule
+        if tick >= self.warmup_end:
+            return self._decayed(tick, scores)
+        first = schedule.warmup_rate + schedule.warmup_factor * self.peak
+        if schedule.warmup_shape == "constant":
+            return first
+        last = self._decayed(self.warmup_end, scores) if schedule.shape == "tanh" else self.peak
+        return first + (last - first) * tick / self.warmup_end
+
+    def _decayed(self, tick: int, scores: Sequence[float | None]) -> float:
+        schedule = self.schedule
+        if tick >= self.decay_end:
+            return schedule.floor
+        if schedule.shape in _CYCLIC:
+            return self._cyclic((tick - self.decay_start) / (self.decay_end - self.decay_start))
+        return max(self.peak * math.pow(schedule.factor, self._drops(tick, scores)), schedule.floor)
+
+    def _drops(self, tick: int, scores: Sequence[float | None]) -> float:
+        """How many times the rate has been multiplied by the schedule's factor."""
+        schedule, elapsed = self.schedule, tick - self.decay_start
+        if schedule.shape == "step":
+            return elapsed // max(_ticks(schedule.period, self.total_ticks), 1)
+        if schedule.shape == "multistep":
+            milestones = [max(_ticks(when, self.total_ticks), 1) for when in schedule.milestones]
+            return sum(tick >= milestone for milestone in milestones)
+        if schedule.shape == "exponential":
+            return elapsed / self.ticks_per_epoch
+        if schedule.shape == "plateau":
+            first, last = self.warmup_end // self.ticks_per_epoch, tick // self.ticks_per_epoch
+            return _plateaus(scores[first:last], schedule.patience)
+        return 0
+
+    def _cyclic(self, progress: float) -> float:
+        """The rate once this fraction of all the cycles has gone by."""
+        schedule = self.schedule
         # Relative to the longest, so that no length overflows.
-        longest = self.cycles - 1 if self.cycle_growth > 1 else 0
-        lengths = [self.cycle_growth ** (c - longest) for c in range(self.cycles)]
+        longest = schedule.cycles - 1 if schedule.cycle_growth > 1 else 0
+        lengths = [schedule.cycle_growth ** (c - longest) for c in range(schedule.cycles)]
         position, cycle = progress * sum(lengths), 0
-        while cycle < self.cycles - 1 and position >= lengths[cycle] * (1 - 1e-9):
-            position, cycle = position - lengths[cycle], cycle + 1
-        u = math.pow(min(max(position / lengths[cycle], 0.0), 1.0), self.time_power)
-        if self.shape == "cosine":
+        while cycle < schedule.cycles - 1 and position >= lengths[cycle] * (1 - 1e-9):
+            position -= lengths[cycle]
+            cycle += 1
+        u = math.pow(min(max(position / lengths[cycle], 0.0), 1.0), schedule.time_power)
+        if schedule.shape == "cosine":
             height = (1 + math.cos(math.pi * u)) / 2
-        elif self.shape == "tanh":
+        elif schedule.shape == "tanh":
             height = (1 - math.tanh(10 * u - 7)) / 2
         else:
-            height = math.pow(1 - u, self.power)
-        return self.floor + max(peak * self.cycle_decay**cycle - self.floor, 0.0) * height
+            height = math.pow(1 - u, schedule.power)
+        cycle_peak = self.peak * schedule.cycle_decay**cycle
+        return schedule.floor + max(cycle_peak - schedule.floor, 0.0) * height
 
-    def _jitter(self, seed: int, epoch: int) -> float:
+    def _noise_factor(self, seed: int, epoch: int) -> float:
         """1 + n. Inverting the distribution function equals redrawing until n is in bounds."""
-        width = self.noise_std * math.sqrt(2)
-        mass = math.erf(self.noise_limit / width)
+        width = self.schedule.noise_std * math.sqrt(2)
+        mass = math.erf(self.schedule.noise_limit / width)
         draw = random.uniform(random.fold(random.key(seed), -1 - epoch), (), -mass, mass)
         return 1 + width * float(draw.double().erfinv())
 

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ._adam import adabelief, adam, adamw, lamb, nadam, radam
-from ._momentum import lion, rmsprop, sgd
-from ._muon import muon
 from ._transform import Transform
+from .optimizers.adam import adabelief, adam, adamw, lamb, nadam, radam
+from .optimizers.momentum import lion, rmsprop, sgd
+from .optimizers.muon import muon
 
 
 class Optimizer(NamedTuple):

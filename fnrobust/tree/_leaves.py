@@ -12,7 +12,7 @@ from ..torch_internals.tracing import foreach, is_plain_eager
 
 
 class Leaves:
-    """A list of tensors that does arithmetic like one tensor, and never in place.
+    """A list of tensors that does arithmetic like one tensor.
 
     The other operand is a number or another `Leaves`. A 0-d tensor must go through `apply`,
     because the compiler takes an operator beside a tensor for the tensor's. Run eagerly, an
@@ -23,23 +23,28 @@ class Leaves:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = list(tensors)
 
-    def apply(self, op: str, *operands: Any) -> Leaves:
-        """`torch.<op>(leaf, *operands)` for each leaf; `op` must have a foreach form."""
-        if self.fuses(operands):
-            lists = [x.tensors if isinstance(x, Leaves) else x for x in operands]
-            return Leaves(foreach(op)(self.tensors, *lists))
-        function = getattr(torch, op)
-        return Leaves(
-            [
-                function(leaf, *[x.tensors[i] if isinstance(x, Leaves) else x for x in operands])
-                for i, leaf in enumerate(self.tensors)
-            ]
-        )
+    def apply(self, op: str, *operands: Any, reuse: bool = False, **constants: float) -> Leaves:
+        """`torch.<op>(leaf, *operands, **constants)` for each leaf; `op` must have a foreach form.
 
-    def fuses(self, operands: Sequence[Any]) -> bool:
-        """Whether a foreach kernel serves. Autograd cannot follow its 0-d operand."""
-        followed = [x for x in operands if isinstance(x, Tensor) and x.requires_grad]
-        return bool(self.tensors) and is_plain_eager() and not followed
+        Args:
+            reuse: Nobody else holds these tensors, so the result may overwrite them.
+        """
+        if not self._can_use_foreach(operands):
+            results = []
+            for i, leaf in enumerate(self.tensors):
+                others = [x.tensors[i] if isinstance(x, Leaves) else x for x in operands]
+                results.append(getattr(torch, op)(leaf, *others, **constants))
+            return Leaves(results)
+        lists = [x.tensors if isinstance(x, Leaves) else x for x in operands]
+        if reuse:
+            foreach(f"{op}_")(self.tensors, *lists, **constants)
+            return self
+        return Leaves(foreach(op)(self.tensors, *lists, **constants))
+
+    def _can_use_foreach(self, operands: Sequence[Any]) -> bool:
+        # Autograd cannot follow the 0-d operand of a foreach kernel.
+        needs_grad = any(isinstance(x, Tensor) and x.requires_grad for x in operands)
+        return bool(self.tensors) and is_plain_eager() and not needs_grad
 
     def __add__(self, other: Leaves | float) -> Leaves:
         return self.apply("add", other)

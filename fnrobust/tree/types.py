@@ -1,8 +1,9 @@
 """The types that all layers share."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..torch_internals.tracing import replaceable
 
@@ -17,6 +18,9 @@ Key: TypeAlias = Tensor
 
 Scalar: TypeAlias = float | Tensor
 """A setting. As a 0-d tensor it can change with no recompilation, and be vmapped."""
+
+Tap: TypeAlias = Callable[[str, nn.Module, Tensor, Tensor], Tensor]
+"""`tap(name, layer, input, output) -> output`, which may replace a layer's output in a pass."""
 
 
 @replaceable

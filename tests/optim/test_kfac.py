@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from fnrobust import InputError, optim, tree
 from fnrobust.models import functional
-from fnrobust.optim import _kfac
+from fnrobust.optim.curvature import kfac as kfac_module
 
 METHODS = {
     "kfac": optim.kfac,
@@ -123,7 +123,7 @@ AWKWARD = {
 @pytest.mark.parametrize("kind", AWKWARD)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_ekfac_on_awkward_layers_matches_per_example_autograd(kind, sua, monkeypatch):
-    monkeypatch.setattr(_kfac, "_CHUNK", 500)
+    monkeypatch.setattr(kfac_module, "_CHUNK", 500)
     torch.manual_seed(0)
     module, x, y = AWKWARD[kind]().double(), torch.rand(5, 4, 6, 7).double(), torch.arange(5)
     if sua and module.layer.bias is not None:  # Under SUA a bias has no exact per-example form.

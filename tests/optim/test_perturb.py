@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from fnrobust import InputError, optim, random, tree
 from fnrobust.models import functional
-from fnrobust.optim import _noise, _perturb
+from fnrobust.optim import _gaussian, _weight_noise
 from fnrobust.parallel import World
 from fnrobust.torch_internals.tracing import replaceable
 
@@ -50,7 +50,9 @@ def setup(network):
 
 @pytest.fixture
 def draws_of_one(monkeypatch):
-    monkeypatch.setattr(_perturb, "normal_like", lambda key, ts: [torch.ones_like(t) for t in ts])
+    monkeypatch.setattr(
+        _weight_noise, "normal_like", lambda key, ts: [torch.ones_like(t) for t in ts]
+    )
 
 
 def test_arwp_matches_the_authors(setup, known, draws_of_one):
@@ -163,8 +165,8 @@ def test_inductor_draws_the_same_noise(device):
 
 
 def test_draws_are_independent_standard_normals():
-    a, b = _noise.normal_like(KEY, [torch.empty(200_000)] * 2)
-    (other,) = _noise.normal_like(random.key(1), [a])
+    a, b = _gaussian.normal_like(KEY, [torch.empty(200_000)] * 2)
+    (other,) = _gaussian.normal_like(random.key(1), [a])
     quantiles = (torch.arange(len(a)) + 0.5) / len(a)
     assert (torch.special.ndtr(a.sort().values) - quantiles).abs().max() < 0.005
     # The autocorrelation at every lag, of the draws and of their squares.
@@ -186,3 +188,17 @@ def test_draws_are_independent_standard_normals():
 def test_bad_settings_are_refused(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+def test_the_two_phases_follow_the_formula():
+    params = {"w": torch.tensor([[3.0, 4.0], [0.0, 1.0]]), "b": torch.tensor([0.6, 0.8])}
+    grads = {"w": torch.tensor([[1.0, 1.0], [2.0, 2.0]]), "b": torch.tensor([0.0, 3.0])}
+    noise = optim.weight_noise(0.1, eta=3.0, beta=0.5)
+    first = noise.init(params)
+    second = noise.update(grads, noise.update(grads, first))
+    assert_close(second, {"w": torch.tensor([[3.0], [12.0]]), "b": torch.tensor([0.0, 13.5])})
+    before, after = (
+        tree.map(torch.sub, noise.perturb(params, state, KEY), params) for state in (first, second)
+    )
+    assert_close(after, tree.map(lambda n, f: n / (1 + 3 * f).sqrt(), before, second))
+    assert all(leaf.all() for leaf in before.values())

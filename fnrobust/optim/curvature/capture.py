@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import tree
-from ..torch_internals.tracing import is_plain_eager
-from ..tree import Scalar, Tree
+from ... import tree
+from ...torch_internals.tracing import is_plain_eager
+from ...tree import Scalar, Tree
+from ...tree.types import Tap
 
-Tap = Callable[[str, nn.Module, Tensor, Tensor], Tensor]
 LossFn = Callable[[Tree, Tap], tuple[Tensor, Tree]]
 
 
@@ -33,7 +33,23 @@ class Call(NamedTuple):
 Captures = dict[str, list[Call]]
 """The calls of each layer, by its name in the module."""
 
-_Seen = list[tuple[str, bool, Tensor]]
+
+class _Input(NamedTuple):
+    """What one call of a layer was given."""
+
+    layer: str
+    is_convolution: bool
+    x: Tensor
+
+
+class _Recording(NamedTuple):
+    """The results of a pass. `inputs` and `output_grads` have an entry for each call of a layer."""
+
+    loss: Tensor
+    aux: Tree
+    grads: Tree
+    inputs: list[_Input]
+    output_grads: list[Tensor]
 
 
 def capture(
@@ -54,40 +70,38 @@ def capture(
     Returns:
         The loss, `aux`, the gradient and the captures.
     """
-    run = _with_autograd if is_plain_eager() else _with_transforms
-    loss, aux, grads, seen, probe_grads = run(loss_fn, params)
+    record = _with_autograd if is_plain_eager() else _with_transforms
+    recording = record(loss_fn, params)
     captures: Captures = {}
-    for (name, convolution, x), grad in zip(seen, probe_grads, strict=True):
-        examples, axes = seen[0][2].shape[0], 3 if convolution else 1
+    for given, grad in zip(recording.inputs, recording.output_grads, strict=True):
+        examples = recording.inputs[0].x.shape[0]  # The first layer sees the batch as it is.
+        axes = 3 if given.is_convolution else 1
         grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) * (examples / loss_scale)
-        call = Call(_by_example(x, examples, axes), _by_example(grad, examples, axes))
-        captures.setdefault(name, []).append(call)
-    return loss, aux, grads, captures
+        call = Call(_by_example(given.x, examples, axes), _by_example(grad, examples, axes))
+        captures.setdefault(given.layer, []).append(call)
+    return recording.loss, recording.aux, recording.grads, captures
 
 
-def _with_autograd(loss_fn: LossFn, params: Tree) -> tuple[Tensor, Tree, Tree, _Seen, list[Tensor]]:
-    """One pass, which makes each probe when it reaches the layer."""
+def _with_autograd(loss_fn: LossFn, params: Tree) -> _Recording:
+    """One pass, which makes each zero when it reaches the layer."""
     flat, build = tree.flatten(params)
     weights = [leaf.detach().requires_grad_() for leaf in flat]
-    seen: _Seen = []
-    probes = []
+    inputs, zeros = [], []
 
     def tap(name: str, layer: nn.Module, x: Tensor, output: Tensor) -> Tensor:
-        seen.append((name, isinstance(layer, nn.Conv2d), x.detach()))
-        probes.append(output.new_zeros(()).expand_as(output).requires_grad_())
-        return output + probes[-1]
+        inputs.append(_Input(name, isinstance(layer, nn.Conv2d), x.detach()))
+        zeros.append(output.new_zeros(()).expand_as(output).requires_grad_())
+        return output + zeros[-1]
 
     with torch.enable_grad():
         loss, aux = loss_fn(build(weights), tap)
-    found = torch.autograd.grad(loss, weights + probes, materialize_grads=True)
-    aux = tree.map(Tensor.detach, aux)
-    return loss.detach(), aux, build(found[: len(flat)]), seen, list(found[len(flat) :])
+    found = torch.autograd.grad(loss, weights + zeros, materialize_grads=True)
+    grads, output_grads = build(found[: len(weights)]), list(found[len(weights) :])
+    return _Recording(loss.detach(), tree.map(Tensor.detach, aux), grads, inputs, output_grads)
 
 
-def _with_transforms(
-    loss_fn: LossFn, params: Tree
-) -> tuple[Tensor, Tree, Tree, _Seen, list[Tensor]]:
-    """torch.func needs the probes beforehand. The compiler removes the pass that finds them."""
+def _with_transforms(loss_fn: LossFn, params: Tree) -> _Recording:
+    """torch.func needs the zeros beforehand. The compiler removes the pass that sizes them."""
     layers, zeros = [], []
 
     def measure(name: str, layer: nn.Module, x: Tensor, output: Tensor) -> Tensor:
@@ -97,24 +111,27 @@ def _with_transforms(
 
     loss_fn(params, measure)
 
-    def probed(at: tuple[Tree, list[Tensor]]) -> tuple[Tensor, Tree]:
-        inputs: list[Tensor] = []
+    def tapped_loss(at: tuple[Tree, list[Tensor]]) -> tuple[Tensor, Tree]:
+        weights, addends = at
+        xs: list[Tensor] = []
 
         def tap(name: str, layer: nn.Module, x: Tensor, output: Tensor) -> Tensor:
-            inputs.append(x)
-            return output + at[1][len(inputs) - 1]
+            xs.append(x)
+            return output + addends[len(xs) - 1]
 
-        loss, aux = loss_fn(at[0], tap)
-        return loss, (aux, inputs)
+        loss, aux = loss_fn(weights, tap)
+        return loss, (aux, xs)
 
-    loss, (aux, inputs), (grads, probe_grads) = tree.value_and_grad(probed, (params, zeros))
-    seen = [(name, kind, x) for (name, kind), x in zip(layers, inputs, strict=True)]
-    return loss, aux, grads, seen, probe_grads
+    loss, (aux, xs), (grads, output_grads) = tree.value_and_grad(tapped_loss, (params, zeros))
+    inputs = [_Input(*layer, x) for layer, x in zip(layers, xs, strict=True)]
+    return _Recording(loss, aux, grads, inputs, output_grads)
 
 
 def _by_example(tensor: Tensor, examples: int, axes: int) -> Tensor:
+    """N×M×item, where an item is the last `axes` axes."""
     item = tensor.shape[-axes:]
     rows = tensor.reshape(-1, *item)
-    if missing := -rows.shape[0] % examples:  # The layer works on something else, such as a table.
+    missing = -rows.shape[0] % examples
+    if missing:  # The layer works on something else, such as a table.
         rows = torch.cat([rows, rows.new_zeros(missing, *item)])
     return rows.reshape(examples, -1, *item)

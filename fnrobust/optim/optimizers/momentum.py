@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .. import tree
-from ..errors import InputError, check_range
-from ..tree import Leaves, Scalar, Tree
-from ._arithmetic import add_scaled, average_square, compute, root
-from ._decay import add_decay, is_zero
-from ._transform import Transform
+from ... import tree
+from ...errors import InputError, check_range
+from ...tree import Leaves, Scalar, Tree
+from .._arithmetic import add_scaled, average_square, root
+from .._transform import Transform
+from .decay import add_decay, is_zero
 
 
 class MomentumState(NamedTuple):
@@ -48,7 +48,7 @@ def sgd(
         if nesterov:
             gradient = add_decay(Leaves(flat), params, weight_decay, mask)
             velocity = add_scaled(gradient, old, momentum)
-            step = compute("mul", add_scaled(gradient, velocity, momentum), -lr, reuse=True)
+            step = add_scaled(gradient, velocity, momentum).apply("mul", -lr, reuse=True)
         else:
             velocity = add_scaled(Leaves(flat), old, momentum)
             velocity = add_decay(velocity, params, weight_decay, mask, reuse=True)
@@ -82,7 +82,7 @@ def rmsprop(
         flat, build = tree.flatten(grads)
         gradient = add_decay(Leaves(flat), params, weight_decay, mask)
         square = average_square(Leaves(tree.leaves(state.square)), gradient, alpha)
-        velocity = gradient / compute("add", root(square), eps, reuse=True)
+        velocity = gradient / root(square).apply("add", eps, reuse=True)
         if momentum:
             old = Leaves(tree.leaves(state.momentum))
             velocity = add_scaled(velocity, old, momentum, reuse=True)
@@ -111,7 +111,7 @@ def lion(
     def update(grads: Tree, state: MomentumState, params: Tree) -> tuple[Tree, MomentumState]:
         flat, build = tree.flatten(grads)
         gradient, old = Leaves(flat), Leaves(tree.leaves(state.momentum))
-        direction = compute("sign", old.apply("lerp", gradient, 1 - betas[0]), reuse=True)
+        direction = old.apply("lerp", gradient, 1 - betas[0]).apply("sign", reuse=True)
         step = descend(direction, lr, params, lr, weight_decay, mask)
         mean = old.apply("lerp", gradient, 1 - betas[1])
         return build(step.tensors), MomentumState(build(mean.tensors), None)
@@ -123,7 +123,7 @@ def descend(
     direction: Leaves, size: Scalar, params: Tree, lr: Scalar, weight_decay: Scalar, mask: Tree
 ) -> Leaves:
     """−size·direction − lr·weight_decay·w. This may overwrite `direction`."""
-    step = compute("mul", direction, -size, reuse=True)
+    step = direction.apply("mul", -size, reuse=True)
     if is_zero(weight_decay):
         return step
     return add_decay(step, params, -lr * weight_decay, mask, reuse=True)

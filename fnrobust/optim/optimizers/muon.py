@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .. import tree
-from ..errors import InputError, check_range, choose, unknown
-from ..tree import Leaves, Scalar, Tree
-from ..tree.types import Weights
-from ._adam import AdamState, Betas, adamw
-from ._momentum import check_settings, descend
-from ._transform import Transform
+from ... import tree
+from ...errors import InputError, check_range, choose, unknown
+from ...tree import Leaves, Scalar, Tree
+from ...tree.types import Weights
+from .._transform import Transform
+from .adam import AdamState, Betas, adamw
+from .momentum import check_settings, descend
 
 _A, _B, _C = 3.4445, -4.775, 2.0315
+"""The coefficients of the Newton–Schulz iteration."""
 
 _SCALINGS: dict[str, Callable[[int, int], float]] = {
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
@@ -68,39 +69,46 @@ def muon(
     check_range("adamw_factor", adamw_factor, at_least=0)
     scale = choose("scaling", scaling, _SCALINGS)
 
-    def part(values: Tree, names: Collection[str]) -> Tree:
-        return None if values is None else {name: values[name] for name in names}
-
-    def rest(names: Collection[str]) -> Transform:
-        rate, decayed = lr * adamw_factor, part(mask, names)
+    def adamw_for(names: Collection[str]) -> Transform:
+        rate, decayed = lr * adamw_factor, _select(mask, names)
         return adamw(rate, betas=betas, eps=eps, weight_decay=weight_decay, mask=decayed)
 
     def init(params: Weights) -> MuonState:
-        inner = _checked(hidden, params)
+        inner = _hidden_names(hidden, params)
         others = [name for name in params if name not in inner]
-        state = rest(others).init(part(params, others)) if others else None
-        return MuonState(tree.zeros_like(part(params, inner)), state)
+        moments = adamw_for(others).init(_select(params, others)) if others else None
+        return MuonState(tree.zeros_like(_select(params, inner)), moments)
 
     def update(grads: Weights, state: MuonState, params: Weights) -> tuple[Weights, MuonState]:
-        inner = sorted(state.momentum)
+        inner = sorted(state.momentum)  # In the order of the leaves.
         gradient = Leaves([grads[name] for name in inner])
         mean = Leaves(tree.leaves(state.momentum)).apply("lerp", gradient, 1 - momentum)
-        ahead = gradient.apply("lerp", mean, momentum).tensors
-        directions = Leaves(_orthogonalised(ahead, iterations, scale))
-        steps = descend(directions, lr, part(params, inner), lr, weight_decay, part(mask, inner))
-        updates, moments = dict(zip(inner, steps.tensors, strict=True)), None
-        if others := [name for name in params if name not in state.momentum]:
-            more, moments = rest(others).update(
-                part(grads, others), state.rest, part(params, others)
+        nesterov = gradient.apply("lerp", mean, momentum)
+        directions = Leaves(_orthogonalised(nesterov.tensors, iterations, scale))
+        steps = descend(
+            directions, lr, _select(params, inner), lr, weight_decay, _select(mask, inner)
+        )
+        updates = dict(zip(inner, steps.tensors, strict=True))
+        means = dict(zip(inner, mean.tensors, strict=True))
+
+        others = [name for name in params if name not in state.momentum]
+        moments = None
+        if others:
+            other_updates, moments = adamw_for(others).update(
+                _select(grads, others), state.rest, _select(params, others)
             )
-            updates = {**updates, **more}
-        kept = part(dict(zip(inner, mean.tensors, strict=True)), state.momentum)
-        return part(updates, params), MuonState(kept, moments)
+            updates = {**updates, **other_updates}
+        return _select(updates, params), MuonState(_select(means, state.momentum), moments)
 
     return Transform(init, update)
 
 
-def _checked(hidden: Collection[str] | None, params: Weights) -> list[str]:
+def _select(values: Tree, names: Collection[str]) -> Tree:
+    """The entries of a dictionary that have these names, in their order. None stays None."""
+    return None if values is None else {name: values[name] for name in names}
+
+
+def _hidden_names(hidden: Collection[str] | None, params: Weights) -> list[str]:
     if not isinstance(params, dict):
         raise InputError(f"Muon needs a dictionary of parameters, not {type(params).__name__}.")
     matrices = [name for name, param in params.items() if param.ndim > 1]
@@ -124,20 +132,23 @@ def _orthogonalised(
         x = torch.stack([tensors[i].flatten(1) for i in group])
         rows, columns = x.shape[1:]
         x = F.hardshrink(x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7), _NEGLIGIBLE)
-        x = _iterated(x.mT, iterations).mT if rows > columns else _iterated(x, iterations)
+        x = _newton_schulz(x, iterations)
         for i, matrix in zip(group, (x * scale(rows, columns)).unbind(), strict=True):
             results[i] = torch.empty_like(tensors[i]).copy_(matrix.reshape(tensors[i].shape))
     return results
 
 
-def _iterated(x: Tensor, iterations: int) -> Tensor:
-    """The iteration on a stack of matrices that have no more rows than columns.
+def _newton_schulz(x: Tensor, iterations: int) -> Tensor:
+    """The iteration on a stack of matrices.
 
     Each pass is X ← P·X for a polynomial P in A, so A ← P·A·P. For a wide X, following A alone and
     applying the product of the P's once takes far fewer multiplications. It amplifies A's rounding
     twelvefold in each pass, which float32 bears for five passes, and a GPU's TF32 does not.
     """
-    span = 5 if x.is_cpu and x.shape[2] >= 2 * x.shape[1] else 1
+    if x.shape[1] > x.shape[2]:
+        return _newton_schulz(x.mT, iterations).mT
+    is_wide = x.shape[2] >= 2 * x.shape[1]
+    span = 5 if x.is_cpu and is_wide else 1  # The passes that are applied to X at once.
     eye = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
     constant, linear = _A * eye, _B * eye
     for done in range(0, iterations, span):

@@ -21,9 +21,9 @@ def normal_like(key: Key, tensors: Sequence[Tensor]) -> list[Tensor]:
     cost and cuts the tails off at 4.85, and serves all the tensors with one set of kernels.
     """
     sizes = [tensor.numel() for tensor in tensors]
-    hashes = max((sum(sizes) + 3) // 4, 1)
-    blocks = (hashes + _BLOCK - 1) // _BLOCK
-    width = (hashes + blocks - 1) // blocks
+    hashes = max(math.ceil(sum(sizes) / 4), 1)
+    blocks = math.ceil(hashes / _BLOCK)
+    width = math.ceil(hashes / blocks)
     counters = torch.arange(blocks * width, device=key.device).view(blocks, width)
     if key.is_cpu and is_plain_eager():
         quarters = (random.fold(key, block).view(torch.int16) for block in counters)
@@ -37,6 +37,7 @@ def normal_like(key: Key, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _box_muller(quarters: Tensor) -> tuple[Tensor, Tensor]:
+    """Two normal draws from each two uniform 16-bit integers."""
     u, v = quarters.float().chunk(2, -1)
     radius = (u + (2**15 + 0.5)).mul_(2**-16).log_().mul_(-2).sqrt_()
     angle = v * (math.pi / 2**15)

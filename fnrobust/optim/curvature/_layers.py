@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..errors import InputError
-from ..tree.types import Weights
-from ._capture import Call
+from ...errors import InputError
+from ...tree.types import Weights
+from .capture import Call
 
 Pair = tuple[int, int]
 
@@ -66,7 +66,8 @@ class Layer(NamedTuple):
         found = {self.weight: weight.permute(0, 2, 3, 1).reshape(like[self.weight].shape)}
         if self.bias is not None:
             height, width = self.window.kernel if self.window and self.sua else (1, 1)
-            found[self.bias] = matrix[:, height // 2 * width + width // 2, :, -1].reshape(-1)
+            centre = height // 2 * width + width // 2
+            found[self.bias] = matrix[:, centre, :, -1].reshape(-1)
         return found
 
     def output_grads(self, calls: list[Call]) -> Tensor:
@@ -115,19 +116,11 @@ def find_layers(module: nn.Module, *, sua: bool, max_size: int) -> dict[str, Lay
         if not isinstance(layer, (nn.Linear, nn.Conv2d)) or prefix + "weight" not in trainable:
             continue
         bias = prefix + "bias" if prefix + "bias" in trainable else None
-        window, groups, offsets = None, 1, 1
-        if isinstance(layer, nn.Conv2d):
-            padding = (0, 0) if isinstance(layer.padding, str) else layer.padding
-            mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-            window = Window(layer.kernel_size, layer.stride, layer.dilation, padding, mode)  # type: ignore[arg-type]
-            groups, offsets = layer.groups, layer.weight[0, 0].numel() if sua else 1
-        outputs = len(layer.weight) // groups
-        inputs = layer.weight[0].numel() // offsets + (bias is not None)
-        if max(outputs, inputs) > max_size:
+        described = _describe(layer, prefix + "weight", bias, sua)
+        if max(described.outputs, described.inputs) > max_size:
             skipped.append(name)
         else:
-            sizes = groups, offsets, outputs, inputs
-            layers[name] = Layer(prefix + "weight", bias, window, sua and bool(window), *sizes)
+            layers[name] = described
     if not layers:
         raise InputError(
             "The model has no trainable linear or convolution layer to precondition, with factors "
@@ -140,6 +133,27 @@ def find_layers(module: nn.Module, *, sua: bool, max_size: int) -> dict[str, Lay
             ", ".join(skipped),
         )
     return layers
+
+
+def _describe(layer: nn.Linear | nn.Conv2d, weight: str, bias: str | None, sua: bool) -> Layer:
+    window, groups, offsets = None, 1, 1
+    if isinstance(layer, nn.Conv2d):
+        padding = (0, 0) if isinstance(layer.padding, str) else layer.padding
+        mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+        window = Window(layer.kernel_size, layer.stride, layer.dilation, padding, mode)  # type: ignore[arg-type]
+        groups = layer.groups
+        offsets = layer.weight[0, 0].numel() if sua else 1
+    inputs = layer.weight[0].numel() // offsets
+    return Layer(
+        weight=weight,
+        bias=bias,
+        window=window,
+        sua=sua and window is not None,
+        groups=groups,
+        offsets=offsets,
+        outputs=len(layer.weight) // groups,
+        inputs=inputs if bias is None else inputs + 1,
+    )
 
 
 def _join(parts: list[Tensor], axis: int) -> Tensor:

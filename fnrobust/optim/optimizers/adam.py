@@ -13,13 +13,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import tree
-from ..errors import check_range
-from ..tree import Leaves, Scalar, Tree
-from ._arithmetic import add_scaled, average_square, compute, root
-from ._decay import add_decay, decayed, is_zero
-from ._momentum import check_settings, descend
-from ._transform import Transform
+from ... import tree
+from ...errors import check_range
+from ...tree import Leaves, Scalar, Tree
+from .._arithmetic import add_scaled, average_square, root
+from .._transform import Transform
+from .decay import add_decay, decayed, is_zero
+from .momentum import check_settings, descend
 
 Betas = tuple[float, float]
 
@@ -70,8 +70,10 @@ def adamw(
     _check(lr, weight_decay, betas, eps)
 
     def step(mean: Leaves, square: Leaves, t: Tensor, params: Tree) -> Leaves:
-        direction = mean / _spread(square, _filled(betas[1], t), eps)
-        return descend(direction, lr / _filled(betas[0], t), params, lr, weight_decay, mask)
+        direction = mean / _denominator(square, _bias_correction(betas[1], t), eps)
+        return descend(
+            direction, lr / _bias_correction(betas[0], t), params, lr, weight_decay, mask
+        )
 
     return _from_moments(step, betas)
 
@@ -94,11 +96,13 @@ def adabelief(
         flat, build = tree.flatten(grads)
         mean = Leaves(tree.leaves(state.mean)).apply("lerp", Leaves(flat), 1 - betas[0])
         square = average_square(Leaves(tree.leaves(state.square)), Leaves(flat) - mean, betas[1])
-        square = compute("add", square, eps, reuse=True)
+        square = square.apply("add", eps, reuse=True)
         state = AdamState(state.steps + 1, build(mean.tensors), build(square.tensors))
         t = state.steps.to(flat[0].dtype)
-        direction = mean / _spread(square, _filled(betas[1], t), eps)
-        step = descend(direction, lr / _filled(betas[0], t), params, lr, weight_decay, mask)
+        direction = mean / _denominator(square, _bias_correction(betas[1], t), eps)
+        step = descend(
+            direction, lr / _bias_correction(betas[0], t), params, lr, weight_decay, mask
+        )
         return build(step.tensors), state
 
     return Transform(_init, update)
@@ -121,14 +125,18 @@ def radam(
     limit = 2 / (1 - betas[1]) - 1
 
     def step(mean: Leaves, square: Leaves, t: Tensor, params: Tree) -> Leaves:
-        filled = _filled(betas[1], t.double())  # ρ is a small difference of large numbers.
-        rho = limit - 2 * t * (1 - filled) / filled
-        factor = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) * filled
-        adaptive = (torch.where(rho > 5, factor, 1.0).sqrt() * (rho > 5)).to(t.dtype)
-        direction = mean / compute("add", root(square), eps, reuse=True)
-        direction = compute("mul", direction, adaptive, reuse=True)
-        direction = add_scaled(direction, mean, (rho <= 5).to(t.dtype), reuse=True)
-        return compute("mul", direction, -lr / _filled(betas[0], t), reuse=True)
+        # ρ is a small difference of large numbers, so it is computed in float64.
+        correction = _bias_correction(betas[1], t.double())
+        rho = limit - 2 * t * (1 - correction) / correction
+        factor = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) * correction
+        is_adaptive = rho > 5
+        # The factor may be negative until then, and its root would make any derivative NaN.
+        rectifier = torch.where(is_adaptive, factor, 1.0).sqrt()
+        adaptive = torch.where(is_adaptive, rectifier, 0.0).to(t.dtype)
+        direction = mean / root(square).apply("add", eps, reuse=True)
+        direction = direction.apply("mul", adaptive, reuse=True)
+        direction = add_scaled(direction, mean, (~is_adaptive).to(t.dtype), reuse=True)
+        return direction.apply("mul", -lr / _bias_correction(betas[0], t), reuse=True)
 
     return _coupled(_from_moments(step, betas), weight_decay, mask)
 
@@ -161,7 +169,9 @@ def nadam(
         product = state.product * now
         step = mean.apply("mul", -lr * coming / (1 - product * coming))
         step = add_scaled(step, Leaves(flat), -lr * (1 - now) / (1 - product), reuse=True)
-        step = compute("div", step, _spread(square, _filled(betas[1], t), eps), reuse=True)
+        step = step.apply(
+            "div", _denominator(square, _bias_correction(betas[1], t), eps), reuse=True
+        )
         return build(step.tensors), NAdamState(moments, product)
 
     return _coupled(Transform(init, update), weight_decay, mask)
@@ -190,15 +200,16 @@ def lamb(
             norm = tree.norm(grads).clamp(min=1e-12)
             grads = tree.scale(grads, (max_grad_norm / norm).clamp(max=1))
         mean, square, t, state = _advance(grads, state, betas)
-        direction = mean / _spread(square, _filled(betas[1], t), eps)
-        direction = compute("div", direction, _filled(betas[0], t), reuse=True)
+        direction = mean / _denominator(square, _bias_correction(betas[1], t), eps)
+        direction = direction.apply("div", _bias_correction(betas[0], t), reuse=True)
         direction = add_decay(direction, params, weight_decay, mask, reuse=True)
         weights, build = tree.flatten(params)
         if is_zero(weight_decay):
             return build(direction.apply("mul", -lr).tensors), state
-        w, u = Leaves(weights).norms(), direction.norms()
-        scaled = (w > 0) & (u > 0) & (weight_decay != 0)
-        sizes = -lr * torch.where(scaled, w / torch.where(scaled, u, 1.0), 1.0)
+        weight_norms, update_norms = Leaves(weights).norms(), direction.norms()
+        has_ratio = (weight_norms > 0) & (update_norms > 0) & (weight_decay != 0)
+        ratios = weight_norms / torch.where(has_ratio, update_norms, 1.0)
+        sizes = -lr * torch.where(has_ratio, ratios, 1.0)
         leaves = zip(direction.tensors, sizes.unbind(), decayed(params, mask), strict=True)
         return build([leaf * (size if adapt else -lr) for leaf, size, adapt in leaves]), state
 
@@ -212,7 +223,8 @@ def _from_moments(
 
     def update(grads: Tree, state: AdamState, params: Tree) -> tuple[Tree, AdamState]:
         mean, square, t, state = _advance(grads, state, betas)
-        return tree.flatten(grads)[1](step(mean, square, t, params).tensors), state
+        _, build = tree.flatten(grads)
+        return build(step(mean, square, t, params).tensors), state
 
     return Transform(_init, update)
 
@@ -244,17 +256,17 @@ def _advance(
     return mean, square, state.steps.to(flat[0].dtype), state
 
 
-def _filled(beta: Scalar, t: Tensor) -> Tensor:
+def _bias_correction(beta: Scalar, t: Tensor) -> Tensor:
     """1 − βᵗ, accurately also in float32."""
     if isinstance(beta, Tensor):
         return -torch.expm1(t * beta.log())
     return -torch.expm1(t * math.log(beta)) if beta else torch.ones_like(t)
 
 
-def _spread(square: Leaves, filled: Tensor, eps: float) -> Leaves:
+def _denominator(square: Leaves, correction: Tensor, eps: float) -> Leaves:
     """√v̂ + eps."""
-    spread = compute("mul", root(square), filled.rsqrt(), reuse=True)
-    return compute("add", spread, eps, reuse=True)
+    deviation = root(square).apply("mul", correction.rsqrt(), reuse=True)
+    return deviation.apply("add", eps, reuse=True)
 
 
 def _check(lr: Scalar, weight_decay: Scalar, betas: Betas, eps: float) -> None:

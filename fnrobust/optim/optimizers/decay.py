@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from .. import tree
-from ..errors import InputError, unknown
-from ..torch_internals.tracing import BatchNorm
-from ..tree import Leaves, Scalar, Tree
-from ..tree.types import Weights
-from ._arithmetic import add_scaled
+from ... import tree
+from ...errors import InputError, unknown
+from ...torch_internals.tracing import BatchNorm
+from ...tree import Leaves, Scalar, Tree
+from ...tree.types import Weights
+from .._arithmetic import add_scaled
 
 _KINDS = ("none", "rank", "name", "timm", "batch-norm")
 
@@ -37,13 +37,7 @@ def decay_mask(
         raise unknown("decay mask", kind, _KINDS)
     if module is None and kind in ("timm", "batch-norm"):
         raise InputError(f"The decay mask {kind!r} needs the model: pass it as `module`.")
-    patterns: list[str] = []
-    for path, layer in module.named_modules() if module is not None else ():
-        prefix = f"{path}." if path else ""
-        if kind == "timm" and callable(listed := getattr(layer, "no_weight_decay", None)):
-            patterns += [prefix + name for name in listed()]
-        if kind == "batch-norm" and isinstance(layer, BatchNorm):
-            patterns += [prefix + "weight", prefix + "bias"]
+    patterns = [] if module is None else _exempt_patterns(module, kind)
 
     def exempt(name: str, param: Tensor) -> bool:
         if kind == "name":
@@ -55,6 +49,19 @@ def decay_mask(
     return {name: not exempt(name, param) for name, param in params.items()}
 
 
+def _exempt_patterns(module: nn.Module, kind: str) -> list[str]:
+    """The names, which may have wildcards, that the module's layers exempt under this kind."""
+    patterns = []
+    for path, layer in module.named_modules():
+        prefix = f"{path}." if path else ""
+        list_exempt = getattr(layer, "no_weight_decay", None)
+        if kind == "timm" and callable(list_exempt):
+            patterns += [prefix + name for name in list_exempt()]
+        if kind == "batch-norm" and isinstance(layer, BatchNorm):
+            patterns += [prefix + "weight", prefix + "bias"]
+    return patterns
+
+
 def is_zero(setting: Scalar) -> bool:
     """Whether a setting is known to be zero without reading a tensor."""
     return not isinstance(setting, Tensor) and setting == 0
@@ -62,9 +69,10 @@ def is_zero(setting: Scalar) -> bool:
 
 def decayed(params: Tree, mask: Tree) -> list[bool]:
     """The mask in the order of the leaves. Without one, all are decayed."""
-    return tree.leaves(  # type: ignore[return-value]
-        tree.map(lambda _: True, params) if mask is None else tree.map(lambda _, m: m, params, mask)
-    )
+    if mask is None:
+        return [True] * len(tree.leaves(params))
+    matched = tree.map(lambda _, wanted: wanted, params, mask)  # This checks the mask's structure.
+    return tree.leaves(matched)  # type: ignore[return-value]
 
 
 def add_decay(

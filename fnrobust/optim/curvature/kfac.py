@@ -2,59 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import tree
-from ..errors import InputError, check_range
-from ..parallel import World
-from ..torch_internals.tracing import replaceable
-from ..tree import Tree
-from ..tree.types import Weights
-from ._capture import Call, Captures
+from ...errors import InputError, check_range
+from ...parallel import World
+from ...torch_internals.tracing import replaceable
 from ._layers import Layer, find_layers
+from .capture import Call
+from .preconditioner import Factors, LayerRule, Preconditioner, layerwise
 
 _CHUNK = 2**26
 """The most entries of per-example gradients that EKFAC forms at once."""
-
-
-class Precondition(Protocol):
-    def __call__(
-        self, grads: Weights, state: Tree, captures: Captures | None = None
-    ) -> tuple[Weights, Tree]: ...
-
-
-class Preconditioner(NamedTuple):
-    """Replaces the gradients of linear and 2-D convolution layers; the others pass through.
-
-    With `loss_fn(params, tap) -> mean loss, aux`, a step is, outside autocast:
-
-        loss, aux, grads, captures = capture(loss_fn, params)
-        if step % preconditioner.period == 0:
-            state = preconditioner.refresh(state, captures)
-        grads, state = preconditioner.apply(world.mean(grads), state, captures)
-
-    Attributes:
-        period: The steps between refreshes.
-        needs_captures: Whether `apply` reads the captures. If not, steps with no refresh can
-            use `tree.value_and_grad` and pass none.
-        init: `init(params) -> state`, which is also the reset. A layer's gradient passes
-            through until a refresh has seen that layer.
-        refresh: `refresh(state, captures) -> state`. It factorises matrices, which synchronises,
-            so keep it out of a compiled or captured step. A layer whose captures are not
-            finite, as after an overflow in float16, keeps its state.
-        apply: `apply(grads, state, captures=None) -> grads, state`, for any unscaled gradient
-            that is averaged over the processes. It compiles.
-    """
-
-    period: int
-    needs_captures: bool
-    init: Callable[[Weights], Tree]
-    refresh: Callable[[Tree, Captures], Tree]
-    apply: Precondition
 
 
 class KfacState(NamedTuple):
@@ -112,21 +73,29 @@ def kfac(
         factors = _identities(layer, like) if alpha < 1 else None
         return KfacState(like.new_zeros((), dtype=torch.bool), *_identities(layer, like), factors)
 
-    def refresh(layer: Layer, old: KfacState, a: Tensor, g: Tensor, n: int, t: int) -> KfacState:
+    def refresh(layer: Layer, old: KfacState, factors: Factors) -> KfacState:
+        a, g = factors.a, factors.g
         if old.factors is not None:
             kept = old.ready.to(a.dtype) * (1 - alpha)
             a, g = a.lerp(old.factors[0], kept), g.lerp(old.factors[1], kept)
         balance = (_mean_diagonal(a) / _mean_diagonal(g)).sqrt() if pi else a.new_ones(())
         balance = torch.where(balance.isfinite() & (balance > 0), balance, 1.0)
-        shift = (damping / t) ** 0.5
-        inverses = _damped_inverse(a, shift * balance), _damped_inverse(g, shift / balance) / t
-        return KfacState(torch.ones_like(old.ready), *inverses, (a, g) if alpha < 1 else None)
+        shift = (damping / factors.positions) ** 0.5
+        return KfacState(
+            ready=torch.ones_like(old.ready),
+            input_inverse=_damped_inverse(a, shift * balance),
+            output_inverse=_damped_inverse(g, shift / balance) / factors.positions,
+            factors=(a, g) if alpha < 1 else None,
+        )
 
-    def solve(layer: Layer, state: KfacState, d: Tensor, calls: Any) -> tuple[Tensor, KfacState]:
+    def solve(
+        layer: Layer, state: KfacState, d: Tensor, calls: list[Call]
+    ) -> tuple[Tensor, KfacState]:
         return _sandwich(state.output_inverse, d, state.input_inverse), state
 
     layers = find_layers(module, sua=sua, max_size=max_size)
-    return _assemble(layers, init, refresh, solve, period, False, constrain_norm, world or World())
+    rule, group = LayerRule(init, refresh, solve), world or World()
+    return layerwise(layers, rule, period=period, constrain_norm=constrain_norm, world=group)
 
 
 def ekfac(
@@ -163,16 +132,19 @@ def ekfac(
         ready = like.new_zeros((), dtype=torch.bool)
         return EkfacState(ready, *_identities(layer, like), moments, like.new_zeros(()))
 
-    def refresh(layer: Layer, old: EkfacState, a: Tensor, g: Tensor, n: int, t: int) -> EkfacState:
-        (a_values, a_basis), (g_values, g_basis) = _eigen(a), _eigen(g)
+    def refresh(layer: Layer, old: EkfacState, factors: Factors) -> EkfacState:
+        a_values, a_basis = _eigen(factors.a)
+        g_values, g_basis = _eigen(factors.g)
         moments = None
         if running_average:
-            moments = t * g_values[:, None, :, None] * a_values[:, None, None, :]
+            moments = factors.positions * g_values[:, None, :, None] * a_values[:, None, None, :]
             moments = moments.repeat(1, layer.offsets, 1, 1)
-        examples = torch.full_like(old.examples, n)
+        examples = torch.full_like(old.examples, factors.examples)
         return EkfacState(torch.ones_like(old.ready), a_basis, g_basis, moments, examples)
 
-    def solve(layer: Layer, state: EkfacState, d: Tensor, calls: Any) -> tuple[Tensor, EkfacState]:
+    def solve(
+        layer: Layer, state: EkfacState, d: Tensor, calls: list[Call]
+    ) -> tuple[Tensor, EkfacState]:
         d = _sandwich(state.output_basis.mT, d, state.input_basis)
         if state.moments is None:
             moments = group.mean(_mean_squares(layer, state, calls))
@@ -182,59 +154,8 @@ def ekfac(
         return _sandwich(state.output_basis, d / (moments + damping), state.input_basis.mT), state
 
     layers = find_layers(module, sua=sua, max_size=max_size)
-    within_batch = not running_average
-    return _assemble(layers, init, refresh, solve, period, within_batch, constrain_norm, group)
-
-
-def _assemble(
-    layers: dict[str, Layer],
-    init_layer: Callable[[Layer, Tensor], Any],
-    refresh_layer: Callable[[Layer, Any, Tensor, Tensor, int, int], Any],
-    solve: Callable[[Layer, Any, Tensor, list[Call] | None], tuple[Tensor, Any]],
-    period: int,
-    needs_captures: bool,
-    constrain_norm: bool,
-    world: World,
-) -> Preconditioner:
-    """A preconditioner from what it does to one layer."""
-
-    def init(params: Weights) -> Tree:
-        return {name: init_layer(layer, params[layer.weight]) for name, layer in layers.items()}
-
-    def refresh(state: Tree, captures: Captures) -> Tree:
-        state = dict(state)
-        for name, layer in layers.items():
-            if name not in captures:
-                continue
-            s, x = layer.output_grads(captures[name]), layer.factor_inputs(captures[name])
-            factors = world.mean([v.mT @ v / v.shape[1] for v in (x, s.flatten(1, 2))])
-            finite = tree.all_finite(factors)
-            a, g = (torch.where(finite, factor, 0.0) for factor in factors)
-            new = refresh_layer(layer, state[name], a, g, s.shape[1] * world.size, s.shape[2])
-            state[name] = tree.map(Tensor.contiguous, tree.where(finite, new, state[name]))
-        return state
-
-    def apply(
-        grads: Weights, state: Tree, captures: Captures | None = None
-    ) -> tuple[Weights, Tree]:
-        if needs_captures and captures is None:
-            raise TypeError("EKFAC within a batch needs that batch's captures at every step.")
-        state, found = dict(state), []
-        for name, layer in layers.items():
-            calls = None if captures is None else captures.get(name)
-            if calls is not None or not needs_captures:
-                matrix, state[name] = solve(layer, state[name], layer.matrix(grads), calls)
-                idle = ~state[name].ready
-                found += [(k, new, idle) for k, new in layer.tensors(matrix, grads).items()]
-        if constrain_norm and found:
-            products = [torch.where(idle, 0.0, (grads[k] * new).sum()) for k, new, idle in found]
-            total = torch.stack(products).sum()
-            scale = torch.where(total > 0, total.rsqrt(), 1.0)
-            found = [(k, new * scale, idle) for k, new, idle in found]
-        # The result of `where` has the layout of the original gradient, such as channels-last.
-        return {**grads, **{k: torch.where(idle, grads[k], new) for k, new, idle in found}}, state
-
-    return Preconditioner(period, needs_captures, init, refresh, apply)
+    rule = LayerRule(init, refresh, solve, needs_calls=not running_average)
+    return layerwise(layers, rule, period=period, constrain_norm=constrain_norm, world=group)
 
 
 def _mean_squares(layer: Layer, state: EkfacState, calls: list[Call]) -> Tensor:
@@ -258,6 +179,7 @@ def _mean_squares(layer: Layer, state: EkfacState, calls: list[Call]) -> Tensor:
 
 
 def _sandwich(left: Tensor, matrix: Tensor, right: Tensor) -> Tensor:
+    """left·matrix·right, for each group and each kernel offset."""
     return torch.einsum("gkpi,gij->gkpj", torch.einsum("gpo,gkoi->gkpi", left, matrix), right)
 
 

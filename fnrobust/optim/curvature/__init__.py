@@ -1,0 +1,1 @@
+"""Preconditioning with the curvature of each layer: K-FAC and EKFAC."""

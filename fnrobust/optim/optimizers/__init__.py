@@ -1,0 +1,1 @@
+"""The optimisers, each a `Transform` from gradients to updates."""
