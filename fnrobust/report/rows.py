@@ -138,6 +138,7 @@ def _robust_figures(
         for attacked in results.by_threat:
             name = column_name(threat_names[attacked.threat.identity], results, attacked)
             yield name, _robust_figure("threat", results, attacked)
+    for results in group:
         if results.threats is not None:
             members = {member.threat.identity for member in results.threats}
             is_of_all = members == threat_names.keys()

@@ -7,6 +7,7 @@ import fnrobust
 from fnrobust import InputError
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+STORED = Path(__file__).with_name("stored")  # As 5e9573a wrote them, before results were typed.
 
 
 def holds(now, then):
@@ -18,9 +19,17 @@ def holds(now, then):
     return now == then
 
 
-@pytest.mark.parametrize("name", ["v1/report", "v1/state-report", "v2/state-report"])
-def test_a_released_report_opens_whole(name, tmp_path):
-    path = FIXTURES / f"{name}.json"
+@pytest.mark.parametrize(
+    "path",
+    [
+        FIXTURES / "v1/report.json",
+        FIXTURES / "v2/state-report.json",
+        STORED / "union.json",
+        STORED / "curve.json",
+    ],
+    ids=lambda path: path.stem,
+)
+def test_an_earlier_report_opens_whole(path, tmp_path):
     report = fnrobust.Report.load(path)
     assert holds(report.to_dict(), json.loads(path.read_text("utf-8")))
     assert sum(report.examples.correct) == report.clean_correct
@@ -39,6 +48,12 @@ def test_a_released_comparison_opens_whole_and_its_test_repeats():
     again = fnrobust.compare(subjects, limit=50, quiet=True)
     for now, then in zip(again.differences, stored.differences, strict=True):
         assert now.keys() == then.keys() and now.clean.p == pytest.approx(then.clean.p)
+
+
+def test_earlier_reports_give_the_comparison_that_they_gave():
+    again = fnrobust.compare({"a": STORED / "union.json", "b": STORED / "curve.json"})
+    assert holds(again.to_dict(), json.loads((STORED / "comparison.json").read_text("utf-8")))
+    assert fnrobust.compare(STORED / "comparison.json").rows == again.rows
 
 
 @pytest.mark.parametrize(
