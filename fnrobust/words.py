@@ -15,3 +15,9 @@ def plural(count: float, noun: str) -> str:
 def counted(count: float, noun: str) -> str:
     """Such as "1 image" or "10,000 images"."""
     return f"{count:,} {plural(count, noun)}"
+
+
+def some_of(names: list[str], most: int = 6) -> str:
+    """The first few names, such as "a, b and 3 more"."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -17,11 +17,11 @@ from ..data.open import split_to_test
 from ..data.options import NO_OPTIONS, Read, ReadOptions, checked_read
 from ..data.source import counted_from_one
 from ..errors import InputError
+from ..opening import Location, ModelSource
 from ..runs.storage.folder import CONFIG
 from ..runs.storage.remote import read_file
 from ..runs.storage.seen import Seen, beside, read_seen
 from ..words import counted
-from ._subject import Location, Saved
 
 _TOO_HIGH = "The model was trained on these images, so the figures are too high."
 _CHOSE = "that chose the best checkpoint. The figures may be a little optimistic."
@@ -32,10 +32,12 @@ class Split(NamedTuple):
 
     Attributes:
         path: The name or path that was given, or None for an object.
+        is_named: Whether the caller chose the split by its name. It is then taken whole.
     """
 
     whole: data.Source
     path: str | None
+    is_named: bool = False
 
 
 def open_for_test(source: Any, limit: int | None, options: ReadOptions = NO_OPTIONS) -> Split:
@@ -44,8 +46,9 @@ def open_for_test(source: Any, limit: int | None, options: ReadOptions = NO_OPTI
         return source
     found = find_splits(source, options, most=limit)
     whole = split_to_test(found)
-    whole = replace(whole, split="all") if "all" in found else whole
-    return Split(whole, _path_of(source))
+    if "all" in found:
+        whole = replace(whole, split="all")
+    return Split(whole, _path_of(source), is_named="test_split" in options.given)
 
 
 def shared_data(source: Any, limit: int | None, read: Read) -> Any:
@@ -55,10 +58,10 @@ def shared_data(source: Any, limit: int | None, read: Read) -> Any:
     return open_for_test(source, limit, ReadOptions(checked_read(read)))
 
 
-def options_for(source: Any, saved: Saved | None, read: Read) -> ReadOptions:
+def options_for(source: Any, model: ModelSource, read: Read) -> ReadOptions:
     """The caller's `read`, over that of the run. On other data the run's counts where it fits."""
-    given, trained = checked_read(read), saved.recorded("data") if saved else {}
-    stored = trained.get("read")
+    given, trained = checked_read(read), model.recorded("data")
+    stored = trained.get("read")  # A run with `data.guess` records none.
     of_run = checked_read(stored) if isinstance(stored, Mapping) else {}
     if not _same_place(_path_of(source), trained.get("source")):
         return ReadOptions(given, of_run)
@@ -84,20 +87,20 @@ class Chosen(NamedTuple):
 
 
 def choose_images(
-    given: Split, saved: Saved | None, limit: int | None, files: Location | None
+    given: Split, model: ModelSource, limit: int | None, files: Location | None
 ) -> Chosen:
     """Leave out the images that a run trained on where that is possible, and else warn."""
-    whole, trained = given.whole, saved.recorded("data") if saved else {}
+    whole, trained = given.whole, model.recorded("data")
     if "read" in trained:  # The fingerprint is of the classes as the run numbered them.
         whole = counted_from_one(whole)
-    location = saved.checkpoint.location if saved else None
-    seen = read_seen(location, trained) if location else None
-    unsplit = whole.split in ("all", "train")
-    same_place = _same_place(given.path, trained.get("source"))
-    same = same_place
-    if unsplit and trained.get("fingerprint"):
-        same = data.fingerprint(whole) == trained["fingerprint"]
-    held_out = unsplit and same and trained.get("validated_on") == "held-out"
+    may_be_training_data = whole.split in ("all", "train")
+    if may_be_training_data and trained.get("fingerprint"):
+        is_runs_data = data.fingerprint(whole) == trained["fingerprint"]
+    else:
+        is_runs_data = _same_place(given.path, trained.get("source"))
+
+    may_leave_out = may_be_training_data and not given.is_named
+    held_out = may_leave_out and is_runs_data and trained.get("validated_on") == "held-out"
     test = data.open_test(
         whole,
         files=None if files is None else Path(files),
@@ -105,52 +108,76 @@ def choose_images(
         val_size=trained.get("val_size"),
         stratified=bool(trained.get("stratified")),
     )
-    test, warnings = replace(test, split="held-out" if held_out else whole.split), []
-    if seen is not None and unsplit and files is None:
-        unseen = np.flatnonzero(~_among(data.identities(test), seen.train))
-        if 0 < len(unseen) < len(test):
-            warnings.append(
-                f"The model was trained on {len(test) - len(unseen):,} of these {len(test):,} "
-                f"images, so that leaves {counted(len(unseen), 'image')} to evaluate."
-            )
-            test = replace(test.select(unseen), split="held-out")
+    test = replace(test, split="held-out" if held_out else whole.split)
+
+    location = model.checkpoint.location if model.checkpoint else None
+    seen = read_seen(location, trained) if location else None
+    warnings: list[str] = []
+    if seen is not None and may_leave_out and files is None:
+        test, warnings = _without_training_images(test, seen)
     test = test.limit(limit)
     identities = data.identities(test)
     if seen is not None:
-        warnings += _by_content(identities, seen, test.split)
-    elif same and test.split == trained.get("validated_on") != "all":
-        warnings.append(f"The data has no test split, so these are the images {_CHOSE}")
-    elif same and unsplit:
-        warnings.append(_TOO_HIGH)
-    elif same_place and unsplit:
-        warnings.append(
-            "This data has changed since the run, which has no record of its images. The model "
-            "was probably trained on most of these, so the figures are too high."
-        )
-    elif location and _same_place(given.path, _validation_source(location)):
-        if whole.split != "test":
-            warnings.append(f"These are the images {_CHOSE}")
-    elif test.split == "train":
-        warnings.append(
-            "These are training images. If the model saw them, the figures are too high."
-        )
+        warnings += _warnings_by_content(identities, seen, test.split)
+    else:
+        warnings += _warnings_by_place(given, test.split, model, is_runs_data)
     return Chosen(test, identities, [*test.warnings, *warnings])
 
 
-def _by_content(identities: np.ndarray, seen: Seen, split: str) -> list[str]:
-    n, warnings = len(identities), []
-    trained, validated = (int(_among(identities, each).sum()) for each in seen)
-    if trained:
-        some = f"The model was trained on {trained:,} of these {n:,} images, so the figures may be "
-        warnings.append(_TOO_HIGH if trained == n else f"{some}too high.")
-    if validated:
+def _without_training_images(test: data.Source, seen: Seen) -> tuple[data.Source, list[str]]:
+    """The images that the run did not train on, unless that is none, with a warning."""
+    unseen = np.flatnonzero(~_among(data.identities(test), seen.train))
+    if len(unseen) in (0, len(test)):
+        return test, []
+    return replace(test.select(unseen), split="held-out"), [
+        f"The model was trained on {len(test) - len(unseen):,} of these {len(test):,} images, so "
+        f"that leaves {counted(len(unseen), 'image')} to evaluate."
+    ]
+
+
+def _warnings_by_content(identities: np.ndarray, seen: Seen, split: str) -> list[str]:
+    """Say how many of the images the run trained or validated on."""
+    count, warnings = len(identities), []
+    trained = int(_among(identities, seen.train).sum())
+    validated = int(_among(identities, seen.val).sum())
+    if trained == count:
+        warnings.append(_TOO_HIGH)
+    elif trained:
+        warnings.append(
+            f"The model was trained on {trained:,} of these {count:,} images, so the figures may "
+            "be too high."
+        )
+    if validated == count:
         cause = "The data has no test split, so these" if split in ("val", "held-out") else "These"
-        if validated == n:
-            warnings.append(f"{cause} are the images {_CHOSE}")
-        else:
-            verb = "is among the" if validated == 1 else "are"
-            warnings.append(f"{validated:,} of these {n:,} {verb} images {_CHOSE}")
+        warnings.append(f"{cause} are the images {_CHOSE}")
+    elif validated:
+        verb = "is among the" if validated == 1 else "are"
+        warnings.append(f"{validated:,} of these {count:,} {verb} images {_CHOSE}")
     return warnings
+
+
+def _warnings_by_place(
+    given: Split, split: str, model: ModelSource, is_runs_data: bool
+) -> list[str]:
+    """What can be told without a record of the run's images, as for a checkpoint by itself."""
+    trained = model.recorded("data")
+    may_be_training_data = given.whole.split in ("all", "train")
+    if is_runs_data and split != "all" and split == trained.get("validated_on"):
+        cause = "These" if given.is_named else "The data has no test split, so these"
+        return [f"{cause} are the images {_CHOSE}"]
+    if may_be_training_data and is_runs_data:
+        return [_TOO_HIGH]
+    if may_be_training_data and _same_place(given.path, trained.get("source")):
+        return [
+            "This data has changed since the run, which has no record of its images. The model "
+            "was probably trained on most of these, so the figures are too high."
+        ]
+    location = model.checkpoint.location if model.checkpoint else None
+    if location and _same_place(given.path, _validation_source(location)):
+        return [] if given.whole.split == "test" else [f"These are the images {_CHOSE}"]
+    if split == "train":
+        return ["These are training images. If the model saw them, the figures are too high."]
+    return []
 
 
 def _among(identities: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -34,18 +34,17 @@ def check_numbering(
     if not stored.least_label or len(stored.classes) < _LEAST_CLASSES:
         return
     rows = spread(len(stored), _IMAGES)
-    numbers, outputs = stored_numbers(stored)[stored.labels[rows]], len(matched.classes)
+    numbers = stored_numbers(stored)[stored.labels[rows]]
     if len(np.unique(numbers)) < _LEAST_CLASSES:
         return
     predicted = _predictions(model, x, rows, device)
     correct = np.count_nonzero(predicted == matched.labels[rows])
-    remedies = {
-        f"counted from 1. If they are, give {flag('first_label', 1)}": numbers - 1,
-        f"read as SVHN's are, with {outputs} for class 0. If so, store them that way": numbers
-        % outputs,
-    }
-    for remedy, labels in remedies.items():
-        if (others := np.count_nonzero(predicted == labels)) > 2 * correct + len(rows) / 4:
+    outputs = len(matched.classes)
+    from_one = f"counted from 1. If they are, give {flag('first_label', 1)}"
+    as_svhn = f"read as SVHN's are, with {outputs} for class 0. If so, store them that way"
+    for remedy, labels in ((from_one, numbers - 1), (as_svhn, numbers % outputs)):
+        others = np.count_nonzero(predicted == labels)
+        if others > 2 * correct + len(rows) / 4:
             as_now = flag("first_label", int(numbers[0] - matched.labels[rows[0]]))
             raise InputError(
                 f"No label of {stored.name} is 0. The model gets {correct} of {len(rows)} images "
@@ -56,9 +55,9 @@ def check_numbering(
 def _predictions(
     model: Callable[..., Any], x: Any, rows: np.ndarray, device: torch.device
 ) -> np.ndarray:
-    admitted = models.admit(model, as_floats(x[:2]).to(device), copy=False)
+    checked = models.check_model(model, as_floats(x[:2]).to(device), copy=False)
     found = []
     with torch.no_grad(), random.forked(random.key(0), device):
         for part in torch.from_numpy(rows).split(_BATCH):
-            found.append(admitted(as_floats(x[part]).to(device)).argmax(1).cpu())
+            found.append(checked(as_floats(x[part]).to(device)).argmax(1).cpu())
     return torch.cat(found).numpy()

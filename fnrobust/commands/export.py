@@ -15,32 +15,21 @@ from torch.export import Dim, ExportedProgram
 from .. import data, models
 from ..errors import InputError, RunError
 from ..files import atomic, check_writable, writing
-from ..models.create import full_name
+from ..models.checked import FunctionModule
 from ..models.logits import logits_of
 from ..models.normalize import network_of
-from ..models.published.hub import is_hub
-from ..models.published.transformers import Network
+from ..models.origins import EXPORT_DESCRIPTION, EXPORT_PROGRAM, Network, Timm
+from ..opening import Location, ModelSource, OpenedModel, Subject, find_model, open_model
 from ..report.text import Line, Printed
 from ..runs.storage.remote import is_remote, local_path
+from ..speed.check import error_summary, is_close
 from ..torch_internals.export import for_any_size
-from ._foreign import foreign
-from ._library_folder import FOLDER, library_files
-from ._subject import (
-    DESCRIPTION,
-    PROGRAM,
-    Choice,
-    Location,
-    Opened,
-    Subject,
-    choice_of,
-    copy_of,
-    from_checkpoint,
-    saved_checkpoint,
-)
+from ._export_transformers import transformers_files
 
 FORMAT_VERSION = 1
 
-_FILES = ("weights.pt", PROGRAM, DESCRIPTION)
+_WEIGHTS = "weights.pt"
+_TRANSFORMERS = "transformers"
 _STRIDE = 32  # That of most networks, which may need sides that it divides.
 
 
@@ -107,7 +96,7 @@ def export(
             function need it.
         channels: Those of the images, for a model that does not say. By default 3.
     """
-    choice = choice_of(
+    source = find_model(
         subject,
         model=model,
         weights=weights,
@@ -119,74 +108,86 @@ def export(
         option=option,
         trust_code=trust_code,
     )
-    saved = saved_checkpoint(choice)
-    if out is None:
-        run = saved.folder if saved else None
-        out = local_path(run) / "export" if run and not is_remote(run) else "export"
-    elif is_remote(str(out)):
-        raise InputError(f"An export is written to a folder on this machine, and not to {out}.")
-    paths = [Path(out).expanduser() / name for name in _FILES]
-    folder = paths[0].with_name(FOLDER)
-    if taken := [path.name for path in (*paths, folder) if path.exists()]:
-        raise InputError(f"{out} already holds {taken[0]}. Delete it, or choose another --out.")
-    opened = from_checkpoint(choice, saved) if saved else _foreign(choice, channels)
-    if (preprocess := opened.preprocess) is None or preprocess.size is None:
+    folder = _output_folder(out, source)
+    opened = _open(source, channels)
+    preprocess = opened.preprocess
+    if preprocess is None or preprocess.size is None:
         raise InputError("An exported program needs the size of the images. Give it with --size.")
     if channels not in (None, preprocess.channels):
         raise InputError(f"--channels is {channels}, but this model takes {preprocess.channels}.")
-    module = _for_export(opened, (preprocess.channels, *preprocess.size))
-    check_writable(paths[0])
-    facts = {
-        "format_version": FORMAT_VERSION,
-        "model": opened.name,
-        "normalization": opened.normalization,
-        "preprocessing": asdict(preprocess),
-        "classes": opened.classes,
-    }
-    facts.update({key: value for key, value in opened.info.items() if key not in facts})
-    network = module.model if isinstance(module, _Logits) else module
-    state = network_of(network).state_dict() if isinstance(network, nn.Module) else {}
+    shape = (preprocess.channels, *preprocess.size)
+    module = _for_inference(opened)
+    classifier = _with_plain_logits(module, shape)
+    check_writable(folder / _WEIGHTS)
+
     files = {
-        paths[0]: _serialised(torch.save, dict(state)),
-        paths[2]: (json.dumps(facts, indent=1, ensure_ascii=False) + "\n").encode(),
+        folder / _WEIGHTS: _serialised(torch.save, dict(network_of(module).state_dict())),
+        folder / EXPORT_DESCRIPTION: _description(opened, preprocess),
     }
-    if from_hub := isinstance(network_of(module), Network):
-        stored = library_files(module, preprocess, opened.classes)
-        files.update({folder / name: content for name, content in stored.items()})
+    for_transformers = transformers_files(module, preprocess, opened.classes)
+    for name, content in for_transformers.items():
+        files[folder / _TRANSFORMERS / name] = content
     try:
-        program, any_size = _program(module, (preprocess.channels, *preprocess.size))
-        files[paths[1]] = _serialised(torch.export.save, program)
+        program, any_size = _program(classifier, shape)
+        files[folder / EXPORT_PROGRAM] = _serialised(torch.export.save, program)
     except Exception as error:
         _write_all(files)
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         raise RunError(
-            f"Wrote {paths[0]}, but torch.export cannot capture this model. {cause}"
+            f"Wrote {folder / _WEIGHTS}, but torch.export cannot capture this model. "
+            f"{error_summary(error)}"
         ) from error
     _write_all(files)
     return Export(
-        weights=paths[0],
-        program=paths[1],
-        description=paths[2],
-        origin=f"the {opened.weights}" if saved else f"{opened.name} ({opened.weights})",
+        weights=folder / _WEIGHTS,
+        program=folder / EXPORT_PROGRAM,
+        description=folder / EXPORT_DESCRIPTION,
+        origin=f"the {opened.weights}"
+        if source.checkpoint
+        else f"{opened.name} ({opened.weights})",
         normalization=opened.normalization,
         any_size=any_size,
-        transformers=folder if from_hub else None,
+        transformers=folder / _TRANSFORMERS if for_transformers else None,
     )
 
 
-def _foreign(choice: Choice, channels: int | None) -> Opened:
-    if choice.model is None and choice.target is not None and not is_hub(full_name(choice.target)):
+def _output_folder(out: Location | None, source: ModelSource) -> Path:
+    """The folder to write to, which must hold no earlier export."""
+    if out is None:
+        run = source.run_folder
+        out = local_path(run) / "export" if run and not is_remote(run) else "export"
+    elif is_remote(str(out)):
+        raise InputError(f"An export is written to a folder on this machine, and not to {out}.")
+    folder = Path(out).expanduser()
+    for name in (_WEIGHTS, EXPORT_PROGRAM, EXPORT_DESCRIPTION, _TRANSFORMERS):
+        if (folder / name).exists():
+            raise InputError(f"{out} already holds {name}. Delete it, or choose another --out.")
+    return folder
+
+
+def _open(source: ModelSource, channels: int | None) -> OpenedModel:
+    origin = source.origin
+    if isinstance(origin, Timm) and origin.name == source.subject:
         try:
-            models.model_defaults(str(choice.target))
-        except InputError as error:
-            raise InputError(f"There is no run or checkpoint at {choice.target}. {error}") from None
-    return foreign(choice, data.Preprocess(size=choice.size, channels=channels or 3))
+            origin.defaults()
+        except InputError as error:  # A mistyped run is as likely as a mistyped model.
+            raise InputError(f"There is no run or checkpoint at {origin.name}. {error}") from None
+    return open_model(source, data.Preprocess(size=source.size, channels=channels or 3))
+
+
+def _for_inference(opened: OpenedModel) -> nn.Module:
+    """A module on the CPU, in inference mode."""
+    module = opened.module
+    if not isinstance(module, nn.Module):
+        return FunctionModule(module)
+    if opened.is_callers_own:
+        module = models.copy_module(module)
+    return module.cpu().eval().requires_grad_(False)
 
 
 class _Logits(nn.Module):
-    """A function, or a module whose output holds its logits in another form."""
+    """Takes the N×K logits out of whatever a module returns."""
 
-    def __init__(self, model: Callable[..., Any]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
@@ -194,45 +195,61 @@ class _Logits(nn.Module):
         return logits_of(self.model(x), x)
 
 
-def _for_export(opened: Opened, shape: tuple[int, ...]) -> nn.Module:
-    """A module on the CPU, in inference mode, that gives plain logits."""
-    module = opened.module
-    if not isinstance(module, nn.Module):
-        models.count_outputs(_Logits(module), shape)
-        return _Logits(module)
-    module = (copy_of(module) if opened.borrowed else module).cpu().eval().requires_grad_(False)
+def _with_plain_logits(module: nn.Module, shape: tuple[int, ...]) -> nn.Module:
     classes = models.count_outputs(module, shape)
     output = module(torch.zeros(2, *shape))
-    return (
-        module if isinstance(output, Tensor) and output.shape == (2, classes) else _Logits(module)
-    )
+    is_plain = isinstance(output, Tensor) and output.shape == (2, classes)
+    return module if is_plain else _Logits(module)
+
+
+def _description(opened: OpenedModel, preprocess: data.Preprocess) -> bytes:
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "model": opened.name,
+        "normalization": opened.normalization,
+        "preprocessing": asdict(preprocess),
+        "classes": opened.classes,
+    }
+    for key, value in opened.info.items():
+        facts.setdefault(key, value)
+    return (json.dumps(facts, indent=1, ensure_ascii=False) + "\n").encode()
 
 
 def _program(module: nn.Module, shape: tuple[int, ...]) -> tuple[ExportedProgram, bool]:
-    """The program, and whether it takes other sizes. It is checked against the module."""
-
-    def case(count: int, *shape: int) -> tuple[Tensor, Tensor]:
-        x = torch.linspace(0, 1, count * torch.Size(shape).numel()).view(count, *shape)
-        return x, module(x.clone())
-
-    def captured(axes: dict[int, Any], *cases: tuple[Tensor, Tensor]) -> ExportedProgram:
-        example = cases[0][0][:2].clone()
-        program = torch.export.export(module, (example,), dynamic_shapes=[{0: Dim.DYNAMIC, **axes}])
-        for x, logits in cases:
-            torch.testing.assert_close(program.module()(x.clone()), logits, rtol=1e-3, atol=1e-3)
-        return program
-
-    own = case(3, *shape)
+    """The program, and whether it takes other sizes of image too."""
+    channels, height, width = shape
+    images = _ramp(3, *shape)
+    larger = _ramp(1, channels, height + _STRIDE, width + 2 * _STRIDE)
     with suppress(Exception):  # The model takes one size, or its code depends on the size.
-        other = case(1, shape[0], shape[1] + _STRIDE, shape[2] + 2 * _STRIDE)
+        module(larger.clone())  # This fails far sooner than the export would.
         with for_any_size(as_if_tracing=isinstance(network_of(module), Network)):
-            return captured({2: Dim.AUTO, 3: Dim.AUTO}, own, other), True
-    return captured({}, own), False
+            program = _exported(module, images, {0: Dim.DYNAMIC, 2: Dim.AUTO, 3: Dim.AUTO})
+        _check_program(program, module, [images, larger])
+        return program, True
+    program = _exported(module, images, {0: Dim.DYNAMIC})
+    _check_program(program, module, [images])
+    return program, False
+
+
+def _ramp(*shape: int) -> Tensor:
+    return torch.linspace(0, 1, torch.Size(shape).numel()).view(shape)
+
+
+def _exported(module: nn.Module, images: Tensor, free_axes: dict[int, Any]) -> ExportedProgram:
+    """It is traced on two of the images, so that all of them test another batch size."""
+    return torch.export.export(module, (images[:2].clone(),), dynamic_shapes=[free_axes])
+
+
+def _check_program(program: ExportedProgram, module: nn.Module, batches: list[Tensor]) -> None:
+    for x in batches:
+        if not is_close(program.module()(x.clone()), module(x.clone()), 1e-3, slack=1e-3):
+            raise ValueError("The program's logits differ from the model's.")
 
 
 def _serialised(save: Callable[[Any, Any], None], content: object) -> bytes:
     """In memory first, since torch's writer turns a full disk into an obscure error."""
-    save(content, file := io.BytesIO())
+    file = io.BytesIO()
+    save(content, file)
     return file.getvalue()
 
 
@@ -246,7 +263,7 @@ def _write_all(files: Mapping[Path, bytes]) -> None:
     except BaseException:
         for path in files:
             path.unlink(missing_ok=True)
-            if path.parent.name == FOLDER:
+            if path.parent.name == _TRANSFORMERS:
                 with suppress(OSError):
                     path.parent.rmdir()
         raise

@@ -23,9 +23,8 @@ from ..training.objectives.table import OBJECTIVES, is_unlabelled
 from ._data import open_second, open_splits, opening_options, preprocess_of, recorded_data
 from ._execution import execution_of, settled_execution
 from ._method import method_of, passes_of, replays_in, settings_of
-from ._model import given_model, named_model
+from ._model import find_initial_model, implied_values, initial_model, with_own_labels
 from ._parts import factories_of, union_of
-from ._pretrained import identified, with_own_labels
 from ._record import recorded
 from ._resume import inherited, saved_layers
 from ._schema import ANNEAL, PARTS, TRAINING_ATTACKS, Config
@@ -131,22 +130,20 @@ def settle(
     shared, section = shared or Shared(), config.data
     check_range("train.epochs", config.train.epochs, at_least=1, at_most=10**6)
     check_range("train.seed", config.train.seed, at_least=0, below=2**63)
-    notes: list[str] = []
     is_open = config.model.normalization == "auto"  # A run's own file leaves nothing open.
     infer = not shared.names_model and (fresh or is_open)
-    config, start = identified(config, notes, resumed, infer=infer)
     model = _object("model", config.model.name, shared.model)
-    own = models.model_defaults(start.name) if isinstance(model, str) else None
-    splits = with_own_labels(config, start, shared.splits(config), own)
+    given = None if isinstance(model, str) else model
+    source = find_initial_model(config, given, resumed=resumed, infer=infer)
+    config = updated(config, implied_values(config, source))
+    own, labelled = source.defaults, not is_unlabelled(config.objective.name)
+    splits = with_own_labels(source, shared.splits(config), labelled=labelled)
     preprocess = preprocess_of(config.data, splits.train, own)
     assert preprocess.size is not None
     try:
-        if isinstance(model, str):
-            spec, module = named_model(config, start, splits, preprocess, own, fresh, notes)
-            classes = spec.classes
-        else:
-            spec, module = None, given_model(config, start, model, fresh, notes)
-            classes = models.count_outputs(module, (preprocess.channels, *preprocess.size))
+        module, spec, classes, notes = initial_model(
+            config, source, splits, preprocess, labelled=labelled, fresh=fresh
+        )
     except OtherChannels as error:
         if section.channels != "auto":
             raise

@@ -1,26 +1,31 @@
 """Models: modules as stateless functions, architectures, and their weights."""
 
-from ._counts import ModelCounts, count_model
+from ._counts import ModelCounts, OtherChannels, count_model, count_outputs
 from ._hidden import hidden_weights
-from .create import count_outputs, create_model, model_defaults
-from .door import Admitted, admit
+from .checked import CheckedModel, check_model
+from .create import create_model, model_defaults
 from .normalize import Normalized, normalization
-from .published.libraries import ModelDefaults, model_names
+from .origins import ModelDefaults, model_names
 from .spec import ModelSpec
 from .stateless.functional import Model, functional, to_module
-from .surgery import freeze
-from .weights.files import read_weights
-from .weights.loading import FinetuneReport, finetune_from, load_weights, resize_positions
+from .surgery import copy_module, freeze
+from .weights.loading import FinetuneReport, finetune_from, load_weights
+from .weights.positions import resize_positions
+from .weights.read import read_weights
+
+admit, Admitted = check_model, CheckedModel  # Until their users have moved.
 
 __all__ = [
-    "Admitted",
+    "CheckedModel",
     "FinetuneReport",
     "Model",
     "ModelCounts",
     "ModelDefaults",
     "ModelSpec",
     "Normalized",
-    "admit",
+    "OtherChannels",
+    "check_model",
+    "copy_module",
     "count_model",
     "count_outputs",
     "create_model",

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from .. import random, tree
+from ._counts import blank_images
 from .stateless.copies import named_tensors
 from .stateless.functional import Run
 
@@ -26,11 +27,10 @@ def hidden_weights(module: nn.Module, shape: tuple[int, ...]) -> list[str]:
     params = dict(module.named_parameters())
     tensors = {name: t.detach() for name, t in named_tensors(module)}
     matrices = [k for k, p in params.items() if "weight" in k and p.shape[1:].numel() > 1]
-    like = next((t for t in tensors.values() if t.is_floating_point()), torch.empty(0))
-    run, uses = Run(module), _Uses({id(tensors[name]): name for name in matrices})
-    x = like.new_zeros((2, *shape))
+    uses = _Uses({id(tensors[name]): name for name in matrices})
+    apply, x = Run(module), blank_images(module, 2, shape)
     with torch.no_grad(), random.forked(random.key(0), x.device), uses:
-        run(tensors, {}, x)
+        apply(tensors, {}, x)
     order = uses.order or matrices
     return [
         name
@@ -43,11 +43,15 @@ def hidden_weights(module: nn.Module, shape: tuple[int, ...]) -> list[str]:
 
 
 class _Uses(TorchFunctionMode):
-    """Notes the name of a watched tensor whenever something is computed from it."""
+    """Notes the name of a watched tensor whenever something is computed from it.
+
+    Hooks on the layers would miss a weight that its owner reads without calling the layer.
+    """
 
     def __init__(self, names: dict[int, str]) -> None:
         super().__init__()
-        self.names, self.order = names, list[str]()
+        self.names = names
+        self.order: list[str] = []
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -1,26 +1,20 @@
 """From a `ModelSpec` to a module."""
 
-import os
-from contextlib import nullcontext
-from dataclasses import replace
-from pathlib import Path
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
-import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .. import random
 from ..errors import InputError, RunError
-from ..plugins import is_factory
-from ._factory import run_factory
-from .door import count_logits
+from ..tree.types import Weights
 from .lora import add_lora
 from .normalize import Normalized
-from .published import libraries, transformers
-from .published.hub import CONFIG, HUB, is_hub
-from .published.libraries import TORCHVISION, ModelDefaults
-from .spec import SMALL_CNN, ModelSpec
+from .origins import ModelDefaults, parse_origin
+from .spec import ModelSpec
 from .surgery import add_blurpool, set_batch_norm, split_batch_norm
-from .zoo.small_cnn import SmallCNN
 
 
 def create_model(
@@ -35,7 +29,7 @@ def create_model(
             are drawn from that generator, as a module's usually are.
     """
     with nullcontext() if seed is None else random.forked(random.key(seed, "cpu")):
-        network = _network(spec, pretrained)
+        network = _build_network(spec, pretrained)
     if spec.bn_momentum is not None:
         set_batch_norm(network, "momentum", spec.bn_momentum)
     if spec.bn_eps is not None:
@@ -46,9 +40,9 @@ def create_model(
         split_batch_norm(network, spec.bn_splits)
     if spec.lora:
         add_lora(network, spec.lora, spec.lora_on, seed)
-    if spec.mean is None or spec.std is None:
+    if spec.statistics is None:
         return network
-    return Normalized(network, spec.mean, spec.std)
+    return Normalized(network, *spec.statistics)
 
 
 def model_defaults(name: str) -> ModelDefaults | None:
@@ -56,56 +50,58 @@ def model_defaults(name: str) -> ModelDefaults | None:
 
     `small-cnn` and factories have none: they take images as they come.
     """
-    if is_factory(name) or _is_small_cnn(name):
-        return None
-    if is_hub(name := full_name(name)):
-        return transformers.defaults(name)
-    if name.lower().startswith(TORCHVISION):
-        return libraries.torchvision_defaults(name)
-    return libraries.timm_defaults(name)
+    return parse_origin(name).defaults()
 
 
-def count_outputs(module: nn.Module, shape: tuple[int, ...]) -> int:
-    """The number of logits for an image of shape C×H×W, or an error that says why there are none.
+def create_for_weights(spec: ModelSpec, weights: Weights) -> nn.Module:
+    """`create_model` for a stored spec, which must not exhaust the memory whatever it claims.
 
-    This makes one pass in inference mode, on the module's device, and changes nothing.
+    The model is refused as soon as it is far larger than the weights that are to fill it.
     """
-    like = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
-    return count_logits(module, like.new_zeros((2, *shape)))
-
-
-def full_name(name: str) -> str:
-    """The name, with `hf:` in front if it is no other model's but that of such a model's folder."""
-    is_folder = os.path.isfile(Path(os.path.expanduser(name), CONFIG))  # noqa: PTH111, PTH113
-    return (
-        HUB + name if is_folder and not (_is_small_cnn(name) or libraries.is_timm(name)) else name
+    if parse_origin(spec.name).is_users_own:
+        return create_model(spec, seed=0)
+    too_large = InputError(
+        f"The weights do not fit the model. The checkpoint describes a {spec.name} with "
+        f"{spec.classes:,} classes that is far larger than the tensors which it holds."
     )
+    longest_side = max((side for t in weights.values() for side in t.shape), default=0)
+    if spec.classes > longest_side:
+        raise too_large
+    # Constructors replace some layers as they go, so they may register more than they keep.
+    most_tensors = 8 * len(weights) + 1000
+    most_values = 4 * sum(t.numel() for t in weights.values()) + 2**23
+    with _limiting_parameters(most_tensors, most_values, too_large):
+        return create_model(spec, seed=0)
 
 
-def _is_small_cnn(name: str) -> bool:
-    return name.lower().replace("_", "-") == SMALL_CNN
-
-
-def _network(spec: ModelSpec, pretrained: bool) -> nn.Module:
-    if pretrained and (is_factory(spec.name) or _is_small_cnn(spec.name)):
-        raise InputError(f"{spec.name} has no pretrained weights to download.")
-    if is_factory(spec.name):
-        return run_factory(spec.name, spec.sha256, spec.options)
+def _build_network(spec: ModelSpec, pretrained: bool) -> nn.Module:
+    origin = parse_origin(spec.name)
     try:
-        if _is_small_cnn(spec.name):
-            return SmallCNN(spec.classes, spec.channels, spec.size, **spec.options)
-        if is_hub(name := full_name(spec.name)):
-            return transformers.build(replace(spec, name=name), pretrained=pretrained)
-        if spec.name.lower().startswith(TORCHVISION):
-            return libraries.torchvision_model(spec, pretrained=pretrained)
-        return libraries.timm_model(spec, pretrained=pretrained)
+        return origin.build(spec, pretrained=pretrained)
     except InputError:
         raise
     except OSError as error:
         raise RunError(f"Could not fetch the weights of {spec.name}: {error}") from error
     except (TypeError, ValueError, AssertionError, KeyError) as error:
-        given = f" with {spec.options}" if spec.options else ""
+        options = f" with {spec.options}" if spec.options else ""
         raise InputError(
-            f"Cannot build {spec.name} for {spec.size[0]}×{spec.size[1]} images{given}: "
+            f"Cannot build {spec.name} for {spec.size[0]}×{spec.size[1]} images{options}: "
             f"{type(error).__name__}: {error}"
         ) from error
+
+
+@contextmanager
+def _limiting_parameters(tensors: int, values: int, error: Exception) -> Iterator[None]:
+    """Raise once this thread has made more parameters. Layers fill theirs in only afterwards."""
+    thread = threading.get_ident()
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal tensors, values
+        if threading.get_ident() == thread and not nn.parameter.is_lazy(parameter):
+            tensors -= 1
+            values -= parameter.numel()
+            if tensors < 0 or values < 0:
+                raise error
+
+    with register_module_parameter_registration_hook(count):
+        yield

@@ -20,7 +20,9 @@ def rows_of(output: Any, x: Tensor) -> Tensor:
     found, count = tensor_of(output, x), x.shape[0]
     if found.ndim == 2 and found.shape[0] == count:
         return found
+    # K logits of one image, or one logit for each of N images.
     squeezed = found.ndim <= 1 and (count == 1 or found.numel() == count)
+    # N×K×1×1, as a last convolution leaves them.
     padded = found.ndim > 2 and found.shape[0] == count and found.shape[1] * count == found.numel()
     if not (squeezed or padded):
         raise InputError(

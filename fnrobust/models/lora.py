@@ -24,7 +24,7 @@ _ORIGINAL = re.compile(r"(?P<layer>.*\.)parametrizations\.(?P<tensor>\w+)\.origi
 class Adapted(nn.Module):
     """A linear or convolution layer with an adapter beside it, under the names that peft uses.
 
-    A call goes through A and then B, which spares the backward pass a gradient as large as W. An
+    A call goes through A and then B, so the backward pass needs no gradient as large as W. An
     owner that does not call the layer, but reads its `weight`, gets W + B·A.
     """
 
@@ -87,8 +87,12 @@ def add_lora(network: nn.Module, rank: int, on: str, seed: int | None) -> None:
     head = [network.get_parameter(name) for name in classifier_names(network)]
     # Merging an adapter into a weight that two layers share would change them both.
     owners = Counter(id(p) for _, p in network.named_parameters(remove_duplicate=False))
-    spared = {id(p) for p in head} | {weight for weight, count in owners.items() if count > 1}
-    layers = {n: m for n, m in network.named_modules() if _fits(m) and id(m.weight) not in spared}
+    excluded = {id(p) for p in head} | {weight for weight, count in owners.items() if count > 1}
+    layers = {
+        name: layer
+        for name, layer in network.named_modules()
+        if _can_adapt(layer) and id(layer.weight) not in excluded
+    }
     chosen = [m for name, m in layers.items() if type(m) is nn.Linear and _ATTENTION.search(name)]
     matrices = _attention_matrices(network) if on == "weights" else []
     if not (chosen or matrices):
@@ -111,14 +115,15 @@ def merged(weights: Weights) -> Weights:
     """The weights of the same function, for the architecture without the adapters."""
     result = dict(weights)
     for name in weights:
-        if found := _BASE.fullmatch(name):
-            adapter = [f"{found['layer']}lora_{part}.default.weight" for part in "AB"]
-        elif found := _ORIGINAL.fullmatch(name):
-            adapter = [f"{name.removesuffix('original')}0.lora_{part}" for part in "AB"]
-            if not any(part in weights for part in adapter):  # The model's own parametrisation.
-                continue
-        else:
+        found = _BASE.fullmatch(name) or _ORIGINAL.fullmatch(name)
+        if found is None:
             continue
+        if found.re is _BASE:  # A layer inside an `Adapted`.
+            adapter = [f"{found['layer']}lora_{part}.default.weight" for part in "AB"]
+        else:  # A matrix with a parametrisation, which may be the model's own.
+            adapter = [f"{name.removesuffix('original')}0.lora_{part}" for part in "AB"]
+            if not any(part in weights for part in adapter):
+                continue
         weight = result.pop(name)
         if found["tensor"] != "bias":
             try:
@@ -134,7 +139,7 @@ def _with_product(weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
     return weight + (up.flatten(1) @ down.flatten(1)).view(weight.shape).to(weight.dtype)
 
 
-def _fits(layer: nn.Module) -> bool:
+def _can_adapt(layer: nn.Module) -> bool:
     """Whether an adapter beside the layer is the same as a change to its weight."""
     if type(layer) is nn.Conv2d:
         plain = (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")

@@ -47,6 +47,11 @@ def normalization(name: str) -> Statistics | None:
     return mean, std
 
 
+def statistics_as_text(statistics: Statistics) -> str:
+    """MEAN/STD, from which `normalization` gives the same numbers."""
+    return "/".join(",".join(map(repr, values)) for values in statistics)
+
+
 class Normalize(nn.Module):
     mean: Tensor
     std: Tensor
@@ -70,6 +75,12 @@ class Normalized(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.model(self.normalize(x))
+
+    @property
+    def statistics(self) -> Statistics:
+        """The mean and the standard deviation."""
+        mean, std = self.normalize.mean, self.normalize.std
+        return tuple(mean.flatten().tolist()), tuple(std.flatten().tolist())
 
     def no_weight_decay(self) -> set[str]:
         """The network's own list of names that take no decay, as they are called here."""

@@ -1,11 +1,12 @@
 """The description from which a model is built, and rebuilt from a checkpoint."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ..errors import InputError, check_range
 from ..plugins import is_factory, pin
 from ..words import counted
+from .normalize import Statistics
 
 SMALL_CNN = "small-cnn"
 
@@ -72,6 +73,16 @@ class ModelSpec:
             name, digest = pin(self.name)
             put("name", name)
             put("sha256", digest)
+
+    @property
+    def statistics(self) -> Statistics | None:
+        """The mean and the standard deviation together, or None for no normalisation."""
+        return (self.mean, self.std) if self.mean and self.std else None
+
+    def with_statistics(self, statistics: Statistics | None) -> "ModelSpec":
+        """The same spec with this normalisation, fitted to its channels."""
+        mean, std = statistics or (None, None)
+        return replace(self, mean=mean, std=std)
 
     def _for_each_channel(self, name: str, given: tuple[float, ...]) -> tuple[float, ...]:
         values = tuple(float(value) for value in given)

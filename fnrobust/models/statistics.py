@@ -11,6 +11,7 @@ _RUNNING = re.compile(r"running_\w+|\w*_u")
 """The buffers that training moves: a norm's statistics, and spectral norm's singular vector."""
 
 _UPDATES = "updates_frozen_statistics"
+"""The attribute that marks a network whose frozen layers follow the training mode."""
 
 
 def frozen_norms(module: nn.Module) -> list[str]:
@@ -22,8 +23,9 @@ def frozen_norms(module: nn.Module) -> list[str]:
     for name, layer in layers.items():
         if _has_statistics(layer) and _is_frozen(name, layers, follows_frozen):
             found.append(name)
-        if own := _trainable(layer, name, recurse=False):
-            follows_frozen = own == {False}
+        own = _requires_grad(layer, name, recurse=False)
+        if own:
+            follows_frozen = not any(own)
     return found
 
 
@@ -33,6 +35,7 @@ def hold_statistics(network: nn.Module) -> None:
     if not layers:
         raise InputError("There are no statistics to freeze: the model has no batch norm.")
     for layer in layers:
+        # On the instance, so that no later `.train()` of the network undoes it.
         vars(layer).update(train=partial(_stay_in_inference, layer), training=False)
 
 
@@ -47,16 +50,19 @@ def _has_statistics(layer: nn.Module) -> bool:
 
 def _is_frozen(name: str, layers: dict[str, nn.Module], follows_frozen: bool) -> bool:
     """A layer with no weights goes by the block that it is in, or else by the layer before it."""
-    if own := _trainable(layers[name], name, recurse=True):
-        return own == {False}
+    own = _requires_grad(layers[name], name, recurse=True)
+    if own:
+        return not any(own)
     while name:
         name = name.rpartition(".")[0]
-        if around := _trainable(layers[name], name, recurse=True):
-            return False in around and (True not in around or follows_frozen)
+        in_block = _requires_grad(layers[name], name, recurse=True)
+        if in_block:
+            is_mixed = len(in_block) == 2
+            return follows_frozen if is_mixed else not any(in_block)
     return False
 
 
-def _trainable(layer: nn.Module, name: str, *, recurse: bool) -> set[bool]:
+def _requires_grad(layer: nn.Module, name: str, *, recurse: bool) -> set[bool]:
     """The values of `requires_grad` among a layer's weights. Adapters leave a layer frozen."""
     weights = layer.named_parameters(name, recurse=recurse)
     return {weight.requires_grad for path, weight in weights if ".lora_" not in path}

@@ -1,4 +1,4 @@
-"""Changes to a built network: blurpool, split batch norm and freezing."""
+"""Changes to a built network: copying it, blurpool, split batch norm and freezing."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from ..errors import InputError, unknown
 from ..torch_internals.tracing import BatchNorm
 from .normalize import network_of
+from .stateless.functional import to_module
 from .statistics import hold_statistics, update_frozen_statistics
 
 _TOKENS = ("cls_token", "class_token", "pos_embed", "encoder.pos_embedding")
@@ -64,7 +65,14 @@ class SplitBatchNorm(nn.BatchNorm2d):
         return self.act(self.drop(torch.cat(parts)))
 
 
+def copy_module(module: nn.Module) -> nn.Module:
+    """A deep copy, also of a module that `copy.deepcopy` refuses, such as one with weight norm."""
+    return to_module(module, dict(module.named_parameters()), dict(module.named_buffers()))
+
+
 def add_blurpool(network: nn.Module) -> None:
+    """Blur the input of each strided convolution that has at least 16 input channels."""
+
     def blurred(layer: nn.Module) -> nn.Module | None:
         if isinstance(layer, nn.Conv2d) and max(layer.stride) > 1 and layer.in_channels >= 16:
             return BlurConv(layer)
@@ -75,6 +83,8 @@ def add_blurpool(network: nn.Module) -> None:
 
 
 def split_batch_norm(network: nn.Module, splits: int) -> None:
+    """Replace each 2-D batch norm by a `SplitBatchNorm`."""
+
     def split(layer: nn.Module) -> nn.Module | None:
         return SplitBatchNorm(layer, splits) if isinstance(layer, nn.BatchNorm2d) else None
 
@@ -83,6 +93,7 @@ def split_batch_norm(network: nn.Module, splits: int) -> None:
 
 
 def set_batch_norm(network: nn.Module, setting: str, value: float) -> None:
+    """Set "momentum" or "eps" in every batch-norm layer."""
     layers = [layer for layer in network.modules() if isinstance(layer, BatchNorm)]
     if not layers:
         raise InputError(f"bn_{setting} is set, but the model has no batch norm.")
@@ -101,7 +112,7 @@ def freeze(module: nn.Module, parts: Sequence[str]) -> list[str]:
         parts: Each is `stem` (with the class token and positions), `classifier`, `features`
             (all but the classifier), or the full name of a layer or parameter, in which `*`
             matches anything. Names leave out the normalisation's `model.` prefix. With `!` in
-            front, a part is spared: `["!stem"]` trains the stem alone, and
+            front, a part keeps training: `["!stem"]` trains the stem alone, and
             `["blocks", "!blocks.11"]` freezes all the blocks but one.
 
     Returns:
@@ -116,10 +127,11 @@ def freeze(module: nn.Module, parts: Sequence[str]) -> list[str]:
         update_frozen_statistics(network)
     parts = [part for part in parts if part not in ("statistics", "!statistics")]
     chosen = [_select(network, part) for part in parts if not part.startswith("!")]
-    spared = [_select(network, part[1:]) for part in parts if part.startswith("!")]
-    frozen = set(params) if spared and not chosen else set().union(*chosen)
-    frozen = frozen.difference(*spared)
-    if all(name in frozen or not p.requires_grad for name, p in params.items()) and parts:
+    excepted = [_select(network, part[1:]) for part in parts if part.startswith("!")]
+    frozen = set(params) if excepted and not chosen else set().union(*chosen)
+    frozen = frozen.difference(*excepted)
+    trainable = {name for name, p in params.items() if p.requires_grad}
+    if parts and trainable <= frozen:
         raise InputError(f"Freezing {', '.join(parts)} would leave nothing to train.")
     for name in frozen:
         params[name].requires_grad_(False)
@@ -147,12 +159,12 @@ def _stem_names(network: nn.Module) -> set[str]:
         for path, layer in network.named_modules()
         if isinstance(layer, (nn.Linear, nn.Conv2d, *_NORMS))
     ][:2]
-    # The first layer, and a norm that directly follows it.
-    layers = [
-        layer
-        for i, (parent, layer) in enumerate(leaves)
-        if i == 0 or (parent == leaves[0][0] and isinstance(layer, _NORMS))
-    ]
+    # The first layer, and a norm that directly follows it in the same block.
+    layers: list[nn.Module] = [layer for _, layer in leaves[:1]]
+    if len(leaves) == 2:
+        (first_block, _), (second_block, second) = leaves
+        if second_block == first_block and isinstance(second, _NORMS):
+            layers.append(second)
     return _names_in(network, layers) | set(_TOKENS).intersection(names)
 
 
@@ -182,7 +194,8 @@ def replace_layers(network: nn.Module, change: Callable[[nn.Module], nn.Module |
     count = 0
     for parent in list(network.modules()):
         for name, child in list(parent.named_children()):
-            if (new := change(child)) is not None:
+            new = change(child)
+            if new is not None:
                 setattr(parent, name, new)
                 count += 1
     return count

@@ -1,15 +1,17 @@
 """A user's own part, named as FILE.py:FACTORY or package.module:FACTORY, and when it may run."""
 
-from ._trust import is_remembered, remember, untrusted
-from .load import call_factory, file_of, is_factory, load_factory, pin
+from ._factories import absolute, call_factory, file_of, is_factory, load_factory, pin
+from ._trust import authorise, find_trusted_file, is_remembered, remember
 
 __all__ = [
+    "absolute",
+    "authorise",
     "call_factory",
     "file_of",
+    "find_trusted_file",
     "is_factory",
     "is_remembered",
     "load_factory",
     "pin",
     "remember",
-    "untrusted",
 ]

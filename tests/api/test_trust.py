@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 from dataclasses import replace
 
@@ -110,24 +109,20 @@ def test_copying_a_checkpoint_approves_nothing(theirs, tmp_path):
         runs.load_checkpoint(tmp_path / "copy.safetensors").module()
 
 
-def test_ones_own_run_opens_anywhere_and_with_no_record_where_it_was_made(
+def test_ones_own_run_opens_anywhere_and_needs_the_flag_once_its_record_is_gone(
     cli, made, tmp_path, monkeypatch
 ):
     copy = shutil.copytree(made / "run", tmp_path / "copy")
     monkeypatch.chdir(copy)
     assert cli("info", copy).status == cli("info", made / "run").status == 0
-    shutil.rmtree(tmp_path / "cache")  # As for a run of version 0.1, which kept no record.
-    assert cli("info", made / "run").status == 2
+    shutil.rmtree(tmp_path / "cache")
     monkeypatch.chdir(made)
-    fresh = shutil.copytree("run", "fresh", copy_function=shutil.copyfile)
-    assert cli("info", fresh).status == 2
-    assert cli("info", "run").status == cli("train", "--resume", "--out", "run").status == 0
-    shutil.rmtree(tmp_path / "cache", ignore_errors=True)
-    for name in ("best", "last"):  # What an archive of an older run unpacks to.
-        path = made / "run" / f"{name}.safetensors"
-        rewrite(path, lambda d: d["info"]["metrics"].update(time="2026-01-01T00:00:00+00:00"))
-        os.utime(path, (1767225600, 1767225600))
-    assert cli("info", "run").status == 2
+    (made / "ran").unlink()
+    resume = ["train", "--resume", "--out", "run", "--epochs=2"]
+    for command in (["info", "run"], resume):
+        assert "--trust-code" in cli(*command).err and not (made / "ran").exists()
+    assert cli(*resume, "--trust-code").status == 0
+    assert cli("info", "run").status == 0  # Training has recorded the factory again.
 
 
 def test_the_advice_for_a_changed_or_missing_file_works_in_every_command(cli, made, tmp_path):

@@ -57,7 +57,7 @@ def fitted(toy, out, settings, **keywords):
 def test_a_frozen_layer_trains_as_it_infers(norm, copy):
     network = normed(norm)
     network[:4].requires_grad_(False)
-    params, buffers, apply = models.admit(network, X, train=True, copy=copy).model
+    params, buffers, apply = models.check_model(network, X, train=True, copy=copy).model
     logits, after = apply(params, buffers, X, train=True)
     assert network[1].training
     torch.testing.assert_close((logits, after), (network.eval()(X), buffers), rtol=0, atol=0)
@@ -144,7 +144,7 @@ def test_every_adapter_acts_as_a_change_to_its_weight(name):
     assert any(wanted in each for each in adapters)
     for weight in adapters.values():
         nn.init.normal_(weight, std=0.5)
-    params, buffers, apply = models.admit(adapted, X, train=True).model
+    params, buffers, apply = models.check_model(adapted, X, train=True).model
     grads = torch.func.grad(lambda p: apply(p, buffers, X, key=None)[0].square().sum())(params)
     assert all(grads[each].any() for each in adapters)
     plain.load_state_dict(merged(adapted.state_dict()))

@@ -15,8 +15,7 @@ from safetensors.torch import load_file
 
 import fnrobust
 from fnrobust import InputError, data, models, runs
-from fnrobust.commands._foreign import foreign
-from fnrobust.commands._subject import choice_of
+from fnrobust.opening import find_model, open_model
 
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 VIT = {**TINY, "image_size": 8, "intermediate_size": 16, "initializer_range": 0.3}
@@ -66,7 +65,7 @@ def photo():
 
 def both_logits(hf, name, images):
     """Through our preprocessing and model, and through the library's own."""
-    ours = foreign(choice_of(f"hf:{name}"), data.Preprocess())
+    ours = open_model(find_model(f"hf:{name}"), data.Preprocess())
     x = torch.from_numpy(np.stack([ours.preprocess(each) for each in images])).permute(0, 3, 1, 2)
     inputs = hf.AutoImageProcessor.from_pretrained(name, use_fast=False)(
         images, return_tensors="pt"

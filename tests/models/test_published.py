@@ -18,10 +18,8 @@ from PIL import Image
 
 import fnrobust
 from fnrobust import InputError, data, models
-from fnrobust.commands._foreign import foreign
-from fnrobust.commands._imagenet import imagenet_outputs
-from fnrobust.commands._subject import choice_of
-from fnrobust.models.published import torch_cache as _torch_cache
+from fnrobust.models.weights import torch_cache
+from fnrobust.opening import find_model, imagenet_outputs, open_model
 
 VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 VIT.update(image_size=8, intermediate_size=16, initializer_range=0.3)
@@ -47,7 +45,7 @@ def classifier(hf, **settings):
 
 
 def opened(name, **choices):
-    return foreign(choice_of(name, **choices), data.Preprocess())
+    return open_model(find_model(name, **choices), data.Preprocess())
 
 
 def textures():
@@ -153,7 +151,7 @@ def test_timms_crop_above_one_leaves_a_border(monkeypatch, mode):
     settings = timm.get_pretrained_cfg("test_resnet")
     settings = replace(settings, crop_pct=1.15, crop_mode=mode, input_size=(3, 32, 32))
     monkeypatch.setattr(timm, "get_pretrained_cfg", lambda name: settings)
-    ours = foreign(choice_of("test_resnet"), data.Preprocess(), untrained=True).preprocess
+    ours = open_model(find_model("test_resnet"), data.Preprocess(), pretrained=False).preprocess
     config = timm.data.resolve_data_config(pretrained_cfg=settings.to_dict())
     theirs = timm.data.create_transform(**config, normalize=False)
     for image in textures():
@@ -222,13 +220,13 @@ def test_torchvisions_weights_are_fetched_once_or_leave_nothing(server, tmp_path
     spec = models.ModelSpec("torchvision/squeezenet1_1", 1000)
     faults = [("stall", file.getvalue()), ("close", file.getvalue()), (None, b"another file")]
     with monkeypatch.context() as patch:
-        patch.setattr(_torch_cache, "TIMEOUT", 0.2)
+        patch.setattr(torch_cache, "TIMEOUT", 0.2)
         for server.fault, server.content in faults:
             with pytest.raises(InputError, match="Cannot fetch"):
                 models.create_model(spec, pretrained=True)
             assert not [*(tmp_path / "hub" / "checkpoints").iterdir()]
     server.requests, server.content = 0, file.getvalue()
     with ThreadPoolExecutor(3) as ranks:
-        list(ranks.map(lambda rank: _torch_cache.fetch(url, check_hash=True), range(3)))
+        list(ranks.map(lambda rank: torch_cache.fetch(url, check_hash=True), range(3)))
     torch.testing.assert_close(models.create_model(spec, pretrained=True).state_dict(), theirs)
     assert server.requests == 1

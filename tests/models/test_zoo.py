@@ -12,9 +12,8 @@ import toys
 
 import fnrobust
 from fnrobust import InputError, data, models, runs
-from fnrobust.commands._foreign import foreign
-from fnrobust.commands._subject import choice_of
-from fnrobust.models.weights.recognize import recognize
+from fnrobust.opening import find_model, open_model
+from fnrobust.opening._recognize import recognize
 
 ZOO = json.loads((Path(__file__).parents[1] / "known_answers" / "zoo.json").read_text("utf-8"))
 
@@ -38,7 +37,7 @@ def saved(entry, path, prefix=""):
 
 
 def opened(path, **choices):
-    return foreign(choice_of(None, weights=path, **choices), data.Preprocess())
+    return open_model(find_model(None, weights=path, **choices), data.Preprocess())
 
 
 def shapes_of(name, classes, size):

@@ -1,1 +1,1 @@
-"""Models that others have published, through timm, torchvision and transformers."""
+"""Former names, until their users have moved."""

@@ -1,1 +1,1 @@
-"""Files of weights: reading them safely, and putting them into a module."""
+"""Weights: fetching them, reading them from files, and putting them into a module."""

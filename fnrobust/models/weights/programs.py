@@ -41,7 +41,8 @@ _MEMBERS = {
 }
 """The file that marks each kind of zip archive."""
 
-_ONNX_VERSION, _ONNX_GRAPH = (1, 0), (7, 2)  # Each is a field's number and its wire type.
+_VARINT, _BYTES = 0, 2  # Two of the wire types of a protocol buffer.
+_ONNX_FIELDS = {(1, _VARINT), (7, _BYTES)}  # A model's version and its graph.
 _MOST_FIELDS = 100_000
 
 
@@ -58,7 +59,7 @@ def program_in(path: Path) -> Program | None:
                 return _KERAS
             if start[4:] == b"TFL3":
                 return _TFLITE
-            return _ONNX if {_ONNX_VERSION, _ONNX_GRAPH} <= _protobuf_fields(file) else None
+            return _ONNX if _protobuf_fields(file) >= _ONNX_FIELDS else None
     except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
         return None
 
@@ -84,15 +85,15 @@ def _program_in_archive(file: BinaryIO) -> Program | None:
 
 
 def _protobuf_fields(file: BinaryIO) -> set[tuple[int, int]]:
-    """The outermost fields of a message of numbers and strings that fills the file, or none."""
+    """The number and wire type of each outermost field, if the whole file is a protocol buffer."""
     fields: set[tuple[int, int]] = set()
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     for _ in range(_MOST_FIELDS):
         number, wire_type = divmod(_varint(file), 8)
         value = _varint(file)
-        end = file.tell() + (value if wire_type == 2 else 0)
-        if number == 0 or wire_type not in (0, 2) or end > size:
+        end = file.tell() + (value if wire_type == _BYTES else 0)
+        if number == 0 or wire_type not in (_VARINT, _BYTES) or end > size:
             break
         fields.add((number, wire_type))
         if file.seek(end) == size:

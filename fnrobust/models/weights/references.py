@@ -1,4 +1,10 @@
-"""Storing a frozen tensor once in a file, or once in a run if it comes from a published model."""
+"""Storing frozen tensors without repeating them.
+
+A fine-tuned model's frozen tensors are the same in every checkpoint and state of its run. Those
+that come from a published model are written once, to the run's frozen.safetensors, and the other
+files refer to them by digest. Any other frozen tensor is written once in each file, though the
+live and the averaged weights both have it.
+"""
 
 import hashlib
 from collections.abc import Collection, Mapping
@@ -14,13 +20,13 @@ from torch import Tensor
 from ...errors import InputError, reading
 from ...files import write_bytes
 from ...tree.types import Weights
-from ..published.hub import folder_of, is_hub, tensors_of
 from .files import read_safetensors
+from .hub import Repository
 
 FROZEN = "frozen.safetensors"
 """The file of a run that holds the frozen tensors from its published model, named by digest."""
 
-_FORMAT = {"fnrobust.frozen": '{"format_version": 1}'}
+_HEADER = {"fnrobust.frozen": '{"format_version": 1}'}
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,10 @@ class References:
     """The tensors that a file leaves out, by name.
 
     Attributes:
-        source: `hf:OWNER/NAME@COMMIT` or `hf:FOLDER`.
-        borrowed: The digest of each one that is in the source, and in the run's `FROZEN`. It is
+        source: The published model: `hf:OWNER/NAME@COMMIT` or `hf:FOLDER`.
+        borrowed: The digest of each tensor that is in the source, and in the run's `FROZEN`. It is
             found by that digest, since libraries rename tensors as they load them.
-        repeated: For each one that equals another in the file, the name of that one.
+        repeated: For each tensor that equals another in the file, the name of that one.
     """
 
     source: str | None = None
@@ -42,41 +48,55 @@ class References:
         return bool(self.borrowed or self.repeated)
 
     def taken_from_run(self, tensors: Weights, path: Path) -> tuple[Weights, "References"]:
-        """The tensors of the file at `path` with those that its run holds, and what is left."""
-        held: Weights = {}
-        for folder in {run_folder(path), run_folder(path.resolve())} if self.borrowed else ():
-            held = held or _held_in(folder)
-        found = {name: held[each] for name, each in self.borrowed.items() if each in held}
-        left = {name: each for name, each in self.borrowed.items() if each not in held}
-        return {**tensors, **found}, replace(self, borrowed=left)
+        """Add what the run's `FROZEN` holds to the tensors of the file at `path`.
+
+        Returns:
+            The tensors, and the references that are still to be `completed`.
+        """
+        if not self.borrowed:
+            return tensors, self
+        # The file may be a link into its run.
+        stored = _read_frozen(run_folder(path)) or _read_frozen(run_folder(path.resolve()))
+        found = {name: stored[key] for name, key in self.borrowed.items() if key in stored}
+        missing = {name: key for name, key in self.borrowed.items() if key not in stored}
+        return {**tensors, **found}, replace(self, borrowed=missing)
 
     def completed(self, tensors: Weights, file: object, source: str | None = None) -> Weights:
-        """The tensors of `file` with those that it leaves out, from `source` if that has moved."""
-        if not set(self.repeated.values()) <= tensors.keys() or (
-            self.borrowed and not is_hub(self.source)
-        ):
-            raise InputError(f"The description in {file} is damaged: it refers to nothing.")
+        """Add the repeated tensors of `file`, and read the borrowed ones from the published model.
+
+        Args:
+            source: Where that model is now, if it has moved.
+        """
+        damaged = InputError(f"The description in {file} is damaged: it refers to nothing.")
+        if not set(self.repeated.values()) <= tensors.keys():
+            raise damaged
         tensors = {**tensors, **{name: tensors[same] for name, same in self.repeated.items()}}
         if not self.borrowed:
             return tensors
-        source = source or str(self.source)
-        lacks = (
+        repository = Repository.parse(source or self.source or "")
+        if repository is None:
+            raise damaged
+        return {**tensors, **self._read_from(repository, file)}
+
+    def _read_from(self, repository: Repository, file: object) -> Weights:
+        problem = (
             f"{file} does not hold its frozen weights, and no whole {FROZEN} of its run lies "
-            f"beside it. They are also those of {source}."
+            f"beside it. They are also those of {repository}."
         )
-        advice = f" Put {FROZEN} back"
-        if folder_of(source):
+        advice = f"Put {FROZEN} back"
+        if repository.folder is not None:
             advice += " or the original model, or name a copy of that with --model"
         try:
-            published = _by_digest(tensors_of(source))
+            published = _by_digest(repository.tensors())
         except InputError as error:
-            raise InputError(f"{lacks} {error}{advice}.") from error
-        if changed := [name for name, each in self.borrowed.items() if each not in published]:
-            raise InputError(
-                f"{lacks} That model has changed since the run: it no longer has the values of "
-                f"{changed[0].rpartition('/')[2]}.{advice}."
-            )
-        return {**tensors, **{name: published[each] for name, each in self.borrowed.items()}}
+            raise InputError(f"{problem} {error} {advice}.") from error
+        for name, key in self.borrowed.items():
+            if key not in published:
+                raise InputError(
+                    f"{problem} That model has changed since the run: it no longer has the values "
+                    f"of {_parameter_name(name)}. {advice}."
+                )
+        return {name: published[key] for name, key in self.borrowed.items()}
 
 
 def references_in(description: Mapping[str, Any], file: object) -> References:
@@ -96,63 +116,72 @@ def run_folder(path: Path) -> Path:
 
 @dataclass
 class Frozen:
-    """The names of a model's frozen parameters, and the published model that it began from.
+    """What a run needs to leave frozen tensors out of the files that it writes.
 
     Attributes:
-        held: The digests in the run's `FROZEN`, once `keep_in` has seen to that file.
+        names: Those of the model's frozen parameters.
+        source: The published model that the run began from, if any.
+        stored: The digests in the run's `FROZEN`, or None before `keep_in` is called.
     """
 
     names: Collection[str] = ()
     source: str | None = None
-    held: Collection[str] | None = None
+    stored: Collection[str] | None = None
 
-    def __contains__(self, path: str) -> bool:
+    def __contains__(self, name: str) -> bool:
         """Whether a name such as `ema/NAME` is that of a frozen parameter."""
-        return path.rpartition("/")[2] in self.names
+        return _parameter_name(name) in self.names
 
     def keep_in(self, folder: Path, tensors: Weights) -> None:
-        """Write those of the tensors that come from the source, unless the run has them already.
+        """Write the run's `FROZEN`, unless it is there already.
 
-        Only those are left out of its other files, so that a checkpoint which is taken from the
-        run can still be completed from the source.
+        It gets only tensors that the source has too, so that a checkpoint which is taken out of
+        the run can still be completed.
         """
-        if self.held is not None or self.source is None or not self.names:
+        repository = Repository.parse(self.source or "")
+        if self.stored is not None or repository is None or not self.names:
             return
-        held = _held_in(folder)
-        if not held and not _is_foreign(folder / FROZEN):
+        stored = _read_frozen(folder)
+        if not stored and not _holds_other_weights(folder / FROZEN):
             with suppress(InputError):  # The other files then hold the tensors themselves.
-                published = set(map(digest, tensors_of(self.source).values()))
-                own = _by_digest({name: t for name, t in tensors.items() if name in self})
-                held = {each: t for each, t in own.items() if each in published}
-            if held:
-                write_bytes(folder / FROZEN, save(held, _FORMAT))
-        self.held = frozenset(held)
+                published = {digest(t) for t in repository.tensors().values()}
+                frozen = _by_digest({name: t for name, t in tensors.items() if name in self})
+                stored = {key: t for key, t in frozen.items() if key in published}
+            if stored:
+                write_bytes(folder / FROZEN, save(stored, _HEADER))
+        self.stored = frozenset(stored)
 
     def abridged(self, tensors: Weights) -> tuple[Weights, References]:
-        """The tensors to store, and how to find the others. This goes by their values."""
+        """The tensors that a file must hold, and its references to the others."""
         kept, borrowed, repeated = {}, {}, {}
-        frozen = {id(t): t for name, t in tensors.items() if name in self}
-        digests = {key: digest(t) for key, t in frozen.items()}
-        first: dict[tuple[str, str], str] = {}
-        for name, t in tensors.items():
+        distinct = {id(t): t for name, t in tensors.items() if name in self}
+        digests = {identity: digest(t) for identity, t in distinct.items()}
+        first_names: dict[tuple[str, str], str] = {}
+        for name, tensor in tensors.items():
             if name not in self:
-                kept[name] = t
-            elif digests[id(t)] in (self.held or ()):
-                borrowed[name] = digests[id(t)]
+                kept[name] = tensor
+                continue
+            key = digests[id(tensor)]
+            first_name = first_names.setdefault((_parameter_name(name), key), name)
+            if key in (self.stored or ()):
+                borrowed[name] = key
+            elif first_name == name:
+                kept[name] = tensor
             else:
-                same = first.setdefault((name.rpartition("/")[2], digests[id(t)]), name)
-                if same == name:
-                    kept[name] = t
-                else:
-                    repeated[name] = same
+                repeated[name] = first_name
         return kept, References(self.source if borrowed else None, borrowed, repeated)
 
 
-def digest(t: Tensor) -> str:
+def digest(tensor: Tensor) -> str:
     """The first 128 bits of the SHA-256 of a tensor's type, shape and values."""
-    hashed = hashlib.sha256(f"{t.dtype}{tuple(t.shape)}".encode())
-    hashed.update(t.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    hashed = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    hashed.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return hashed.hexdigest()[:32]
+
+
+def _parameter_name(name: str) -> str:
+    """A stored tensor's name, without a prefix such as `ema/`."""
+    return name.rpartition("/")[2]
 
 
 def _by_digest(tensors: Weights) -> Weights:
@@ -160,18 +189,18 @@ def _by_digest(tensors: Weights) -> Weights:
     return {digest(t): t for t in distinct.values()}
 
 
-def _is_foreign(path: Path) -> bool:
-    """Whether a file has the name of ours, but holds other weights, which must not be lost."""
+def _holds_other_weights(path: Path) -> bool:
+    """Whether a file has the name `FROZEN` but is not ours, and so must not be overwritten."""
     try:
-        return not _FORMAT.keys() & read_safetensors(path)[1].keys()
+        return not _HEADER.keys() & read_safetensors(path)[1].keys()
     except (InputError, OSError):
         return False
 
 
-def _held_in(folder: Path) -> Weights:
+def _read_frozen(folder: Path) -> Weights:
     """The tensors of a run's `FROZEN`, or none if that is missing or damaged."""
     try:
         tensors = read_safetensors(folder / FROZEN)[0]
     except (InputError, OSError):
         return {}
-    return tensors if all(digest(t) == name for name, t in tensors.items()) else {}
+    return tensors if all(digest(t) == key for key, t in tensors.items()) else {}

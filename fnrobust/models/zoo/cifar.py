@@ -18,7 +18,7 @@ def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Con
     return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
 
 
-def plan(inputs: int, width: int, count: int, stride: int) -> list[tuple[int, int]]:
+def stage_blocks(inputs: int, width: int, count: int, stride: int) -> list[tuple[int, int]]:
     """The input channels and stride of each block in a stage whose output has `width`."""
     return [(inputs, stride)] + [(width, 1)] * (count - 1)
 
@@ -29,7 +29,7 @@ def wide_groups(depth: int, width: int) -> list[list[tuple[int, int, int]]]:
         raise InputError(f"A Wide ResNet's depth must be 10, 16, 22, …, but is {depth}.")
     widths = [16, *(16 * width * 2**i for i in range(3))]
     return [
-        [(c, outputs, s) for c, s in plan(inputs, outputs, (depth - 4) // 6, 2 if i else 1)]
+        [(c, outputs, s) for c, s in stage_blocks(inputs, outputs, (depth - 4) // 6, 2 if i else 1)]
         for i, (inputs, outputs) in enumerate(pairwise(widths))
     ]
 
@@ -59,10 +59,23 @@ class ResidualBlock(nn.Module):
 
 
 class PreActBlock(nn.Module):
-    """branch(a) + x, with a = act(bn1(x)), and a 1×1 convolution where the shape changes."""
+    """branch(a) + x, with a = act(bn1(x)), and a 1×1 convolution where the shape changes.
+
+    Args:
+        wide: Name that convolution as Wide ResNets do.
+        preact_shortcut: It takes a, and not x. In a Wide ResNet it always does.
+    """
 
     def __init__(
-        self, inputs: int, width: int, stride: int, act: Any, *, wide: bool, of_a: bool, drop: float
+        self,
+        inputs: int,
+        width: int,
+        stride: int,
+        act: Any,
+        *,
+        wide: bool,
+        preact_shortcut: bool,
+        drop: float,
     ) -> None:
         super().__init__()
         self.bn1 = nn.BatchNorm2d(inputs)
@@ -71,7 +84,7 @@ class PreActBlock(nn.Module):
         self.conv2 = _conv(width, width)
         self.act = act()
         self.drop = nn.Dropout(drop) if drop else nn.Identity()
-        self.of_a = of_a
+        self.preact_shortcut = preact_shortcut
         # The two families name the same convolution differently in their released weights.
         conv = _conv(inputs, width, 1, stride) if stride != 1 or inputs != width else None
         self.convShortcut = conv if wide else None
@@ -82,7 +95,7 @@ class PreActBlock(nn.Module):
         if self.convShortcut is not None:
             x = self.convShortcut(a)
         elif self.shortcut is not None:
-            x = self.shortcut(a if self.of_a else x)
+            x = self.shortcut(a if self.preact_shortcut else x)
         return self.conv2(self.drop(self.act(self.bn2(self.conv1(a))))) + x
 
 
@@ -111,7 +124,7 @@ class CifarResNet(nn.Module):
         stages, inputs = [], 64
         for i, count in enumerate(layers):
             outputs = 64 * 2**i * (4 if bottleneck else 1)
-            shapes = plan(inputs, outputs, count, 2 if i else 1)
+            shapes = stage_blocks(inputs, outputs, count, 2 if i else 1)
             stages.append([ResidualBlock(c, 64 * 2**i, s, act, bottleneck) for c, s in shapes])
             inputs = outputs
         self.layer1, self.layer2, self.layer3, self.layer4 = (nn.Sequential(*s) for s in stages)
@@ -148,13 +161,13 @@ class PreActResNet(nn.Module):
     ) -> None:
         super().__init__()
         act = get_act_layer(act_layer)
-        block = partial(PreActBlock, act=act, wide=False, of_a=preact_shortcut, drop=0.0)
+        block = partial(PreActBlock, act=act, wide=False, preact_shortcut=preact_shortcut, drop=0.0)
         self.conv1 = _conv(in_chans, 64)
         stages, inputs = [], 64
         for i, count in enumerate(layers):
             width = 64 * 2**i
             stages.append(
-                [block(c, width, s) for c, s in plan(inputs, width, count, min(i + 1, 2))]
+                [block(c, width, s) for c, s in stage_blocks(inputs, width, count, 2 if i else 1)]
             )
             inputs = width
         self.layer1, self.layer2, self.layer3, self.layer4 = (nn.Sequential(*s) for s in stages)
@@ -188,7 +201,7 @@ class WideResNet(nn.Module):
     ) -> None:
         super().__init__()
         act = get_act_layer(act_layer)
-        block = partial(PreActBlock, act=act, wide=True, of_a=True, drop=drop_rate)
+        block = partial(PreActBlock, act=act, wide=True, preact_shortcut=True, drop=drop_rate)
         self.conv1 = _conv(in_chans, 16)
         self.block1, self.block2, self.block3 = (
             nn.Sequential(OrderedDict(layer=nn.Sequential(*(block(*shape) for shape in group))))

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..normalize import DEEPMIND
-from .cifar import plan, wide_groups
+from .cifar import stage_blocks, wide_groups
 from .registry import CIFAR, register
 
 _CONFIG = {**CIFAR, "mean": DEEPMIND[10][0], "std": DEEPMIND[10][1]}
 
 
 def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, stride, padding=int(stride == 1), bias=False)
+    return nn.Conv2d(inputs, outputs, 3, stride, padding=1 if stride == 1 else 0, bias=False)
 
 
 def _padded(x: Tensor, stride: int) -> Tensor:
@@ -92,7 +92,8 @@ def _preact_resnet(
     act, inputs = get_act_layer(act_layer), 64
     stages: dict[str, nn.Module] = {"conv_2d": _conv(in_chans, inputs)}
     for i, count in enumerate(layers):
-        shapes = plan(inputs, width := 64 * 2**i, count, 2 if i else 1)
+        width = 64 * 2**i
+        shapes = stage_blocks(inputs, width, count, 2 if i else 1)
         stages[f"layer_{i}"] = nn.Sequential(*(PreActBlock(c, width, s, act) for c, s in shapes))
         inputs = width
     return _Network(stages, inputs, num_classes, act)

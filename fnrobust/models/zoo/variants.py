@@ -17,7 +17,8 @@ def _xcit(*, patch_size: int = 16, **options: Any) -> nn.Module:
         raise InputError(f"XCiT's patch_size must be 2, 4, 8 or 16, but is {patch_size}.")
     network = Xcit(patch_size=16, **options)
     convs = [layer for layer in network.patch_embed.modules() if isinstance(layer, nn.Conv2d)]
-    for conv in convs[: (16 // patch_size).bit_length() - 1]:
+    dropped_strides = {16: 0, 8: 1, 4: 2, 2: 3}[patch_size]
+    for conv in convs[:dropped_strides]:
         conv.stride = (1, 1)
     network.patch_embed.patch_size = patch_size
     return network

@@ -2,33 +2,31 @@
 
 import json
 import shutil
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor, nn
-from torch.nn.modules import module as hooks
+from torch import nn
 
 from ... import __version__
 from ...data import Preprocess
 from ...data.labels import MAX_CLASSES
-from ...errors import InputError, check_format
+from ...errors import InputError
 from ...files import atomic
-from ...models import ModelSpec, create_model
+from ...migrate.checkpoint import FORMAT_VERSION
+from ...models import ModelSpec
+from ...models.create import create_for_weights
 from ...models.lora import merged
-from ...models.published.hub import is_hub
-from ...models.published.transformers import version_advice
+from ...models.origins import version_advice
 from ...models.weights.files import (
     CHECKPOINT_KEY,
     EMA_PREFIX,
-    is_safetensors,
+    is_checkpoint,
     read_description,
     read_safetensors,
     split_ema,
@@ -36,14 +34,9 @@ from ...models.weights.files import (
 from ...models.weights.loading import assign
 from ...models.weights.programs import refuse_program
 from ...models.weights.references import FROZEN, Frozen, references_in
-from ...plugins import is_factory, remember
+from ...plugins import authorise, find_trusted_file, is_factory, remember
 from ...tree.types import Weights
-from ..trust import trusted_spec
-from .remote import is_remote, joined, local_copy
-
-FORMAT_VERSION = 3
-"""The second added references, adapters and `hf:` models, and a file with none of them is of the
-first. The third adds `lora_on` and `files` to the spec."""
+from .remote import is_remote, joined, local_copy, local_path
 
 _MAX_CHANNELS = 4096
 
@@ -76,7 +69,15 @@ class Checkpoint:
         """Whether `module(ema=ema)` holds the averaged weights."""
         if ema and self.ema_weights is None:
             raise InputError("This checkpoint has no averaged (EMA) weights.")
-        return self.prefer_ema and self.ema_weights is not None if ema is None else ema
+        if ema is None:
+            return self.prefer_ema and self.ema_weights is not None
+        return ema
+
+    def chosen_weights(self, ema: bool | None = None) -> Weights:
+        """The averaged weights or the live ones. By default, those that did better."""
+        if self.uses_ema(ema) and self.ema_weights is not None:
+            return self.ema_weights
+        return self.weights
 
     @property
     def has_adapters(self) -> bool:
@@ -102,26 +103,15 @@ class Checkpoint:
             trust_code: Run the factory that the checkpoint names, whoever wrote it and even if
                 it has changed.
         """
-        weights = self.ema_weights if self.uses_ema(ema) else self.weights
-        weights = weights or {}
-        keeps = isinstance(model, nn.Module) and model.state_dict().keys() <= weights.keys()
-        if self.has_adapters and not keeps:
+        weights = self.chosen_weights(ema)
+        fits_as_it_is = isinstance(model, nn.Module) and model.state_dict().keys() <= weights.keys()
+        if self.has_adapters and not fits_as_it_is:
             weights = merged(weights)
         if isinstance(model, nn.Module):
             module = model
-        elif model is not None:
-            base = self.spec or ModelSpec(classes=len(self.classes))
-            options = base.options if is_factory(model) == is_factory(base.name) else {}
-            module = _built(replace(base, name=model, options=options, sha256=None), weights)
-        elif self.spec is not None:
-            spec = self.spec
-            if self.location is not None:
-                spec = trusted_spec(spec, self.location, trust_code=trust_code)
-            module = _built(spec, weights)
         else:
-            raise InputError(
-                "This checkpoint does not say how its model is built. Pass --model FILE.py:FACTORY."
-            )
+            spec = self._trusted_spec(trust_code) if model is None else self._spec_named(model)
+            module = create_for_weights(replace(spec, lora=0), weights)
         try:
             assign(module, weights, strict_buffers=True)
         except InputError as error:
@@ -129,46 +119,34 @@ class Checkpoint:
             raise InputError(f"{error}{advice}") from None
         return module.eval()
 
+    def _spec_named(self, name: str) -> ModelSpec:
+        """The spec for a model that the user names. A factory's options are for factories only."""
+        spec = self.spec or ModelSpec(classes=len(self.classes))
+        options = spec.options if is_factory(name) == is_factory(spec.name) else {}
+        return replace(spec, name=name, options=options, sha256=None)
 
-def _built(spec: ModelSpec, weights: Weights) -> nn.Module:
-    """The model of a spec, which is refused as soon as it is far larger than its weights."""
-    spec = replace(spec, lora=0)
-    if is_factory(spec.name):
-        return create_model(spec, seed=0)
-    damaged = InputError(
-        f"The weights do not fit the model. The checkpoint describes a {spec.name} with "
-        f"{spec.classes:,} classes that is far larger than the tensors which it holds."
-    )
-    if spec.classes > max((side for t in weights.values() for side in t.shape), default=0):
-        raise damaged
-    # Constructors replace some layers as they go, so they may register more than they keep.
-    tensors, values = 8 * len(weights) + 1000, 4 * sum(map(Tensor.numel, weights.values())) + 2**23
-    with _budget(tensors, values, damaged):
-        return create_model(spec, seed=0)
-
-
-@contextmanager
-def _budget(tensors: int, values: int, error: Exception) -> Iterator[None]:
-    """Raise once this thread has made more parameters. Layers fill theirs in only afterwards."""
-    thread = threading.get_ident()
-
-    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        nonlocal tensors, values
-        if threading.get_ident() == thread and not nn.parameter.is_lazy(parameter):
-            tensors, values = tensors - 1, values - parameter.numel()
-            if min(tensors, values) < 0:
-                raise error
-
-    with hooks.register_module_parameter_registration_hook(count):
-        yield
+    def _trusted_spec(self, trust_code: bool) -> ModelSpec:
+        """The recorded spec, once any code that it names may run, with that code's place now."""
+        spec, location = self.spec, self.location
+        if spec is None:
+            raise InputError(
+                "This checkpoint does not say how its model is built. Pass --model FILE.py:FACTORY."
+            )
+        if location is None or not is_factory(spec.name):  # With no location, the caller made it.
+            return spec
+        authorise(spec.name, spec.options, location, trust_code=trust_code)
+        nearby = () if is_remote(location) else local_path(location).resolve().parents[:3]
+        name, sha256 = find_trusted_file(
+            spec.name, spec.sha256, location, nearby, trust_code=trust_code
+        )
+        return replace(spec, name=name, sha256=sha256)
 
 
 def is_whole(path: Path) -> bool:
     """Whether a file is a checkpoint with all the bytes that its header promises."""
     try:
-        with safe_open(path, "pt") as file:
-            return CHECKPOINT_KEY in (file.metadata() or {})
-    except (OSError, SafetensorError):
+        return is_checkpoint(path)
+    except (InputError, OSError):
         return False
 
 
@@ -181,11 +159,8 @@ def write_checkpoint(path: str | PathLike[str], checkpoint: Checkpoint, frozen: 
     """`save_checkpoint`, less the frozen tensors that can be found elsewhere."""
     averaged = {EMA_PREFIX + name: t for name, t in (checkpoint.ema_weights or {}).items()}
     kept, references = frozen.abridged({**checkpoint.weights, **averaged})
-    spec = checkpoint.spec
-    is_plain = not (references or checkpoint.has_adapters or (spec and is_hub(spec.name)))
     description = {
-        "format_version": 1 if is_plain else FORMAT_VERSION,
-        **({"references": asdict(references)} if references else {}),
+        "format_version": FORMAT_VERSION,
         "fnrobust": __version__,
         "spec": None if checkpoint.spec is None else asdict(checkpoint.spec),
         "preprocess": asdict(checkpoint.preprocess),
@@ -193,8 +168,8 @@ def write_checkpoint(path: str | PathLike[str], checkpoint: Checkpoint, frozen: 
         "prefer_ema": checkpoint.prefer_ema,
         "info": dict(checkpoint.info),
     }
-    if checkpoint.spec is not None and is_factory(checkpoint.spec.name):
-        description["folder_inode"] = Path(path).parent.stat().st_ino  # A copy has another.
+    if references:
+        description["references"] = asdict(references)
     # The format refuses tensors that share memory or are channels-last.
     tensors = {
         name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -223,15 +198,14 @@ def load_checkpoint(location: str | PathLike[str], *, source: str | None = None)
 def read_checkpoint(path: Path, location: str, source: str | None) -> Checkpoint:
     """`load_checkpoint`, from the `local_copy` of `location`."""
     refuse_program(path, location)
-    tensors, metadata = read_safetensors(path) if is_safetensors(path) else ({}, {})
-    if CHECKPOINT_KEY not in metadata:
+    if not is_checkpoint(path):
         raise InputError(
             f"{location} is not a checkpoint of fnrobust, or is damaged. "
             "For other weights, pass --model NAME --weights FILE."
         )
-    saved = read_description(path, metadata)
-    check_format(location, saved.get("format_version"), FORMAT_VERSION)
-    references = references_in(saved, location)
+    tensors, metadata = read_safetensors(path)
+    description = read_description(location, metadata)
+    references = references_in(description, location)
     if references.borrowed and is_remote(location):
         run = location.rpartition("/")[0].removesuffix("/checkpoints")
         with suppress(InputError), local_copy(joined(run, FROZEN)) as frozen:
@@ -239,29 +213,31 @@ def read_checkpoint(path: Path, location: str, source: str | None) -> Checkpoint
     tensors, references = references.taken_from_run(tensors, path)
     tensors = references.completed(tensors, location, source)
     try:
-        return replace(_parse(saved, tensors), location=location)
+        return _parse(description, tensors, location)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The description in {location} is damaged: {error}") from error
 
 
-def _parse(saved: dict[str, Any], tensors: Weights) -> Checkpoint:
+def _parse(description: dict[str, Any], tensors: Weights, location: str) -> Checkpoint:
     from pydantic import TypeAdapter
 
-    spec = saved["spec"]
-    # With no digest, the spec would take that of whatever file it names.
-    if spec is not None and is_factory(str(spec["name"])) and not spec["sha256"]:
-        raise ValueError("it names a factory without its SHA-256")
-    if max(len(saved["classes"]), spec["classes"] if spec else 0) > MAX_CLASSES:
+    spec = description["spec"]
+    if max(len(description["classes"]), spec["classes"] if spec else 0) > MAX_CLASSES:
         raise ValueError(f"it claims more than the limit of {MAX_CLASSES:,} classes")
-    if spec is not None and spec["channels"] > _MAX_CHANNELS:
-        raise ValueError(f"it claims more than the limit of {_MAX_CHANNELS:,} channels")
-    if spec is not None and spec.get("lora") and saved["format_version"] < 3:
-        spec = {**spec, "lora_on": "calls"}
+    if spec is not None:
+        if spec["channels"] > _MAX_CHANNELS:
+            raise ValueError(f"it claims more than the limit of {_MAX_CHANNELS:,} channels")
+        # With no digest, the spec would take that of whatever file it names.
+        if is_factory(str(spec["name"])) and not spec["sha256"]:
+            raise ValueError("it names a factory without its SHA-256")
+    weights, ema_weights = split_ema(tensors)
     return Checkpoint(
-        TypeAdapter(ModelSpec | None).validate_python(spec),
-        TypeAdapter(Preprocess).validate_python(saved["preprocess"]),
-        TypeAdapter(tuple[str, ...]).validate_python(saved["classes"]),
-        *split_ema(tensors),
-        prefer_ema=bool(saved["prefer_ema"]),
-        info=dict(saved["info"]),
+        spec=TypeAdapter(ModelSpec | None).validate_python(spec),
+        preprocess=TypeAdapter(Preprocess).validate_python(description["preprocess"]),
+        classes=TypeAdapter(tuple[str, ...]).validate_python(description["classes"]),
+        weights=weights,
+        ema_weights=ema_weights,
+        prefer_ema=bool(description["prefer_ema"]),
+        info=dict(description["info"]),
+        location=location,
     )

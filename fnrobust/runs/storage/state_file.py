@@ -13,10 +13,10 @@ from ... import tree
 from ...errors import InputError, check_format
 from ...files import atomic
 from ...models.weights.files import read_safetensors
-from ...models.weights.loading import _some
 from ...models.weights.references import Frozen, References, references_in
 from ...training import State
 from ...tree.types import Weights
+from ...words import some_of
 from ..history import History
 
 STATE = "state.safetensors"
@@ -67,7 +67,7 @@ class Saved(NamedTuple):
         if unmatched := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
             raise InputError(
                 "Cannot resume, because the saved state is that of another model, method or "
-                f"precision. They differ in: {_some(unmatched)}."
+                f"precision. They differ in: {some_of(unmatched)}."
             )
         for name, slot in slots.items():
             slot.copy_(tensors[name])

@@ -2,7 +2,7 @@
 
 Training scripts save losses, `partial`s, paths and NumPy values there. The pickle is first read as
 a list of instructions, to find the classes and functions that it names. torch is then given an
-inert stand-in for each. Nothing that the file names is imported or called, apart from torch's own
+inert substitute for each. Nothing that the file names is imported or called, apart from torch's own
 list of safe types.
 """
 
@@ -27,7 +27,7 @@ SAVE_WEIGHTS = "Save the weights alone: torch.save(model.state_dict(), FILE)."
 _PICKLES_BEFORE_CONTENT = 3  # In torch's former format: a mark, a version and the system.
 
 
-class PassedOver:
+class Placeholder:
     """Stands in for an object, and keeps nothing of it but whether it was an `nn.Module`."""
 
     is_module = False
@@ -40,22 +40,28 @@ class PassedOver:
 
 # torch's unpickler fills only real lists and dictionaries, and calls only what it was given.
 class _List(list[object]):
+    """Calling it gives an empty list."""
+
     def __init__(self, *arguments: object) -> None: ...
 
     def __setstate__(self, state: object) -> None: ...
 
 
 class _Dictionary:
+    """Calling it gives an empty dictionary."""
+
     def __new__(cls, *arguments: object) -> Any:
         return OrderedDict()
 
 
 class _Class:
+    """Calling it gives a class, for a result that is itself called."""
+
     def __new__(cls, *arguments: object) -> Any:
-        return PassedOver
+        return Placeholder
 
 
-_STAND_INS: dict[str, type] = {
+_SUBSTITUTES: dict[str, type] = {
     "APPEND": _List,
     "APPENDS": _List,
     "SETITEM": _Dictionary,
@@ -74,30 +80,30 @@ class _Named(NamedTuple):
 
 
 def unpickle(path: Path) -> object:
-    """The content of a file, with a `PassedOver` for each object that is not plain data."""
+    """The content of a file, with a `Placeholder` for each object that is not plain data."""
     with path.open("rb") as stored:
         try:
             file = _without_sources(stored)
             protocol = max(opcode.proto for opcode, _, _ in _instructions(file))
-            stand_ins = _stand_ins(file) if protocol <= 2 else None
+            substitutes = _substitutes(file) if protocol <= 2 else None
         except MemoryError:
             raise
         except Exception as error:  # A damaged pickle can fail in almost any way.
             raise InputError(
                 f"{path} is truncated, damaged, or not a safetensors or torch.save file of weights."
             ) from error
-        if stand_ins is None:
+        if substitutes is None:
             raise InputError(
                 f"{path} was saved with a pickle protocol above 2, which torch cannot read without "
                 f"running code. {SAVE_WEIGHTS}"
             )
         file.seek(0)
-        return _loaded(file, stand_ins, path)
+        return _load(file, substitutes, path)
 
 
-def _loaded(file: BinaryIO, stand_ins: dict[str, type], path: Path) -> object:
+def _load(file: BinaryIO, substitutes: dict[str, type], path: Path) -> object:
     try:
-        with _only_allowed(stand_ins):
+        with _only_allowed(substitutes):
             return torch.load(file, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
@@ -109,26 +115,31 @@ def _loaded(file: BinaryIO, stand_ins: dict[str, type], path: Path) -> object:
                 f"{SAVE_WEIGHTS}"
             ) from error
         raise InputError(
-            f"{path} is truncated or damaged, or else holds an object that cannot be passed over, "
+            f"{path} is truncated or damaged, or else holds an object that cannot be skipped, "
             f"such as a subclass of Tensor. {SAVE_WEIGHTS}"
         ) from error
 
 
 @contextmanager
-def _only_allowed(stand_ins: dict[str, type]) -> Iterator[None]:
-    """Set aside what the caller has allowed, which could not take stand-ins as its arguments."""
-    theirs = torch.serialization.get_safe_globals()
+def _only_allowed(substitutes: dict[str, type]) -> Iterator[None]:
+    """Set aside what the caller has allowed, which could not take substitutes as its arguments."""
+    allowed_before = torch.serialization.get_safe_globals()
     torch.serialization.clear_safe_globals()
-    pairs = [(kind, name) for name, kind in stand_ins.items()]
+    pairs = [(kind, name) for name, kind in substitutes.items()]
     try:
-        with torch.serialization.safe_globals([PassedOver, *pairs]):
+        with torch.serialization.safe_globals([Placeholder, *pairs]):
             yield
     finally:
-        torch.serialization.add_safe_globals(theirs)
+        torch.serialization.add_safe_globals(allowed_before)
 
 
-def _stand_ins(file: BinaryIO) -> dict[str, type]:
-    """One for each name in the file. torch prefers its own safe types to these."""
+def _substitutes(file: BinaryIO) -> dict[str, type]:
+    """A substitute for each class or function that the file names.
+
+    This follows the pickle's stack, without building anything, to see what is done with the result
+    of each call: a result that is appended to must be a list, for example. torch prefers its own
+    safe types to these substitutes.
+    """
     found: dict[str, type] = {}
     stack: list[_Named | None] = []
     marks: list[int] = []
@@ -136,7 +147,7 @@ def _stand_ins(file: BinaryIO) -> dict[str, type]:
     for opcode, argument, _ in _instructions(file):
         if opcode.name == "GLOBAL":
             name = current_name(*argument.split(" "))
-            found.setdefault(name, PassedOver)
+            found.setdefault(name, Placeholder)
             stack.append(_Named(name))
         elif opcode.name == "MARK":
             marks.append(len(stack))
@@ -146,9 +157,9 @@ def _stand_ins(file: BinaryIO) -> dict[str, type]:
             stack.append(memo[argument])
         else:
             target = _take_operands(opcode, stack, marks)
-            if target is not None and target.called and opcode.name in _STAND_INS:
-                found[target.name] = _STAND_INS[opcode.name]
-            stack += [_result(opcode.name, target)] * len(opcode.stack_after)
+            if target is not None and target.called and opcode.name in _SUBSTITUTES:
+                found[target.name] = _SUBSTITUTES[opcode.name]
+            stack.extend(_result(opcode.name, target) for _ in opcode.stack_after)
     return found
 
 
@@ -165,11 +176,12 @@ def _take_operands(
 
 
 def _result(instruction: str, target: _Named | None) -> _Named | None:
+    """What an instruction that acts on `target` leaves on the stack. None is any plain value."""
     if target is None:
         return None
     if instruction in ("REDUCE", "NEWOBJ"):
         return None if target.called else _Named(target.name, called=True)
-    return target if instruction in ("BUILD", *_STAND_INS) else None
+    return target if instruction in ("BUILD", *_SUBSTITUTES) else None
 
 
 def _without_sources(file: BinaryIO) -> BinaryIO:
@@ -179,14 +191,16 @@ def _without_sources(file: BinaryIO) -> BinaryIO:
     safe unpickler refuses.
     """
     references: list[tuple[int, int]] = []
-    start, since = 0, list[str]()
+    start = 0
+    since_mark: list[str] = []
     for opcode, _, position in _instructions(file):
         if opcode.name == "MARK":
-            start, since = position, []
-        elif opcode.name == "BINPERSID" and since[4:] == ["TUPLE"]:  # A storage's is longer.
+            start, since_mark = position, []
+        elif opcode.name == "BINPERSID" and since_mark[4:] == ["TUPLE"]:
+            # A tuple of four items. A reference to a storage has more.
             references.append((start, position))
         elif not opcode.name.endswith("PUT"):
-            since.append(opcode.name)
+            since_mark.append(opcode.name)
     if not references:
         return file
     file.seek(0)

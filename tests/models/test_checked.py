@@ -12,7 +12,7 @@ from tiny import assert_close
 from torch import nn
 
 from fnrobust import InputError, models, random, tree
-from fnrobust.models import admit, functional, to_module
+from fnrobust.models import check_model, functional, to_module
 from fnrobust.models.zoo.small_cnn import _averaging
 
 X, Y = tiny.batch()[:2]
@@ -51,12 +51,12 @@ def by_us(apply, params, buffers, train):
 def test_a_model_gives_plain_torchs_logits_and_gradients_at_other_weights(kind, copy):
     module, x = kind(), X.clone()
     before = {k: t.clone() for k, t in module.state_dict().items()}, dict(vars(module))
-    admitted = admit(module, x, train=True, copy=copy)
-    assert (admitted.classes, admitted.no_gradient, admitted.finite) == (5, None, True)
-    assert_close(admitted(x[:1]), Plain().eval()(X[:1]))
+    checked = check_model(module, x, train=True, copy=copy)
+    assert (checked.classes, checked.no_gradient, checked.finite) == (5, None, True)
+    assert_close(checked(x[:1]), Plain().eval()(X[:1]))
     params, buffers, _ = functional(moved(Plain()))
     for train in (False, True):
-        found = by_us(admitted.model.apply, params, buffers, train)
+        found = by_us(checked.model.apply, params, buffers, train)
         assert_close(found, by_torch(moved(Plain()), train))
     assert_close((dict(module.state_dict()), x), (before[0], X), 0)
     assert module.training and all(p.grad is None for p in module.parameters())
@@ -89,7 +89,7 @@ def test_a_recomputed_block_repeats_its_dropout_in_each_of_two_passes(kind):
 def test_a_recomputing_model_can_be_differentiated_twice_from_one_pass():
     x = X.clone().requires_grad_()
     results = []
-    for model in (admit(oddities.Reentrant(), X), Plain().eval()):
+    for model in (check_model(oddities.Reentrant(), X), Plain().eval()):
         logits = model(x)
         results.append([torch.autograd.grad(logits[:, k].sum(), x, None, True) for k in (0, 1)])
     assert_close(*results)
@@ -98,7 +98,7 @@ def test_a_recomputing_model_can_be_differentiated_twice_from_one_pass():
 def test_a_function_round_a_reentrant_model_leaves_its_gradients_alone():
     module, x = oddities.Reentrant().eval(), X.clone().requires_grad_()
     module.head.bias.grad = torch.ones(5)
-    (found,) = torch.autograd.grad(admit(lambda z: module(z), X)(x).sum(), x)
+    (found,) = torch.autograd.grad(check_model(lambda z: module(z), X)(x).sum(), x)
     assert_close(found, torch.autograd.grad(Plain().eval()(x).sum(), x)[0])
     assert module.conv.weight.grad is None and torch.equal(module.head.bias.grad, torch.ones(5))
 
@@ -113,7 +113,7 @@ def test_weight_norm(new):
         return module
 
     params, buffers, _ = functional(moved(build()))
-    apply = admit(build(), X, train=True).model.apply
+    apply = check_model(build(), X, train=True).model.apply
     assert_close(by_us(apply, params, buffers, True), by_torch(moved(build()), True))
     assert_close(to_module(build(), params, buffers).eval()(X), moved(build()).eval()(X))
     assert models.count_model(build(), (3, 8, 8)).macs == 16 * 4 * 27 + 64 * 16 + 16 * 5
@@ -145,7 +145,7 @@ def test_a_layer_that_merges_its_weights_in_inference():
     params, buffers, apply = functional(module)
     for _ in range(2):
         assert_close(apply(params, buffers, X)[0], expected(X))
-        assert_close(admit(module, X, train=True)(X), expected(X))
+        assert_close(check_model(module, X, train=True)(X), expected(X))
     assert torch.equal(module.head.weight, before) and not module.head.merged
 
 
@@ -158,7 +158,7 @@ def test_a_copy_that_differs_from_the_module_is_not_used():
 
     module = Registered()
     gains[id(module)] = 2.0
-    assert_close(admit(module, X)(X), 2 * Plain().eval()(X))
+    assert_close(check_model(module, X)(X), 2 * Plain().eval()(X))
 
 
 def test_a_cache_that_cannot_be_emptied_is_refused_for_training():
@@ -172,8 +172,8 @@ def test_a_cache_that_cannot_be_emptied_is_refused_for_training():
             return F.linear(x, self.hidden.weight, bias).tanh()
 
     with pytest.raises(InputError, match="keeps something"):
-        admit(Deep(), X, train=True)
-    assert_close(admit(Deep(), X)(X), Plain().eval()(X))
+        check_model(Deep(), X, train=True)
+    assert_close(check_model(Deep(), X)(X), Plain().eval()(X))
 
 
 def test_a_buffer_that_inference_writes_is_left_alone():
@@ -223,40 +223,42 @@ def test_threads_do_not_see_each_others_weights(kind):
 
 @pytest.mark.parametrize("squeeze", [False, True])
 def test_one_logit_stands_for_two_classes(squeeze):
-    admitted = admit((oddities.Squeezed if squeeze else Plain)(classes=1), X)
+    checked = check_model((oddities.Squeezed if squeeze else Plain)(classes=1), X)
     expected = Plain(classes=1).eval()(X).sigmoid()[:, 0]
-    assert admitted.classes == 2 == models.count_outputs(Plain(classes=1), (3, 8, 8))
+    assert checked.classes == 2 == models.count_outputs(Plain(classes=1), (3, 8, 8))
     for count in (1, 8):
-        assert_close(admitted(X[:count]).softmax(1)[:, 1], expected[:count])
+        assert_close(checked(X[:count]).softmax(1)[:, 1], expected[:count])
 
 
 @pytest.mark.parametrize("kind", oddities.CUT, ids=name_of)
 def test_the_reason_for_a_missing_gradient_is_named(kind):
-    admitted = admit(kind(), torch.zeros_like(X), train=True)
-    assert oddities.CUT[kind] in admitted.no_gradient
-    assert_close(admitted(X), kind().eval()(X))
+    checked = check_model(kind(), torch.zeros_like(X), train=True)
+    assert oddities.CUT[kind] in checked.no_gradient
+    assert_close(checked(X), kind().eval()(X))
 
 
 def test_a_classifier_that_starts_at_zero_has_a_gradient():
     module = Plain()
     nn.init.zeros_(module.head.weight)
-    assert admit(module, X).no_gradient is None
+    assert check_model(module, X).no_gradient is None
 
 
 def test_functions_arrays_and_gradients_that_are_not_finite():
     module, x = Plain().eval(), X * (X > 0.2)
-    in_numpy = admit(lambda z: z.numpy().reshape(len(z), -1)[:, :3], x)
+    in_numpy = check_model(lambda z: z.numpy().reshape(len(z), -1)[:, :3], x)
     assert in_numpy.no_gradient and torch.equal(in_numpy(x), x.flatten(1)[:, :3])
-    rooted = admit(lambda z: module(torch.where(z > 0, z.sqrt(), z)), x)
+    rooted = check_model(lambda z: module(torch.where(z > 0, z.sqrt(), z)), x)
     assert rooted.no_gradient is None and not rooted.finite
 
 
 def test_the_door_works_in_inference_mode_and_on_an_exported_program():
     with torch.inference_mode():
-        admitted = admit(Plain().double(), X.clone(), train=True)
+        checked = check_model(Plain().double(), X.clone(), train=True)
     shapes = ({0: torch.export.Dim("n")},)
-    exported = admit(torch.export.export(Plain().eval(), (X,), dynamic_shapes=shapes).module(), X)
-    for each in (admitted, exported):
+    exported = check_model(
+        torch.export.export(Plain().eval(), (X,), dynamic_shapes=shapes).module(), X
+    )
+    for each in (checked, exported):
         assert each.no_gradient is None
         assert_close(each(X), Plain().eval()(X))
 
@@ -272,14 +274,14 @@ def test_the_door_works_in_inference_mode_and_on_an_exported_program():
 )
 def test_what_gives_no_logits_is_refused(model, message):
     with pytest.raises(InputError, match=message):
-        admit(model, X)
+        check_model(model, X)
 
 
 @pytest.mark.parametrize(
     "kind", [oddities.Keeping, oddities.Caching, oddities.Closing], ids=name_of
 )
 def test_nothing_is_kept_in_a_compiled_pass(kind):
-    apply = torch.compile(admit(kind(), X).model.apply, fullgraph=True, backend="eager")
+    apply = torch.compile(check_model(kind(), X).model.apply, fullgraph=True, backend="eager")
     for module in (Plain(), moved(Plain())):
         assert_close(apply(*functional(module)[:2], X)[0], module.eval()(X))
 

@@ -1,0 +1,49 @@
+"""From a model's name to its origin."""
+
+import os
+from pathlib import Path
+
+from ...plugins import is_factory
+from ..spec import SMALL_CNN
+from ..weights.hub import CONFIG, Repository
+from ..weights.programs import program_in, refuse_program
+from ._base import Origin
+from ._hugging_face import HuggingFace
+from ._names import TORCHVISION
+from ._python import Factory, SmallCnn
+from ._timm import Timm
+from ._torchvision import Torchvision
+
+EXPORT_PROGRAM, EXPORT_DESCRIPTION = "model.pt2", "model.json"
+"""Two of the files in a folder that `fnrobust.export` wrote."""
+
+
+def parse_origin(name: str) -> Origin:
+    """The origin that a name means. A name of no other form is taken for one of timm's.
+
+    A file that holds a whole program, such as an ONNX model, is refused by its format.
+    """
+    if is_factory(name):
+        return Factory(name)
+    if name.lower().replace("_", "-") == SMALL_CNN:
+        return SmallCnn(name)
+    repository = Repository.parse(name)
+    if repository is not None:
+        return HuggingFace.at(repository)
+    # Unlike those of `Path`, these two functions raise for no name, however odd.
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    if os.path.isfile(path / CONFIG) and not Timm(name).exists():  # noqa: PTH113
+        return HuggingFace.at(Repository(name))
+    program = program_at(path)
+    if program is not None and not Timm(name).exists():
+        refuse_program(program)
+    if name.lower().startswith(TORCHVISION):
+        return Torchvision(name)
+    return Timm(name)
+
+
+def program_at(path: Path) -> Path | None:
+    """The file itself if it holds a program, or the program in the folder of an export."""
+    if os.path.isfile(path / EXPORT_DESCRIPTION):  # noqa: PTH113
+        path = path / EXPORT_PROGRAM
+    return path if program_in(path) is not None else None
