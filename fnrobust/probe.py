@@ -45,13 +45,13 @@ def changed(stored: Outputs, probe: Probe, device: torch.device, *, tolerance: f
     Args:
         tolerance: How far each tensor may be from the stored one, as a share of its norm.
     """
-    now = outputs_of(probe, device)
-    compared = [name for name in now if name in stored]
-    differing = [name for name in compared if not _agree(stored[name], now[name], tolerance)]
-    if not differing:
+    if not stored:
         return []
-    again = outputs_of(probe, device)
-    return [name for name in differing if _agree(now[name], again.get(name, []), tolerance)]
+    # Always twice, so that processes whose probes work together make the same calls.
+    now, again = outputs_of(probe, device), outputs_of(probe, device)
+    repeatable = [name for name in now if _agree(now[name], again.get(name, []), tolerance)]
+    compared = [name for name in repeatable if name in stored]
+    return [name for name in compared if not _agree(stored[name], now[name], tolerance)]
 
 
 def sketch(tensor: Tensor) -> Tensor:

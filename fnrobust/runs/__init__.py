@@ -1,11 +1,11 @@
 """The shell round the pure step: the loop, sweeps, checkpoints and logs."""
 
-from ._loop import fit
 from ._result import Run, Sweep
 from .experiment import Experiment, Output, Validation
+from .loop.fit import fit
 from .signals import Interrupted
 from .storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from .sweeping import sweep
+from .sweeps.sweep import sweep
 
 __all__ = [
     "Checkpoint",

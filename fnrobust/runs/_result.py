@@ -2,19 +2,20 @@
 
 import base64
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import nn
 
 from ..data import Splits
 from ..errors import choose
+from ..models import copy_module
+from ..report.table import Table, as_html
 from ..training import State
 from .experiment import Row
 from .history import verdict
-from .likeness import copy_of
 from .storage.checkpoint import load_checkpoint
-from .storage.folder import BEST, LAST
+from .storage.retention import BEST, LAST
 from .storage.remote import joined
 
 _COLUMNS = {
@@ -64,24 +65,29 @@ class Run:
         """
         name = choose("checkpoint", checkpoint, {"best": BEST, "last": LAST})
         saved = load_checkpoint(joined(self.out, name))
-        given = None if self.architecture is None else copy_of(self.architecture)
+        given = None if self.architecture is None else copy_module(self.architecture)
         return saved.module(ema=ema, model=given)
 
     def __fspath__(self) -> str:
         return self.out
 
     def _repr_html_(self) -> str:
-        names = [n for n in _COLUMNS if any(row.get(n) is not None for row in self.history)]
-        best, stride = self.best and self.best["epoch"], len(self.history) // _SHOWN_EPOCHS + 1
-        rows = [
-            [f"{row['epoch']}{' (best)' * (row['epoch'] == best)}", *(_cell(row, n) for n in names)]
-            for row in self.history
-            if row["epoch"] % stride == 0 or row["epoch"] in (best, len(self.history))
-        ]
-        caption = f"The run in {self.out}. Accuracies are of held-out data. {self.failure or ''}"
+        measured = {name for row in self.history for name in row if row[name] is not None}
+        names = [name for name in _COLUMNS if name in measured]
+        best_epoch = self.best["epoch"] if self.best else None
+        stride = len(self.history) // _SHOWN_EPOCHS + 1
+        rows = []
+        for row in self.history:
+            epoch = row["epoch"]
+            if epoch % stride == 0 or epoch in (best_epoch, len(self.history)):
+                label = f"{epoch} (best)" if epoch == best_epoch else str(epoch)
+                rows.append([label, *(_cell(row, name) for name in names)])
+        notes = [f"The run in {self.out}. Accuracies are of held-out data."]
+        if self.failure:
+            notes.append(self.failure)
         if self.best and self.closing:
-            caption += verdict(self.best, self.closing)
-        return _table(caption, ["Epoch", *(_COLUMNS[name] for name in names)], rows)
+            notes.append(verdict(self.best, self.closing))
+        return as_html(Table(["Epoch", *(_COLUMNS[name] for name in names)], rows, notes))
 
 
 class Sweep(dict[str, Run]):
@@ -105,12 +111,6 @@ class Sweep(dict[str, Run]):
 
 
 def _cell(row: Row, name: str) -> str:
-    return "" if row.get(name) is None else format(row[name], ".4f" if "loss" in name else ".1%")
-
-
-def _table(caption: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-    body = line("th", header) + "".join(line("td", row) for row in rows)
-    return f"<table><caption>{html.escape(caption.strip())}</caption>{body}</table>"
+    if row.get(name) is None:
+        return ""
+    return format(row[name], ".4f" if "loss" in name else ".1%")

@@ -4,8 +4,6 @@ A tracker that cannot start is refused before the run. One that fails later is d
 warning, since the run's own files are whole without it.
 """
 
-import csv
-import io
 import json
 import logging
 import os
@@ -16,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ..errors import InputError, require
 from ..files import write_text
+from ..report.table import Table, as_csv
 
 log = logging.getLogger("fnrobust")
 
@@ -23,7 +22,7 @@ log = logging.getLogger("fnrobust")
 Row = Mapping[str, Any]
 
 
-class Tracked(NamedTuple):
+class TrackedRun(NamedTuple):
     """What a tracker is told of its run.
 
     Attributes:
@@ -46,20 +45,17 @@ class Tracker(NamedTuple):
     close: Callable[[], None] = lambda: None
 
 
-def _csv(tracked: Tracked) -> Tracker:
+def _csv(tracked: TrackedRun) -> Tracker:
     def write(rows: Sequence[Row]) -> None:
         numbers = [_numbers(row) for row in rows]
         names = list(dict.fromkeys(name for row in numbers for name in row))
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(map(as_text, names))
-        writer.writerows([row.get(name, "") for name in names] for row in numbers)
-        write_text(tracked.folder / "metrics.csv", text.getvalue())
+        cells = [[row.get(name, "") for name in names] for row in numbers]
+        write_text(tracked.folder / "metrics.csv", as_csv(Table(names, cells)))
 
     return Tracker(write)
 
 
-def _tensorboard(tracked: Tracked) -> Tracker:
+def _tensorboard(tracked: TrackedRun) -> Tracker:
     from torch.utils.tensorboard import SummaryWriter
 
     # After a restart the whole history is written again, and replaces what was there.
@@ -70,9 +66,8 @@ def _tensorboard(tracked: Tracked) -> Tracker:
         nonlocal written
         for row in rows[written:]:
             for name, value in _numbers(row).items():
-                writer.add_scalar(
-                    name.replace("train_", "train/").replace("val_", "val/"), value, row["epoch"]
-                )
+                tag = name.replace("train_", "train/").replace("val_", "val/")
+                writer.add_scalar(tag, value, row["epoch"])
         written = len(rows)
         writer.flush()
 
@@ -83,13 +78,13 @@ def _tensorboard(tracked: Tracked) -> Tracker:
     return Tracker(write, write_steps, writer.close)
 
 
-def _wandb(tracked: Tracked) -> Tracker:
+def _wandb(tracked: TrackedRun) -> Tracker:
     import wandb
 
     link = tracked.folder / "wandb.json"
-    known: dict[str, Any] = (
-        json.loads(link.read_bytes()) if link.exists() else {"id": uuid.uuid4().hex, "epoch": 0}
-    )
+    known: dict[str, Any] = {"id": uuid.uuid4().hex, "epoch": 0}  # What the service already has.
+    if link.exists():
+        known = json.loads(link.read_bytes())
     # Its steps may only rise, so a run that has counted in steps never goes back to epochs.
     by_step = tracked.by_step or "step" in known
     run: Any = wandb.init(
@@ -107,7 +102,8 @@ def _wandb(tracked: Tracked) -> Tracker:
     def write(rows: Sequence[Row]) -> None:
         for row in rows[known["epoch"] :]:
             run.log(_numbers(row), step=row["step" if by_step else "epoch"], commit=True)
-            known.update({"step": row["step"]} if by_step else {})
+            if by_step:
+                known["step"] = row["step"]
         known.update(epoch=len(rows), url=run.url)
         write_text(link, json.dumps(known))
 
@@ -159,9 +155,9 @@ class Trackers:
     """
 
     def __init__(
-        self, names: Sequence[str], tracked: Tracked, earlier_steps: Sequence[Row]
+        self, names: Sequence[str], tracked: TrackedRun, earlier_steps: Sequence[Row]
     ) -> None:
-        self._waiting = list(dict.fromkeys(name.lower() for name in names))
+        self._unstarted = list(dict.fromkeys(name.lower() for name in names))
         self._tracked, self._earlier_steps = tracked, earlier_steps
         self._open: dict[str, Tracker] = {}
 
@@ -172,15 +168,15 @@ class Trackers:
     def log_steps(self, row: Row) -> None:
         self._each(lambda tracker: tracker.log_steps(row))
 
-    def _each(self, give: Callable[[Tracker], None]) -> None:
-        for name in [*self._waiting, *self._open]:
+    def _each(self, action: Callable[[Tracker], None]) -> None:
+        for name in [*self._unstarted, *self._open]:
             try:
-                if name in self._waiting:
-                    self._waiting.remove(name)
+                if name in self._unstarted:
+                    self._unstarted.remove(name)
                     self._open[name] = TRACKERS[name](self._tracked)
                     for row in self._earlier_steps:
                         self._open[name].log_steps(row)
-                give(self._open[name])
+                action(self._open[name])
             except Exception as error:
                 self._open.pop(name, None)
                 log.warning("The %s tracker failed, and is now off: %s", name, error)
@@ -191,11 +187,6 @@ class Trackers:
                 tracker.close()
             except Exception as error:
                 log.warning("The %s tracker failed to close: %s", name, error)
-
-
-def as_text(cell: str) -> str:
-    """A CSV cell that a spreadsheet will not take for a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 def _numbers(row: Row) -> dict[str, float]:

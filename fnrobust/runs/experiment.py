@@ -1,7 +1,7 @@
-"""What the loop is given, and what it gives back."""
+"""What the training loop is given: an `Experiment`, with its `Validation` and `Output`."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -44,28 +44,32 @@ class Validation:
         initial: Validate before training too, so that the initial weights can be the best.
         select: What picks the best weights: "robust_accuracy", "accuracy", their sum
             "accuracy+robust_accuracy", "top5_accuracy", "loss" (the lowest wins) or a name from
-            `metrics`. By default the robust accuracy, or without an attack the clean one.
+            `metrics` or `validate`. By default the robust accuracy, or with no attack the clean.
         flip: Average the logits over each image and its mirror, in the attack too.
         metrics: `metrics(model, batch) -> {name: a value for each example}`. The means are
             logged, and replace built-in figures of the same name.
         trace: The attack's threat model. Giving it logs the attack's loss and accuracy at each
             iteration on the first batch, as `val_trace`.
+        validate: `validate(model, batches) -> {name: a number}` takes the place of the built-in
+            measurement. It is called for the live and the averaged weights, with a function from
+            images to logits and all held-out batches, and once before training with one batch.
+            Every process calls it, and the figures of the first are logged as `val_NAME`.
     """
 
     source: Source
     attack: Attack | None = None
-    batch_size: int = field(default=256, kw_only=True)
-    every: int = field(default=1, kw_only=True)
-    initial: bool = field(default=False, kw_only=True)
-    select: str | None = field(default=None, kw_only=True)
-    flip: bool = field(default=False, kw_only=True)
-    metrics: Callable[[Logits, Batch], Mapping[str, Tensor]] | None = field(
-        default=None, kw_only=True
-    )
-    trace: ThreatModel | None = field(default=None, kw_only=True)
-    targets: int = field(default=0, kw_only=True)
-    threats: Sequence[ThreatModel] = field(default=(), kw_only=True)
-    closing_images: int | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    batch_size: int = 256
+    every: int = 1
+    initial: bool = False
+    select: str | None = None
+    flip: bool = False
+    metrics: Callable[[Logits, Batch], Mapping[str, Tensor]] | None = None
+    trace: ThreatModel | None = None
+    targets: int = 0
+    threats: Sequence[ThreatModel] = ()
+    closing_images: int | None = None
+    validate: Callable[[Logits, Iterable[Batch]], Mapping[str, float | Tensor]] | None = None
 
     def __post_init__(self) -> None:
         check_range("The validation's batch_size", self.batch_size, at_least=1)
@@ -74,24 +78,34 @@ class Validation:
         check_range("The validation's closing_images", self.closing_images, at_least=0)
         if self.closing_images and not self.closing_threats:
             raise InputError("closing_images needs `threats`, or an attack of the library's.")
-        known = ["accuracy", "top5_accuracy", "loss"]
-        if self.attack is not None:
-            known += ROBUST_CRITERIA
-        if self.metrics is None and self.criterion not in known:
-            raise unknown("figure to select by", self.criterion, known)
         if self.trace is not None and self.attack is None:
             raise InputError("A trace follows the validation's attack, but there is none.")
+        if self.validate is not None:
+            if self.attack is not None or self.metrics is not None or self.targets:
+                raise InputError(
+                    "`validate` replaces the built-in measurement, so `attack`, `metrics` and "
+                    "`targets` would have no effect. For a closing attack, give `threats`."
+                )
+        elif self.metrics is None:
+            known = ["accuracy", "top5_accuracy", "loss"]
+            if self.attack is not None:
+                known += ROBUST_CRITERIA
+            if self.criterion not in known:
+                raise unknown("figure to select by", self.criterion, known)
 
     @property
     def criterion(self) -> str:
+        """The name of the figure that picks the best weights."""
         return self.select or ("robust_accuracy" if self.attack else "accuracy")
 
     @property
     def closing_threats(self) -> Sequence[ThreatModel]:
         """`threats`, or else that of the attack, if it is known."""
-        restarted = getattr(self.attack, "attack", self.attack)
-        own = getattr(restarted, "threat", None)
-        return self.threats or ([own] if isinstance(own, ThreatModel) else [])
+        if self.threats:
+            return self.threats
+        inner = getattr(self.attack, "attack", self.attack)  # Restarts wrap another attack.
+        threat = getattr(inner, "threat", None)
+        return [threat] if isinstance(threat, ThreatModel) else []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,8 +207,9 @@ class Experiment:
         check_range("epochs", self.epochs, at_least=1)
         for name in set(self.automatic) - {"compile", "cuda_graph"}:
             raise unknown("speed-up", name, ["compile", "cuda_graph"])
-        for name, value in self.record.amend(self).items() if self.record else ():
-            object.__setattr__(self, name, value)
+        if self.record is not None:
+            for name, value in self.record.amend(self).items():
+                object.__setattr__(self, name, value)
         if self.settings and isinstance(self.method, Method):
             raise InputError(
                 "Settings cannot act on a method that is already built. Pass a function, such as "
@@ -203,7 +218,10 @@ class Experiment:
 
 
 def as_resumed(experiment: Experiment, out: str, resume: bool | str) -> Experiment:
-    return experiment.record.follow(experiment, out) if resume and experiment.record else experiment
+    """The experiment, whose unset options mean what they did when the run in `out` began."""
+    if resume and experiment.record is not None:
+        return experiment.record.follow(experiment, out)
+    return experiment
 
 
 def described(thing: object) -> str:
@@ -212,4 +230,5 @@ def described(thing: object) -> str:
 
 
 def is_object(name: object) -> bool:
+    """Whether a name in a configuration comes from `described`."""
     return isinstance(name, str) and name.startswith(_OBJECT)

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -24,28 +24,44 @@ class Interrupted(Resumable, KeyboardInterrupt):
         self.signal = signal
 
 
+class Stopped(Exception):
+    """Validation was given up on all processes, because one was asked to stop."""
+
+
 @dataclass
-class Request:
-    """The signal that has arrived, or 0."""
+class StopRequest:
+    """`signal` is the number of the signal that has arrived, or 0."""
 
     signal: int = 0
 
+    @property
+    def made(self) -> bool:
+        return self.signal != 0
+
 
 @contextmanager
-def stop_requests() -> Iterator[Request]:
+def stop_requests() -> Iterator[StopRequest]:
     """Note the signals and carry on. A second Ctrl-C interrupts at once."""
-    request = Request()
+    request = StopRequest()
 
     def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT == request.signal:
+        if number == signal.SIGINT and request.signal == signal.SIGINT:
             raise KeyboardInterrupt
         request.signal = number
 
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
+    with handling_stop_signals(note):
         yield request
+
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Handle Ctrl-C and SIGTERM within the block. Only the main thread can do that."""
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous[number] = signal.signal(number, handler)
+    try:
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for number, former in previous.items():
+            signal.signal(number, former)

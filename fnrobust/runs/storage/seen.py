@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from ...errors import InputError, check_format
-from ...files import atomic
+from ...files import write_bytes
 from .remote import local_copy
 
 SEEN = "seen.safetensors"
@@ -29,24 +29,19 @@ class Seen(NamedTuple):
     val: np.ndarray
 
 
-def write_seen(
-    folder: Path, data: Mapping[str, Any], train: np.ndarray, val: np.ndarray | None
-) -> None:
+def write_seen(folder: Path, data: Mapping[str, Any], seen: Seen) -> None:
     """Record a run's images. `data` is what its checkpoints have as `info["data"]`."""
-    arrays = {"train": train, "val": () if val is None else val}
-    content = save(
-        {name: np.unique(np.asarray(each, np.uint64)) for name, each in arrays.items()},
-        {_KEY: json.dumps({"format_version": FORMAT_VERSION, "data": _lasting(data)})},
-    )
-    with atomic(folder / SEEN) as partial:
-        partial.write_bytes(content)
+    arrays = {name: np.unique(each.astype(np.uint64)) for name, each in seen._asdict().items()}
+    header = {"format_version": FORMAT_VERSION, "data": _without_location(data)}
+    write_bytes(folder / SEEN, save(arrays, {_KEY: json.dumps(header)}))
 
 
 def beside(checkpoint: str, name: str) -> str:
     """The path or URL of a file in the run that a checkpoint lies in."""
     folder, slash, _ = checkpoint.rpartition("/")
-    in_subfolder = folder.rpartition("/")[2] == "checkpoints"
-    return (folder.removesuffix("checkpoints") if in_subfolder else folder + slash) + name
+    if folder.rpartition("/")[2] == "checkpoints":
+        return folder.removesuffix("checkpoints") + name
+    return folder + slash + name
 
 
 def read_seen(checkpoint: str, data: Mapping[str, Any]) -> Seen | None:
@@ -57,11 +52,11 @@ def read_seen(checkpoint: str, data: Mapping[str, Any]) -> Seen | None:
             header = json.loads(file.metadata()[_KEY])
             check_format(location, header["format_version"], FORMAT_VERSION)
             seen = Seen(*(file.get_tensor(name).copy() for name in Seen._fields))
-        return seen if header["data"] == _lasting(data) else None
+        return seen if header["data"] == _without_location(data) else None
     except (InputError, OSError, SafetensorError, ValueError, KeyError, TypeError):
         return None
 
 
-def _lasting(data: Mapping[str, Any]) -> Any:
+def _without_location(data: Mapping[str, Any]) -> Any:
     """The facts that stay the same when the data moves, as JSON gives them back."""
     return json.loads(json.dumps({k: v for k, v in data.items() if k != "source"}))

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from rich import console, progress
 from rich.text import Text
 
-from ..errors import printable
+from ...errors import printable
 
 log = logging.getLogger("fnrobust")
 
 
-class _Rate(progress.ProgressColumn):
+class _ImagesPerSecond(progress.ProgressColumn):
     def render(self, task: progress.Task) -> Text:
         return Text(f"{task.speed * task.fields['images']:,.0f} images/s" if task.speed else "")
 
@@ -29,7 +29,7 @@ class Console:
     def say(self, line: str, *, warning: bool = False, prefix: str = "") -> None:
         line = printable(prefix + line, lines=True)
         if warning:
-            log.warning("%s", line, extra={"transcribed": True})
+            log.warning("%s", line, extra={"in_transcript": True})
         else:
             self._out.print(line)
 
@@ -39,7 +39,7 @@ class Console:
         columns = (
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
-            _Rate(),
+            _ImagesPerSecond(),
             progress.TimeRemainingColumn(),
             "left",
         )
@@ -53,17 +53,18 @@ class Console:
 
 
 @contextmanager
-def transcribed(note: Callable[[str], None]) -> Iterator[None]:
-    """Pass the library's warnings to `note` too."""
+def copy_warnings(note: Callable[[str], None]) -> Iterator[None]:
+    """Pass the library's warnings to `note` too, but for those of `Console.say`."""
 
-    class Transcriber(logging.Handler):
+    class Copier(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if not hasattr(record, "transcribed"):
+            if not hasattr(record, "in_transcript"):
                 note(f"Warning: {record.getMessage()}")
-            if logging.lastResort and log.handlers == [self] and not logging.root.handlers:
+            is_only_handler = log.handlers == [self] and not logging.root.handlers
+            if is_only_handler and logging.lastResort:
                 logging.lastResort.handle(record)  # Having a handler would otherwise silence it.
 
-    handler = Transcriber(logging.WARNING)
+    handler = Copier(logging.WARNING)
     log.addHandler(handler)
     try:
         yield

@@ -1,0 +1,1 @@
+"""Whether a saved run may resume: it must have the same configuration, data and probes."""
