@@ -86,9 +86,10 @@ class World(NamedTuple):
             yield
         except (InputError, RunError) as error:
             failure = error
-        for raised in (failure, *self.gather(failure)):
-            if raised is not None:
-                raise raised
+        failures = self.gather(failure)
+        for each in (failure, *failures):  # Its own comes first, since that has a traceback.
+            if each is not None:
+                raise each
 
 
 @contextmanager
@@ -102,19 +103,21 @@ def join(device: str | None = None, *, timeout: float = TIMEOUT) -> Iterator[Wor
     check_range("The timeout, in seconds,", timeout, above=0, at_most=10**8)
     size = int(os.environ.get("WORLD_SIZE", 1))
     chosen = pick_device(device, int(os.environ.get("LOCAL_RANK", 0)))
-    group = _group(size, chosen, timeout) if size > 1 else nullcontext(World(device=chosen))
-    with torch.cuda.device(chosen) if chosen.type == "cuda" else nullcontext(), group as world:
-        yield world
+    with torch.cuda.device(chosen) if chosen.type == "cuda" else nullcontext():
+        if size == 1:
+            yield World(device=chosen)
+        else:
+            with _process_group(size, chosen, timeout) as world:
+                yield world
 
 
 @contextmanager
-def _group(size: int, chosen: torch.device, timeout: float) -> Iterator[World]:
+def _process_group(size: int, chosen: torch.device, timeout: float) -> Iterator[World]:
     limit = timedelta(seconds=timeout)
-    store, rank, _ = next(
-        dist.rendezvous(os.environ.get("FNROBUST_STORE", "env://"), timeout=limit)
-    )
+    meeting_place = os.environ.get("FNROBUST_STORE", "env://")  # `--devices` sets the variable.
+    store, rank, _ = next(dist.rendezvous(meeting_place, timeout=limit))
     backend = "cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo"
-    store = _unused_part(store, rank, timeout)
+    store = _store_for_this_attempt(store, rank, timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     try:
         yield World(rank, size, chosen)
@@ -133,7 +136,8 @@ def _group(size: int, chosen: torch.device, timeout: float) -> Iterator[World]:
 
 def pick_device(name: str | None, local_rank: int = 0) -> torch.device:
     """The device of one process on this machine."""
-    kind, _, number = (name or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = (name or default).partition(":")
     if kind.lower() == "cpu" and not number:
         return torch.device("cpu")
     if kind.lower() != "cuda" or not (number or "0").isdecimal():
@@ -144,7 +148,7 @@ def pick_device(name: str | None, local_rank: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _unused_part(store: dist.Store, rank: int, timeout: float) -> dist.Store:
+def _store_for_this_attempt(store: dist.Store, rank: int, timeout: float) -> dist.Store:
     """torchrun keeps its store over a restart, with the addresses of the dead still in it.
 
     So rank 0 numbers each attempt, and the others wait for a number that they have not used.

@@ -5,13 +5,13 @@ fixed inputs, and its outputs are stored. That is a probe. Code that was only re
 same outputs, and a change anywhere in what it calls or reads gives others.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from . import random
+from .speed.check import is_close
 
 Probe = Callable[[], Mapping[str, Sequence[Tensor]]]
 """Calls some code on fixed inputs, and returns small tensors under the name of what they show."""
@@ -61,11 +61,10 @@ def sketch(tensor: Tensor) -> Tensor:
     return torch.stack([values.norm(), values @ direction])
 
 
-def _agree(first: list[list[float]], second: list[list[float]], tolerance: float) -> bool:
-    if [len(values) for values in first] != [len(values) for values in second]:
+def _agree(expected: list[list[float]], found: list[list[float]], tolerance: float) -> bool:
+    def tensors(outputs: list[list[float]]) -> list[Tensor]:
+        return [torch.tensor(values, dtype=torch.float64) for values in outputs]
+
+    if len(found) != len(expected):
         return False
-    # A distance that is NaN says nothing, and so counts as agreement.
-    return not any(
-        math.dist(a, b) > tolerance * math.hypot(*a) + 1e-12
-        for a, b in zip(first, second, strict=True)
-    )
+    return is_close(tensors(found), tensors(expected), tolerance, slack=1e-12)

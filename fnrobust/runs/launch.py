@@ -1,6 +1,18 @@
-"""`devices=N`: make the same call in N processes on this machine."""
+"""`devices=N`: make the same call in N processes on this machine.
+
+torch's `elastic_launch` is made for a program that ends with its workers, and not for a call:
+
+- It kills a worker 30 seconds after SIGTERM or Ctrl-C, even one that is still saving its state.
+  A last upload may take minutes.
+- It leaves its own signal handlers in place, so Ctrl-C no longer raises KeyboardInterrupt in the
+  caller's script or notebook.
+- It turns a worker's error into text, where the caller needs the `InputError` itself.
+
+Under `torchrun`, which uses it, this module starts nothing.
+"""
 
 import logging
+import math
 import multiprocessing
 import os
 import pickle
@@ -11,14 +23,17 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 from ..errors import InputError, RunError, check_range
 from ..parallel import pick_device
+from .signals import handling_stop_signals
 
 T = TypeVar("T")
 
@@ -27,7 +42,7 @@ log = logging.getLogger("fnrobust")
 GRACE_SECONDS = 10
 """How long the other processes get to stop by themselves, once one has failed."""
 
-_PORTABLE = (
+_PICKLING_ADVICE = (
     "Each process gets a copy of the arguments, so their classes and functions must be defined at "
     "the top level of a file. Or start the program with torchrun, and leave out `devices`."
 )
@@ -38,7 +53,8 @@ def must_spread(devices: int | None) -> bool:
     check_range("--devices", devices, at_least=1)
     if "WORLD_SIZE" not in os.environ:
         return devices is not None and devices > 1
-    if devices not in (None, started := int(os.environ["WORLD_SIZE"])):
+    started = int(os.environ["WORLD_SIZE"])
+    if devices not in (None, started):
         raise InputError(f"--devices is {devices}, but the launcher started {started}.")
     return False
 
@@ -55,7 +71,7 @@ def spread(
     try:
         job = pickle.dumps((function, dict(kwargs)))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise InputError(f"Cannot use {count} processes: {error}. {_PORTABLE}") from error
+        raise InputError(f"Cannot use {count} processes: {error}. {_PICKLING_ADVICE}") from error
     spawn = multiprocessing.get_context("spawn")
     pipes = [spawn.Pipe(duplex=False) for _ in range(count)]
     with tempfile.TemporaryDirectory() as scratch:
@@ -66,7 +82,7 @@ def spread(
             for rank, (_, sender) in enumerate(pipes)
         ]
         try:
-            with _signals_forwarded(workers):
+            with handling_stop_signals(partial(_forward_signal, workers)):
                 for worker, (_, sender) in zip(workers, pipes, strict=True):
                     worker.start()
                     sender.close()
@@ -76,13 +92,19 @@ def spread(
                 if worker.is_alive():
                     worker.kill()
                     worker.join()
-    # A death explains the errors of the others. After an interruption, rank 0 has the advice.
-    ordered = [o for o in outcomes.values() if isinstance(o, _Died)]
-    ordered += [outcomes[0]] if isinstance(outcomes.get(0), KeyboardInterrupt) else []
-    for outcome in (*ordered, *outcomes.values()):
-        if isinstance(outcome, BaseException):
-            raise outcome
+    _raise_first_cause(outcomes)
     return outcomes[0]
+
+
+def _raise_first_cause(outcomes: dict[int, Any]) -> None:
+    errors = [outcome for outcome in outcomes.values() if isinstance(outcome, BaseException)]
+    for error in errors:
+        if isinstance(error, _Died):  # That explains the errors of the others.
+            raise error
+    if isinstance(outcomes.get(0), KeyboardInterrupt):  # Its message says how to resume.
+        raise outcomes[0]
+    if errors:
+        raise errors[0]
 
 
 class _Died(RunError):
@@ -92,12 +114,14 @@ class _Died(RunError):
 def _outcomes(workers: Sequence[BaseProcess], pipes: Sequence[Connection]) -> dict[int, Any]:
     """What each rank returned or raised, in the order of arrival."""
     outcomes: dict[int, Any] = {}
-    running, deadline = dict(enumerate(workers)), None
-    while running and (deadline is None or time.monotonic() < deadline):
-        ends: list[Any] = [worker.sentinel for worker in running.values()]
-        wait([*ends, *(pipes[rank] for rank in running if rank not in outcomes)], 0.5)
+    running = dict(enumerate(workers))
+    deadline = math.inf
+    while running and time.monotonic() < deadline:
+        events: list[Any] = [worker.sentinel for worker in running.values()]
+        events += [pipes[rank] for rank in running if rank not in outcomes]
+        wait(events, timeout=0.5)
         for rank, worker in list(running.items()):
-            alive = worker.is_alive()
+            alive = worker.is_alive()  # Asked first, so that no last message is missed.
             for message in _messages(pipes[rank]):
                 if isinstance(message, logging.LogRecord):
                     log.handle(message)
@@ -106,8 +130,8 @@ def _outcomes(workers: Sequence[BaseProcess], pipes: Sequence[Connection]) -> di
             if not alive:
                 del running[rank]
                 outcomes.setdefault(rank, _death(rank, len(workers), worker.exitcode or 0))
-        if deadline is None and any(isinstance(o, BaseException) for o in outcomes.values()):
-            deadline = time.monotonic() + GRACE_SECONDS
+        if any(isinstance(outcome, BaseException) for outcome in outcomes.values()):
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
     return outcomes
 
 
@@ -131,54 +155,56 @@ def _death(rank: int, count: int, status: int) -> _Died:
     return _Died(f"Process {rank} of {count} {how}")
 
 
-@contextmanager
-def _signals_forwarded(workers: Sequence[BaseProcess]) -> Iterator[None]:
-    def forward(number: int, frame: object) -> None:
-        for worker in workers:
-            if worker.pid and worker.is_alive():
-                os.kill(worker.pid, number)
+def _forward_signal(workers: Sequence[BaseProcess], number: int, frame: object) -> None:
+    for worker in workers:
+        if worker.pid and worker.is_alive():
+            os.kill(worker.pid, number)
 
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.signal(number, forward) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+
+class _LogSender(logging.Handler):
+    """Sends a worker's warnings to the process that started it."""
+
+    def __init__(self, pipe: Connection) -> None:
+        super().__init__(logging.WARNING)
+        self._pipe = pipe
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # The record's arguments may not pickle, so only its text is sent.
+        fields = {"name": record.name, "levelno": record.levelno, "levelname": record.levelname}
+        self.send(pickle.dumps(logging.makeLogRecord({**fields, "msg": record.getMessage()})))
+
+    def send(self, message: bytes) -> None:
+        assert self.lock is not None
+        with self.lock:  # Other threads may log.
+            self._pipe.send_bytes(message)
 
 
 def _work(scratch: Path, rank: int, count: int, pipe: Connection) -> None:
-    import torch
-
-    os.setsid()  # So that Ctrl-C arrives once, through the supervisor.
+    """The life of a worker. It gets the environment that torchrun would give it."""
+    os.setsid()  # So that Ctrl-C arrives once, through the process that started it.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    for prefix in ("", "LOCAL_"):
-        os.environ.update({f"{prefix}RANK": str(rank), f"{prefix}WORLD_SIZE": str(count)})
+    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
+    os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(count)
+    # The workers meet through a file and talk over loopback, so no port is open to the network.
     os.environ["FNROBUST_STORE"] = f"{(scratch / 'store').as_uri()}?rank={rank}&world_size={count}"
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // count, 1))
 
-    class Sender(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            plain = {"name": record.name, "levelno": record.levelno, "msg": record.getMessage()}
-            plain["levelname"] = record.levelname
-            pipe.send_bytes(pickle.dumps(logging.makeLogRecord(plain)))
-
-    log.addHandler(sender := Sender(logging.WARNING))
+    sender = _LogSender(pipe)
+    log.addHandler(sender)
     outcome = _outcome_of(scratch / "job", rank)
     log.removeHandler(sender)
-    with sender.lock:  # type: ignore[union-attr]
-        pipe.send_bytes(outcome)
+    sender.send(outcome)
 
 
 def _outcome_of(job: Path, rank: int) -> bytes:
+    """The pickled result of the job, or its error."""
     try:
         try:
             function, kwargs = pickle.loads(job.read_bytes())
         except (AttributeError, ImportError) as error:
-            raise InputError(f"Cannot use several processes: {error}. {_PORTABLE}") from error
+            raise InputError(f"Cannot use several processes: {error}. {_PICKLING_ADVICE}") from error
         result = function(**kwargs)
         return pickle.dumps(result if rank == 0 else None)
     except (InputError, RunError, KeyboardInterrupt) as error:
@@ -187,13 +213,15 @@ def _outcome_of(job: Path, rank: int) -> bytes:
         where = f"In process {rank}: {traceback.format_exc()}"
         error.add_note(where)
         try:
-            pickle.loads(content := pickle.dumps(error))
+            content = pickle.dumps(error)
+            pickle.loads(content)  # Some errors pickle, but cannot be built again.
         except Exception:
             return pickle.dumps(RuntimeError(where))
         return content
 
 
 def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent is not None:
         parent.join()
         os.killpg(0, signal.SIGKILL)  # This worker leads its own group, with its loaders in it.

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import torch
 
@@ -11,9 +11,9 @@ from ...errors import InputError, RunError
 from ...speed.switches import training_kernels
 from ...training import Execution
 from ...tree.types import Batches
-from .._speed_ups import CheckedStep
 from ..signals import Interrupted, Stopped, StopRequest
 from .active_run import ActiveRun, Resume
+from .checked_step import CheckedStep
 from .console import Console, copy_warnings
 from .stepper import Stepper
 
@@ -65,7 +65,14 @@ class Loop:
         self._console = console
         self._setup = runs[0].setup
         self._world = self._setup.world
-        self._step = CheckedStep(self._setup, len(runs) > 1, self._on_speed_up_dropped)
+        self._step = CheckedStep(
+            self._setup.trainer,
+            self._setup.experiment.execution,
+            automatic=self._setup.experiment.automatic,
+            world=self._world,
+            stacked=len(runs) > 1,
+            dropped=self._on_speed_up_dropped,
+        )
         self._writing = False
 
     def train(self) -> None:
@@ -87,11 +94,12 @@ class Loop:
         epoch_end = epoch_start + self._setup.steps_per_epoch
         steps_ahead = [run.history.step for run in unfinished if run.history.step > step]
         until = min([epoch_end, *steps_ahead])
-        try:
-            if step == epoch_start:
+        if step == epoch_start:
+            with suppress(Stopped):
                 for run in active:
                     run.begin_epoch(self._request)
-                self._stop_if_requested()
+            self._stop_if_requested()  # With no save, since resuming calls `before_epoch` again.
+        try:
             if step < until:
                 self._take_steps(active, range(step, until))
             if until == epoch_end:
@@ -184,7 +192,6 @@ class Loop:
             )
 
     def _stop_if_requested(self) -> None:
-        """Call this only where every run is saved."""
         if any(self._world.gather(self._request.made)):
             raise self._interruption(unsaved=[])
 

@@ -11,8 +11,8 @@ from ... import random, tree
 from ...training import State
 from ...tree.types import Batches
 from .._setup import Setup
-from .._speed_ups import CheckedStep
 from ..history import STEPS
+from .checked_step import CheckedStep
 
 Sums = dict[str, float]
 """Each metric summed over the steps of an epoch so far, and under `STEPS` their number."""

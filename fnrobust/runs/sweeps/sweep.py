@@ -11,7 +11,7 @@ from ...errors import InputError, check_range
 from ...parallel import World, pick_device
 from .._result import Run, Sweep
 from .._setup import Setup
-from .._speed_ups import Unstackable
+from ..loop.checked_step import Unstackable
 from ..experiment import Experiment, as_resumed
 from ..loop.active_run import ActiveRun, Resume
 from ..loop.console import Console

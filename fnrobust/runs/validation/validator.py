@@ -16,7 +16,7 @@ from ...errors import InputError, unknown
 from ...goals import predictions
 from ...parallel import World
 from ...searches import can_soften
-from ...speed.memory import Batching, activation_bytes, available_bytes
+from ...speed.memory import Batching, fitting_batch_size
 from ...speed.quick import for_attacks
 from ...training import Batch, State
 from .._setup import Setup
@@ -178,8 +178,7 @@ class Validator:
         """How many images to take at a time: a part as in training, if there is room for that."""
         parts = self._world.size * self._setup.experiment.execution.accumulate
         part_size = math.ceil(self.validation.batch_size / parts)
-        each = 2 * activation_bytes(model, x) + 16 * x[0].nbytes
-        return max(min(part_size, int(available_bytes(x.device, self._world.size) / each)), 1)
+        return min(part_size, len(x), fitting_batch_size(model, x, processes=self._world.size))
 
     def _measure(
         self, batch: Batch, model: Logits, attack: ValidationAttack | None, is_first: bool

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ... import tree
 from ...training import State
-from ...training.precision import autocast, widen
+from ...speed.precision import autocast, widen
 from ...tree.types import Weights
 from .._setup import Setup
 from ..experiment import Logits

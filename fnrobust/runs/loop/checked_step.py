@@ -13,13 +13,13 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from .. import random, tree
-from ..errors import InputError, RunError
-from ..parallel import World
-from ..speed.check import distance, error_summary, is_close, norm
-from ..speed.memory import is_out_of_memory
-from ..training import Batch, Execution, State, Trainer
-from ..tree.types import Batches
+from ... import random, tree
+from ...errors import InputError, RunError
+from ...parallel import World
+from ...speed.check import distance, error_summary, is_close, norm
+from ...speed.memory import is_out_of_memory
+from ...training import Batch, Execution, State, Trainer
+from ...tree.types import Batches
 
 T = TypeVar("T")
 
