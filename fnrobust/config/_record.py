@@ -9,7 +9,7 @@ from typing import Any
 from ..parallel import World
 from ..runs import Experiment
 from ..runs.experiment import Record
-from ..runs.likeness import architecture
+from ..runs.architecture import architecture
 from ..runs.storage.folder import CONFIG
 from ._execution import PASSED_ON, execution_of
 from ._parts import factories_of

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..errors import InputError
 from ..models.published.hub import is_hub
 from ..runs import Experiment
-from ..runs.identity import check_options
+from ..runs.resuming.identity import check_options
 from ..runs.storage.folder import CONFIG
 from ..runs.storage.remote import is_remote, joined, local_path, read_file, staging
 from ._former import FORMER_BEHAVIOUR, FORMER_DEFAULTS, FORMER_RECIPES, GUESSED

@@ -17,7 +17,8 @@ from ..plugins import remember
 from ..runs.launch import must_spread, spread
 from ..runs.signals import Resumable
 from ..runs.storage.remote import is_remote, joined, local_path, reached, read_file, write_file
-from ..runs.sweeping import folder_name, points_of, run_sweep
+from ..runs.sweeps.grid import folder_name, points_of
+from ..runs.sweeps.sweep import run_sweep
 from ._build import located, settle
 from ._parts import factories_of
 from ._request import KEYS, Request, Settings, folder_for, request_of, way_to_resume
