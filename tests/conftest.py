@@ -15,7 +15,7 @@ from torch import nn
 from fnrobust import config, data, runs
 from fnrobust.cli import main
 from fnrobust.parallel import World
-from fnrobust.runs._closing import ends_with_attack
+from fnrobust.runs.validation.closing import has_closing_attack
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None
@@ -59,13 +59,13 @@ def _seeded():
 def _without_closing():
     """The attack that ends a run takes far longer than a toy run, so tests ask for `closing`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fnrobust.runs._member.ends_with_attack", lambda validation: False)
+        patch.setattr("fnrobust.runs.loop.active_run.has_closing_attack", lambda validation: False)
         yield
 
 
 @pytest.fixture
 def closing(monkeypatch):
-    monkeypatch.setattr("fnrobust.runs._member.ends_with_attack", ends_with_attack)
+    monkeypatch.setattr("fnrobust.runs.loop.active_run.has_closing_attack", has_closing_attack)
 
 
 @pytest.fixture(scope="session")

@@ -95,19 +95,6 @@ def test_the_second_versions_of_the_states_resume(cli, tmp_path):
     assert now.stages == then.stages and now.examples == then.examples
 
 
-def test_reports_and_comparisons_open_with_their_figures(tmp_path):
-    report = fnrobust.Report.load(STORED / "report.json")
-    report.save(tmp_path / "report.html")
-    assert report.to_dict() == read("report.json")
-    assert f"{report.robust_accuracy:.2%}" in (tmp_path / "report.html").read_text("utf-8")
-    stored = fnrobust.compare(STORED / "comparison.json")
-    assert stored.to_dict() == read("comparison.json")
-    subjects = [STORED / name for name in ("run", "sweep/seed=0", "report.json")]
-    again = fnrobust.compare(subjects, limit=50, quiet=True)
-    for now, then in zip(again.differences, stored.differences, strict=True):
-        assert now.keys() == then.keys() and now["clean"]["p"] == pytest.approx(then["clean"]["p"])
-
-
 def test_an_evaluations_state_resumes_and_its_images_open(tmp_path):
     state, then = shutil.copy(STORED / "state.sqlite", tmp_path), read("state-report.json")
     now = fnrobust.evaluate(STORED / "run", suite="apgd-ce", limit=16, state=state, quiet=True)

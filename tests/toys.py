@@ -89,9 +89,9 @@ def epochs_done(run):
 @contextmanager
 def interrupted_at(monkeypatch, step, number=2):
     """Send this process a signal as a run takes its `step`-th step."""
-    from fnrobust.runs._stack import _Tally
+    from fnrobust.runs.loop.stepper import MetricSums
 
-    add, calls = _Tally.add, []
+    add, calls = MetricSums.add, []
 
     def counted(self, metrics):
         calls.append(None)
@@ -100,5 +100,5 @@ def interrupted_at(monkeypatch, step, number=2):
         add(self, metrics)
 
     with monkeypatch.context() as patch:
-        patch.setattr(_Tally, "add", counted)
+        patch.setattr(MetricSums, "add", counted)
         yield

@@ -15,7 +15,7 @@ from ..training import State
 from .experiment import Row
 from .history import verdict
 from .storage.checkpoint import load_checkpoint
-from .storage.retention import BEST, LAST
+from .storage.folder import BEST, LAST
 from .storage.remote import joined
 
 _COLUMNS = {

@@ -204,7 +204,9 @@ def _outcome_of(job: Path, rank: int) -> bytes:
         try:
             function, kwargs = pickle.loads(job.read_bytes())
         except (AttributeError, ImportError) as error:
-            raise InputError(f"Cannot use several processes: {error}. {_PICKLING_ADVICE}") from error
+            raise InputError(
+                f"Cannot use several processes: {error}. {_PICKLING_ADVICE}"
+            ) from error
         result = function(**kwargs)
         return pickle.dumps(result if rank == 0 else None)
     except (InputError, RunError, KeyboardInterrupt) as error:

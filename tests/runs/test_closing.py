@@ -13,7 +13,7 @@ from torch import nn
 
 import fnrobust
 from fnrobust import attacks, data, evaluation, optim, runs, training
-from fnrobust.runs import _closing_budget
+from fnrobust.runs.validation import budget
 
 pytestmark = pytest.mark.usefixtures("closing")
 
@@ -182,8 +182,8 @@ def test_a_sweeps_table_has_the_closing_figures(toy, tmp_path):
 @pytest.mark.slow
 def test_the_attack_keeps_to_its_share_of_a_long_run(tmp_path, monkeypatch):
     """A run counts as long here since the seconds that any run may spend are set to none."""
-    monkeypatch.setattr(_closing_budget, "_SECONDS", 0)
-    monkeypatch.setattr(_closing_budget, "_MOST_SECONDS", 0)
+    monkeypatch.setattr(budget, "_SECONDS", 0)
+    monkeypatch.setattr(budget, "_MOST_SECONDS", 0)
     evaluate, results = evaluation.evaluate, []
 
     def recorded(*args, **kwargs):
@@ -195,7 +195,7 @@ def test_the_attack_keeps_to_its_share_of_a_long_run(tmp_path, monkeypatch):
     experiment = scripted([linear(1)], x, y, attack=attacks.fgsm(attacks.linf(EPS)))
     loader = data.Loader(experiment.loader.source, 2000, experiment.loader.preprocess, repeats=150)
     run = runs.fit(replace(experiment, loader=loader), tmp_path, progress=False)
-    share = sum(map(_closing_budget.passes_of, results)) / (2000 * 150 * 2.5)
+    share = sum(map(budget.passes_of, results)) / (2000 * 150 * 2.5)
     assert 0.03 < share <= 0.11
     n = run.closing["n"]
     assert 100 < n < 2000 and sum(result.n for result in results) == n
@@ -211,7 +211,7 @@ def test_a_failure_of_the_closing_attack_leaves_the_run_complete(train, monkeypa
 
 
 def test_a_run_too_short_for_its_model_says_that_it_has_no_figure(train, monkeypatch, caplog):
-    monkeypatch.setitem(_closing_budget._RATES, "cpu", 1.0)
+    monkeypatch.setitem(budget._MACS_PER_SECOND, "cpu", 1.0)
     result = train(validation__closing_images="none", threat__eps=0.001)
     assert result.status == 0 and "closing" not in toys.rows(result.path)[-1]
     assert "longer than training did" in caplog.text + result.err

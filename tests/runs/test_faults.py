@@ -157,7 +157,7 @@ def test_validation_takes_as_many_parts_as_training_and_no_more_than_fits(tmp_pa
 
     halves = {"validation": runs.Validation(SOURCE, attacks.fgsm(THREAT), batch_size=16)}
     assert largest("parts", execution=training.Execution(accumulate=2), **halves) == 8
-    monkeypatch.setattr("fnrobust.runs._validate.room_on", lambda *_: 100_000)
+    monkeypatch.setattr("fnrobust.speed.memory.available_bytes", lambda *_: 100_000)
     assert 2 < largest("small") < 100_000 / (16 * 3 * 8 * 8 * 4)
 
 
@@ -173,7 +173,7 @@ def test_a_validation_that_cannot_work_fails_before_any_step(tmp_path):
 
 def test_a_run_that_fails_at_its_first_step_leaves_no_folder(cli, toy, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fnrobust.runs._stack.Stack.step", lambda *_: torch.empty(2**60))
+    monkeypatch.setattr("fnrobust.runs.loop.stepper.Stepper.step", lambda *_: torch.empty(2**60))
     for command in (["train"], ["train", "--out=a/b"], ["sweep", "--grid=seed=0", "--out=c"]):
         assert cli(*command, "--data", toy).status == 1 and not list(tmp_path.iterdir())
 

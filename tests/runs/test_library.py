@@ -164,7 +164,7 @@ def test_members_that_cannot_share_a_graph_or_memory_are_kept_apart(
     member = tmp_path / "a" / "attack=fgsm,eps=4_255,optimizer.weight_decay=0.2"
     assert (rows(member)[0]["eps"], rows(member)[0]["weight_decay"]) == (4 / 255, 0.2)
     assert cli("train", "--resume", "--out", member, "--epochs", 2).status == 0
-    monkeypatch.setattr(runs._sweep, "_MEMORY_SHARE", 1e-9)
+    monkeypatch.setattr("fnrobust.runs.sweeps.stacks.available_bytes", lambda *_: 1)
     assert stacks("b", "seed=0,1") == [1, 1]
 
 

@@ -9,8 +9,8 @@ import pytest
 import toys
 from toys import assert_same_run, interrupted_at
 
-from fnrobust.runs import _member
-from fnrobust.runs.storage import remote as _remote
+from fnrobust.runs.loop.active_run import ActiveRun
+from fnrobust.runs.storage import mirror, remote
 
 
 class Server:
@@ -97,7 +97,7 @@ def test_a_remote_run_resumes_on_another_machine(cli, train, toy, url, tmp_path,
     settings = {"train__epochs": 4, "output__keep_best": 2, "validation__select": "loss"}
     with interrupted_at(monkeypatch, 15):
         assert cli("train", *toys.flags(toy, url, **settings)).status == 130
-    assert not _remote.staging(url).exists()
+    assert not remote.staging(url).exists()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
     assert "already holds a run" in cli("train", *toys.flags(toy, url)).err
     assert "Resuming" in cli("train", "--resume", "--out", url).out
@@ -110,10 +110,10 @@ def test_a_remote_run_resumes_on_another_machine(cli, train, toy, url, tmp_path,
 def test_what_could_not_be_uploaded_stays_until_it_is(cli, train, toy, tmp_path, monkeypatch):
     url = f"memory://bucket/{tmp_path.name}"
     with monkeypatch.context() as patch:
-        patch.setattr(_remote, "PATIENCE", 0)
+        patch.setattr(mirror, "PATIENCE", 0)
         patch.setattr(type(fsspec.filesystem("memory")), "mv", lambda *_: 1 / 0)
         failed = cli("train", *toys.flags(toy, url))
-    assert failed.status == 1 and str(_remote.staging(url)) in failed.err
+    assert failed.status == 1 and str(remote.staging(url)) in failed.err
     assert "already complete" in cli("train", "--resume", "--out", url).out
     assert_same_run(fetched(url, tmp_path / "copy"), train().path)
 
@@ -122,21 +122,21 @@ def test_what_could_not_be_uploaded_stays_until_it_is(cli, train, toy, tmp_path,
 def test_training_outlasts_a_server_that_stops_and_comes_back(
     cli, train, toy, server, tmp_path, monkeypatch
 ):
-    url, begin = "s3://bucket/outage", _member.Member.begin_epoch
+    url, begin = "s3://bucket/outage", ActiveRun.begin_epoch
 
-    def begin_epoch(self, stopping):
+    def begin_epoch(self, request):
         epoch = len(self.history.rows)
         if epoch == 1:
-            toys.wait_for(lambda: _remote.read_file(f"{url}/best.safetensors"))
+            toys.wait_for(lambda: remote.read_file(f"{url}/best.safetensors"))
             server.stop()
         if epoch == 3:
             toys.wait_for(
-                lambda: "will be retried" in (_remote.staging(url) / "log.txt").read_text("utf-8")
+                lambda: "will be retried" in (remote.staging(url) / "log.txt").read_text("utf-8")
             )
             server.start()
-        return begin(self, stopping)
+        return begin(self, request)
 
     with monkeypatch.context() as patch:
-        patch.setattr(_member.Member, "begin_epoch", begin_epoch)
+        patch.setattr(ActiveRun, "begin_epoch", begin_epoch)
         assert cli("train", *toys.flags(toy, url, train__epochs=4)).status == 0
     assert_same_run(fetched(url, tmp_path / "copy"), train(train__epochs=4).path)

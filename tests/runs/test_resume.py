@@ -310,7 +310,7 @@ def test_figures_within_an_epoch_average_to_its_line_also_after_a_crash(train, m
 
 
 @pytest.mark.parametrize(
-    "damage", [{"rows": [{}]}, {"step": "\x1b[2J"}, {"identity": {}}, {"format_version": 4}]
+    "damage", [{"rows": [{}]}, {"step": "\x1b[2J"}, {"identity": {}}, {"format_version": 5}]
 )
 def test_a_state_with_a_damaged_header_is_named(copy, damage):
     with safe_open(path := copy / "state.safetensors", "pt") as file:

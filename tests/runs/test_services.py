@@ -14,7 +14,7 @@ import fsspec
 import pytest
 import toys
 
-from fnrobust.runs.storage import remote as _remote
+from fnrobust.runs.storage import mirror
 
 ALLOWED = "team/run/"
 
@@ -99,7 +99,7 @@ def bucket(monkeypatch):
     pytest.importorskip("s3fs")
     monkeypatch.setattr(Bucket, "files", {})
     monkeypatch.setattr(Bucket, "made_buckets", [])
-    monkeypatch.setattr(_remote, "PATIENCE", 0)
+    monkeypatch.setattr(mirror, "PATIENCE", 0)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     with serving(Bucket) as url:
         options = {"endpoint_url": url, "key": "dummy", "secret": "dummy"}

@@ -15,7 +15,7 @@ from toys import FNROBUST, assert_same_run, interrupted_at, rows
 
 from fnrobust import config, data, runs
 from fnrobust.runs.history import diagnose
-from fnrobust.runs.storage.folder import Folder
+from fnrobust.runs.storage.writer import RunWriter
 
 
 def test_a_run_leaves_its_files_and_one_line_for_each_epoch(trained):
@@ -404,18 +404,18 @@ def test_other_sources_may_move_but_not_change(train, tmp_path, key, name):
 
 
 def test_no_writer_stays_beside_the_steps_once_a_save_is_done(train, monkeypatch):
-    write, poll, writers, alive = Folder._write, Folder.poll, set(), []
+    write, poll, writers, alive = RunWriter._write, RunWriter.poll, set(), []
 
     def noted(self, *arguments, **keywords):
         writers.add(threading.current_thread())
         write(self, *arguments, **keywords)
 
     def polled_after_the_save(self):
-        futures.wait(self._writing)
+        futures.wait(self._background._tasks)
         poll(self)
         alive.extend(thread.is_alive() for thread in writers)
 
-    monkeypatch.setattr(Folder, "_write", noted)
-    monkeypatch.setattr(Folder, "poll", polled_after_the_save)
+    monkeypatch.setattr(RunWriter, "_write", noted)
+    monkeypatch.setattr(RunWriter, "poll", polled_after_the_save)
     assert train().status == 0
     assert alive and not any(alive)

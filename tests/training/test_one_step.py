@@ -14,7 +14,6 @@ from toys import assert_same_run, interrupted_at
 
 from fnrobust import InputError, attacks, config, data, optim, random, runs, training, tree
 from fnrobust.parallel import World
-from fnrobust.runs import _plan
 from fnrobust.training.objectives.one_step import _nuclear_shares
 
 STATEFUL = ["fgsm-pgi", "nuat", "free"]
@@ -183,7 +182,8 @@ def test_bad_settings_are_refused(toy, settings, message):
 
 
 def test_a_memory_that_does_not_fit_is_refused(train, monkeypatch):
-    monkeypatch.setattr(_plan, "room_on", lambda device, processes: 3 * 96 * (4 * 192 + 4) - 1)
+    room = 3 * 96 * (4 * 192 + 4) - 1
+    monkeypatch.setattr("fnrobust.runs._setup.available_bytes", lambda *_: room)
     result = train("--attack=fgsm", objective__name="fgsm-pgi")
     assert result.status == 2 and "would keep" in result.err and not result.path.exists()
 

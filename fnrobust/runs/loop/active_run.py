@@ -133,7 +133,7 @@ class ActiveRun:
         if saved.history.step > self.setup.total_steps:
             raise InputError(f"The run in {self.out} is already past {experiment.epochs} epochs.")
         if experiment.record is None and saved.identity.options:
-            # The run began with a configuration, which still describes it if the length is the same.
+            # The run began with a configuration, which still holds if the length does.
             if saved.identity.epochs == experiment.epochs:
                 identity.options = saved.identity.options
             else:

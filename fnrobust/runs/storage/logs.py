@@ -47,7 +47,7 @@ def json_lines(rows: list[Row]) -> str:
 
 
 def rows_up_to(path: Path, step: int) -> list[Row]:
-    """The rows of a `steps.jsonl` up to a step. A crash may have left later ones, or half a line."""
+    """The rows of a `steps.jsonl` up to a step. A crash may leave later ones, or half a line."""
     rows = []
     with suppress(OSError, ValueError, KeyError, TypeError):
         for line in path.read_text("utf-8").splitlines():

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from ...errors import InputError, RunError
 from ...files import atomic
-from .retention import RANKED
+from .folder import STATE
 from .remote import joined, names_at, put_file, reached, staging, write_file
-from .state_file import STATE, read_state
+from .retention import RANKED
+from .state_file import read_state
 
 log = logging.getLogger("fnrobust")
 

@@ -8,8 +8,7 @@ from ...files import atomic
 from ..experiment import Output, Row
 from ..history import History
 from .checkpoint import is_whole
-
-LAST, BEST = "last.safetensors", "best.safetensors"
+from .folder import BEST, LAST
 
 NUMBERED = re.compile(r"checkpoints/(best|epoch)-\d{4,}\.safetensors")
 

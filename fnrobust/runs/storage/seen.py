@@ -14,9 +14,9 @@ from safetensors.numpy import save
 
 from ...errors import InputError, check_format
 from ...files import write_bytes
+from .folder import SEEN
 from .remote import local_copy
 
-SEEN = "seen.safetensors"
 FORMAT_VERSION = 1
 
 _KEY = "fnrobust.seen"

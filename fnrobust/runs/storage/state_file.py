@@ -21,8 +21,7 @@ from ...training import State
 from ...tree.types import Weights
 from ...words import some_of
 from ..history import History
-
-STATE = "state.safetensors"
+from .folder import STATE
 
 _KEY = "fnrobust.state"
 

@@ -21,18 +21,18 @@ from ...models.weights.references import Frozen
 from ...plugins import remember
 from ...training import State
 from ...tree.types import Weights
+from .._trackers import TrackedRun, Trackers, check_trackers
 from ..experiment import Experiment, Row
 from ..history import History
 from ..signals import Resumable
 from . import retention
 from .background import Background
 from .checkpoint import Checkpoint, is_whole, write_checkpoint
-from .folder import CONFIG, LOG, METRICS, STEPS_LOG, RunFolder
+from .folder import BEST, CONFIG, LOG, METRICS, STATE, STEPS_LOG
+from .lock import LockedFolder
 from .logs import Transcript, json_lines, rows_up_to, without_nan
-from .retention import BEST
 from .seen import Seen, write_seen
-from .state_file import STATE, Identity, Latest, copy_to_host, write_state
-from .._trackers import TrackedRun, Trackers, check_trackers
+from .state_file import Identity, Latest, copy_to_host, write_state
 
 Save = Callable[[Path, Checkpoint, bool], None]
 """`save(folder, checkpoint, is_best)`: the user's own way to keep an epoch's weights."""
@@ -64,7 +64,7 @@ class RunWriter:
     ) -> None:
         check_trackers(experiment.output.trackers, experiment.output.project)
         self.experiment = experiment
-        self.folder = RunFolder(out, resume, experiment.files)
+        self.folder = LockedFolder(out, resume, experiment.files)
         self.transcript = Transcript(self.folder.path / LOG)
         self._out = out
         self._path = self.folder.path
@@ -158,7 +158,8 @@ class RunWriter:
                 message = f"Could not write to {self._path}: {error.strerror}."
                 if not self.folder.has_state():
                     raise RunError(message) from error
-                raise _SaveFailed(f"{message} What was saved before is whole. Make room.") from error
+                message += " What was saved before is whole. Make room."
+                raise _SaveFailed(message) from error
 
         self._background.submit(task)
 

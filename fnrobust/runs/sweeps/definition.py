@@ -1,7 +1,7 @@
 """Whether two methods are the same code with the same values, so that one step can train both.
 
 The probe that resuming uses would not do here. It may miss a difference, and a run in a stack would
-then be trained with another run's method. This comparison errs the other way, which costs only time.
+then be trained with another run's method. This comparison errs the other way, at a cost in time.
 """
 
 from collections.abc import Hashable

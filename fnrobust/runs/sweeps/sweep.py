@@ -11,9 +11,9 @@ from ...errors import InputError, check_range
 from ...parallel import World, pick_device
 from .._result import Run, Sweep
 from .._setup import Setup
-from ..loop.checked_step import Unstackable
 from ..experiment import Experiment, as_resumed
 from ..loop.active_run import ActiveRun, Resume
+from ..loop.checked_step import Unstackable
 from ..loop.console import Console
 from ..loop.loop import Diverged, Loop, opened
 from ..resuming.identity import IdentityCache

@@ -16,7 +16,7 @@ from ...tree.types import Key
 from ..experiment import Logits
 
 _SIZES = 8
-"""Later targets are attacked in batches of so many sizes, since cuDNN tunes itself anew for each."""
+"""Later targets are attacked in batches of so many sizes, as cuDNN tunes itself anew for each."""
 
 
 class Attacked(NamedTuple):

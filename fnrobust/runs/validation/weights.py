@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ... import tree
-from ...training import State
 from ...speed.precision import autocast, widen
+from ...training import State
 from ...tree.types import Weights
 from .._setup import Setup
 from ..experiment import Logits
