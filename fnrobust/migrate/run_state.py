@@ -23,7 +23,7 @@ def upgrade_run_state(description: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
-    samples = {name: old[name] for name in _SOURCES if old[name] is not None}
+    samples = {name: old[name] for name in _SOURCES if old.get(name) is not None}
     identity = {
         "options": None,
         "epochs": None,
