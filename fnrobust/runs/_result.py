@@ -9,7 +9,7 @@ from torch import nn
 
 from ..data import Splits
 from ..errors import choose
-from .likeness import copy_of as copy_module
+from ..models import copy_module
 from ..report.table import Table, as_html
 from ..training import State
 from .experiment import Row

@@ -13,7 +13,7 @@ import torch
 from .. import random, tree
 from ..data import Augment, batch_augment, match_classes
 from ..errors import InputError
-from ..models import Model, admit as check_model
+from ..models import Model, check_model
 from ..parallel import World
 from ..speed.memory import available_bytes, is_out_of_memory
 from ..training import Batch, Execution, Method, Objective, Sizes, State, Trainer, make_trainer

@@ -19,7 +19,7 @@ from torch import Tensor
 from ... import __version__, probe, random, tree
 from ...data import Source, digest, fingerprint, identities
 from ...errors import InputError
-from ..likeness import copy_of as copy_module
+from ...models import copy_module
 from ...models.statistics import frozen_norms, update_frozen_statistics
 from ...plugins import pin
 from ...training import State

@@ -19,7 +19,7 @@ from ...models.weights.references import Frozen, References, references_in
 from ...probe import Outputs
 from ...training import State
 from ...tree.types import Weights
-from ...models.weights.loading import _some as some_of
+from ...words import some_of
 from ..history import History
 from .folder import STATE
 
