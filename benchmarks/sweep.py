@@ -13,7 +13,8 @@ from pathlib import Path
 from _harness import arguments, interleave, report, row
 
 from fnrobust import config, runs
-from fnrobust.config._build import Shared, settle
+from fnrobust.config.building.experiment import settle
+from fnrobust.config.building.shared import Shared
 from fnrobust.parallel import World
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The `fnrobust` command. Commands import torch only once they run, so that help is quick."""
 
-import sys
 from typing import Annotated
 
 import typer
@@ -10,10 +9,11 @@ import fnrobust
 from . import compare, doctor, evaluate, export, info, pack, recipes, sweep, train
 from ._choices import OBJECTIVES, OPTIMIZERS
 from ._console import fail, warnings_shown
+from ._options import FACTORY
 
 _PARTS = (
-    f"--set objective.name takes {', '.join(OBJECTIVES)} or FILE.py:FACTORY, and optimizer.name "
-    f"takes {', '.join(OPTIMIZERS)} or FILE.py:FACTORY."
+    f"--set objective.name takes {', '.join(OBJECTIVES)} or {FACTORY}, and optimizer.name takes "
+    f"{', '.join(OPTIMIZERS)} or {FACTORY}."
 )
 
 app = typer.Typer(
@@ -24,18 +24,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    train.train,
-    evaluate.evaluate,
-    sweep.sweep,
-    compare.compare,
-    pack.pack,
-    export.export,
-    info.info,
-    recipes.recipes,
-    doctor.doctor,
-):
-    app.command(epilog=_PARTS if command in (train.train, sweep.sweep) else None)(command)
+app.command(epilog=_PARTS)(train.train)
+app.command()(evaluate.evaluate)
+app.command(epilog=_PARTS)(sweep.sweep)
+app.command()(compare.compare)
+app.command()(pack.pack)
+app.command()(export.export)
+app.command()(info.info)
+app.command()(recipes.recipes)
+app.command()(doctor.doctor)
 
 
 def _show_version(wanted: bool) -> None:
@@ -45,7 +42,7 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _options(
+def _common_options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
     ] = False,
@@ -69,6 +66,8 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    kinds = (MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError))
+    import torch
+
     # Torch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, kinds) or "can't allocate memory" in str(error)
+    on_cpu = "can't allocate memory" in str(error)
+    return on_cpu or isinstance(error, (MemoryError, torch.OutOfMemoryError))

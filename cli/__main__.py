@@ -1,3 +1,5 @@
+"""`python -m fnrobust.cli`."""
+
 from . import main
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The names in the library's tables. docs/choices.py writes this."""
+"""The names of the library's parts. docs/choices.py writes this."""
 
 THREAT_MODELS = [
     "linf",
@@ -56,4 +56,6 @@ OPTIMIZERS = [
     "radam",
     "nadam",
     "muon",
+    "torch/NAME",
+    "timm/NAME",
 ]

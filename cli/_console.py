@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -14,11 +15,11 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 def show(result: object) -> None:
     """Print a result, once however many processes have it."""
-    if is_first_process():
+    if _is_first_process():
         out.print(result)
 
 
-def is_first_process() -> bool:
+def _is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -34,18 +35,20 @@ def stopping_quietly(advice: str = "") -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as stop:
-        if is_first_process():
+        if _is_first_process():
             err.print(str(stop) or f"Interrupted. {advice}")
-        raise SystemExit(128 + getattr(stop, "signal", 2)) from None
+        raise SystemExit(128 + getattr(stop, "signal", signal.SIGINT)) from None
+
+
+class _WarningPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        err.print(f"Warning: {record.getMessage()}", style="yellow")
 
 
 @contextmanager
 def warnings_shown() -> Iterator[None]:
-    class Printer(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            err.print(f"Warning: {record.getMessage()}", style="yellow")
-
-    log, handler = logging.getLogger("fnrobust"), Printer(logging.WARNING)
+    """Print the library's warnings while the block runs."""
+    log, handler = logging.getLogger("fnrobust"), _WarningPrinter(logging.WARNING)
     log.addHandler(handler)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""The arguments and flags that several commands share."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +7,7 @@ import typer
 
 from ._choices import EVALUATION_ATTACKS, SUITES, THREAT_MODELS, TRAINING_ATTACKS
 
-_OWN = "FILE.py:FACTORY"
+FACTORY = "FILE.py:FACTORY"
 
 Recipe = Annotated[
     str | None, typer.Argument(metavar="[RECIPE | FILE.toml]", help="See `fnrobust recipes`.")
@@ -34,10 +34,11 @@ Pretrained = Annotated[
 Weights = Annotated[str | None, typer.Option(metavar="FILE", help="A file or URL of weights.")]
 Attack = Annotated[
     str | None,
-    typer.Option(metavar="|".join(TRAINING_ATTACKS), help=f"The training attack, or {_OWN}."),
+    typer.Option(metavar="|".join(TRAINING_ATTACKS), help=f"The training attack, or {FACTORY}."),
 ]
 Norm = Annotated[
-    str | None, typer.Option(metavar="|".join(THREAT_MODELS), help=f"The threat model, or {_OWN}.")
+    str | None,
+    typer.Option(metavar="|".join(THREAT_MODELS), help=f"The threat model, or {FACTORY}."),
 ]
 Eps = Annotated[
     str | None,
@@ -117,7 +118,7 @@ Suite = Annotated[
     typer.Option(
         metavar="NAME",
         help=f"A suite ({', '.join(SUITES)}), an attack ({', '.join(EVALUATION_ATTACKS)}), "
-        f"{_OWN}, or a list of those with commas between.",
+        f"{FACTORY}, or a list of those with commas between.",
     ),
 ]
 Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Take only so many images.")]
@@ -135,7 +136,6 @@ TrustCode = Annotated[
     bool,
     typer.Option("--trust-code", help="Run the Python code that someone else's run names."),
 ]
-
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 Channels = Annotated[
     int | None, typer.Option(metavar="N", help="Of the images, for small-cnn or a factory. [3]")
@@ -144,10 +144,11 @@ Channels = Annotated[
 
 def keywords(context: typer.Context) -> dict[str, Any]:
     """A command's options under the names of their flags, which its function takes as keywords."""
-    given = {
-        each.opts[0].removeprefix("--").replace("-", "_"): context.params[str(each.name)]
-        for each in context.command.params
-        if each.param_type_name == "option"
-    }
-    # A flag that can be repeated is an empty tuple when it is left out.
-    return {name: None if value == () else value for name, value in given.items()}
+    given = {}
+    for parameter in context.command.params:
+        if parameter.param_type_name == "option":
+            keyword = parameter.opts[0].removeprefix("--").replace("-", "_")
+            value = context.params[str(parameter.name)]
+            # A flag that can be repeated is an empty tuple when it is left out.
+            given[keyword] = None if value == () else value
+    return given

@@ -14,11 +14,12 @@ def recipes(
 ) -> None:
     """List the recipes, or print one."""
     from fnrobust import config
+    from fnrobust.report import Table
 
     if name is not None:
         typer.echo(config.recipe(name), nl=False)
         return
-    known = config.recipes()
-    width = max(map(len, known))
-    for each, text in known.items():
-        out.print(f"{each:{width}}  {text.splitlines()[0].removeprefix('# ')}")
+    rows = []
+    for each, text in config.recipes().items():
+        rows.append([each, text.splitlines()[0].removeprefix("# ")])
+    out.print(str(Table([], rows)))

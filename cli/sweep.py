@@ -4,12 +4,10 @@ from typing import Annotated
 
 import typer
 
-from fnrobust import RunError
+import fnrobust
 
 from . import _options as option
-from ._console import out as console
-from ._console import stopping_quietly
-from .train import Quiet, is_first_process, keywords_of
+from ._console import show, stopping_quietly
 
 
 def sweep(
@@ -44,15 +42,13 @@ def sweep(
         typer.Option(metavar="N", min=1, help="The most models to train at once on a device. [16]"),
     ] = None,
     settings: option.Set = None,
-    quiet: Quiet = False,
+    quiet: option.Quiet = False,
     trust_code: option.TrustCode = False,
 ) -> None:
     """Train a grid of runs, many at once on each device, and compare their means over seeds."""
-    from fnrobust import config
-
     with stopping_quietly():
-        done = config.sweep(**keywords_of(context))
-    if not quiet and is_first_process():
-        console.print(f"The runs, summary.json and the plot summary.svg are in {done.out}.")
+        done = fnrobust.sweep(recipe, **option.keywords(context))
+    if not quiet:
+        show(f"The runs, summary.json and the plot summary.svg are in {done.out}.")
     if all(run.failure for run in done.values()):
-        raise RunError("Every member diverged.")
+        raise fnrobust.RunError("Every member diverged.")

@@ -1,16 +1,14 @@
 """`fnrobust train`."""
 
-import os
 import shlex
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from . import _options as option
-from ._console import out as console
-from ._console import stopping_quietly
+import fnrobust
 
-Quiet = Annotated[bool, typer.Option("--quiet", help="Print nothing but warnings and errors.")]
+from . import _options as option
+from ._console import show, stopping_quietly
 
 
 def train(
@@ -38,7 +36,7 @@ def train(
     compile: option.Compile = None,
     devices: option.Devices = None,
     settings: option.Set = None,
-    quiet: Quiet = False,
+    quiet: option.Quiet = False,
     trust_code: option.TrustCode = False,
 ) -> None:
     """Train a robust classifier.
@@ -46,18 +44,7 @@ def train(
     With no arguments, this trains a small CNN on a sample of Fashion-MNIST. A file overrides a
     recipe, and flags override both.
     """
-    from fnrobust import config
-
     with stopping_quietly():
-        run = config.train(**keywords_of(context))
-    if not quiet and is_first_process():
-        console.print(f"Next: fnrobust evaluate {shlex.quote(run.out)}")
-
-
-def keywords_of(context: typer.Context) -> dict[str, Any]:
-    """A command's flags, as the keywords of the function of the same name."""
-    return {"set" if name == "settings" else name: v for name, v in context.params.items()}
-
-
-def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+        run = fnrobust.train(recipe, **option.keywords(context))
+    if not quiet:
+        show(f"Next: fnrobust evaluate {shlex.quote(run.out)}")

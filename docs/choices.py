@@ -1,30 +1,31 @@
-"""Write cli/_choices.py from the library's tables, so that help needs no import of torch."""
+"""Write cli/_choices.py from the library's names, so that help needs no import of torch."""
 
 from pathlib import Path
 
 from fnrobust import attacks, evaluation
-from fnrobust.optim.table import OPTIMIZERS
-from fnrobust.training.objectives.table import OBJECTIVES
+from fnrobust.config.sections.base import FACTORY
+from fnrobust.config.sections.schema import PARTS
 
 PATH = Path(__file__).parent.parent / "cli" / "_choices.py"
 
 
+def names_in(section: str) -> list[str]:
+    return [name for part in PARTS[section] for name in part.names() if name != FACTORY]
+
+
 def text() -> str:
-    names = {
-        "THREAT_MODELS": attacks.THREAT_MODELS,
-        "TRAINING_ATTACKS": ["none", *(n for n, row in attacks.ATTACKS.items() if row.train)],
+    lists = {
+        "THREAT_MODELS": names_in("threat"),
+        "TRAINING_ATTACKS": names_in("attack"),
         "EVALUATION_ATTACKS": [name for name, row in attacks.ATTACKS.items() if row.search],
-        "SUITES": evaluation.SUITES,
-        "OBJECTIVES": OBJECTIVES,
-        "OPTIMIZERS": OPTIMIZERS,
+        "SUITES": list(evaluation.SUITES),
+        "OBJECTIVES": names_in("objective"),
+        "OPTIMIZERS": names_in("optimizer"),
     }
-    lists = (
-        f"{title} = [\n" + "".join(f'    "{name}",\n' for name in table) + "]\n"
-        for title, table in names.items()
-    )
-    return '"""The names in the library\'s tables. docs/choices.py writes this."""\n\n' + "".join(
-        lists
-    )
+    lines = ['"""The names of the library\'s parts. docs/choices.py writes this."""', ""]
+    for title, names in lists.items():
+        lines += [f"{title} = [", *(f'    "{name}",' for name in names), "]"]
+    return "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":

@@ -1,16 +1,22 @@
-"""Writes docs/configuration.md from the types of the configuration, and its recipes."""
+"""Writes docs/configuration.md from the classes of the configuration, and its recipes."""
 
 import ast
 import inspect
 import itertools
-from dataclasses import fields
+import json
+from functools import cache
 from pathlib import Path
 
-import tomli_w
-
 from fnrobust import config
-from fnrobust.config._conditions import CONDITIONS
-from fnrobust.config._values import options, wording
+from fnrobust.config.sections.schema import (
+    PARTS,
+    SECTIONS,
+    all_options,
+    classes_of,
+    has_option,
+    options_of,
+)
+from fnrobust.config.sections.values import describe
 
 INTRODUCTION = """# Configuration
 
@@ -32,6 +38,7 @@ eps = "4/255"  # Any number may be a fraction, in quotes.
 decay = "none"  # TOML has no null.
 ```
 
+- In most sections a name chooses a part, and the section then has that part's options.
 - An option that would have no effect is refused. If a later layer makes it idle, it is dropped.
 - A recipe follows overrides. The class count and image size come from the data, times are
   fractions of the run, and attack steps are multiples of the radius. A recipe gives up its radius
@@ -39,22 +46,61 @@ decay = "none"  # TOML has no null.
   `options` when that changes.
 - Where an option takes `FILE.py:FACTORY`, it takes `package.module:FACTORY` too. You can set one
   entry of a table, as in `--set objective.options.temperature=4`.
-- A run's `config.toml` has every option that acts, with each `auto` settled. One that lacks
-  `data.stratified` and `data.crop_mode` means false and center.
+- A run's `config.toml` has every option that acts, with each `auto` settled.
 - `--resume` takes the settings from there. [Training](training.md#stopping-and-resuming) says which
   of them may change.
 - Files are UTF-8, of at most 1 MiB. Relative paths start at the working directory.
 """
 
 
-def docstrings(kind: type) -> dict[str, str]:
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+@cache
+def field_docstrings(cls: type) -> dict[str, str]:
+    """The text under each field of a class, or of its bases."""
     found = {}
-    for owner in reversed(kind.__mro__[:-1]):
-        body = ast.parse(inspect.getsource(owner)).body[0].body
-        for first, second in itertools.pairwise(body):
-            if isinstance(first, ast.AnnAssign) and isinstance(second, ast.Expr):
-                found[first.target.id] = " ".join(second.value.value.split())
+    for base in reversed(cls.__mro__[:-1]):
+        body = ast.parse(inspect.getsource(base)).body[0].body
+        for field, text in itertools.pairwise(body):
+            if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr):
+                found[field.target.id] = one_line(text.value.value)
     return found
+
+
+def option_row(key: str) -> str:
+    section, _, name = key.partition(".")
+    owners = [cls for cls in classes_of(section) if key in options_of(section, cls)]
+    sentences = list(dict.fromkeys(field_docstrings(cls)[name] for cls in owners))
+    conditions = []
+    if len(owners) < len(classes_of(section)):
+        conditions.append(has_option(key))
+    conditions += [each for each in owners[0].conditions(name) if all_have(owners, name, each)]
+    if conditions:
+        sentences.append(f"Acts when {' and '.join(each.wording for each in conditions)}.")
+    option = all_options()[key]
+    default = json.dumps("none" if option.default is None else option.default)
+    return f"| `{name}` | {describe(option.kind)} | `{default}` | {' '.join(sentences)} |"
+
+
+def all_have(classes: list[type], option: str, condition: object) -> bool:
+    return all(condition in cls.conditions(option) for cls in classes)
+
+
+def section_lines(section: str) -> list[str]:
+    described = SECTIONS[section]
+    if section in PARTS:  # The base class of all its parts describes the section.
+        described = config.Config.__annotations__[section]
+    lines = [f"\n## `[{section}]`\n", one_line(described.__doc__) + "\n"]
+    if section in PARTS:
+        lines += [f"| `{described.selector}` | What it is |", "|---|---|"]
+        for part in PARTS[section]:
+            names = ", ".join(f"`{name}`" for name in part.names())
+            lines.append(f"| {names} | {one_line(part.__doc__)} |")
+        lines.append("")
+    lines += ["| Option | Type | Default | Meaning |", "|---|---|---|---|"]
+    return lines + [option_row(key) for key in all_options() if key.startswith(f"{section}.")]
 
 
 def page() -> str:
@@ -62,22 +108,13 @@ def page() -> str:
         INTRODUCTION,
         "## Recipes\n",
         "`fnrobust recipes NAME` prints one, with any published figure.\n",
+        "| Name | What it is |",
+        "|---|---|",
     ]
-    lines += ["| Name | What it is |", "|---|---|"]
-    lines += [
-        f"| `{name}` | {text.splitlines()[0][2:]} |" for name, text in config.recipes().items()
-    ]
-    for section in fields(config.Config):
-        kind = type(section.default)
-        lines += [f"\n## `[{section.name}]`\n", inspect.getdoc(kind).partition("\n")[0] + "\n"]
-        lines += ["| Option | Type | Default | Meaning |", "|---|---|---|---|"]
-        for name, meaning in docstrings(kind).items():
-            option = options()[key := f"{section.name}.{name}"]
-            value = "none" if option.default is None else option.default
-            default = " ".join(tomli_w.dumps({"x": [value]}).split())[6:-3].replace(", ]", " ]")
-            needs = " and ".join(c.wording for each, c in CONDITIONS if each == key)
-            meaning += f" Acts when {needs}." if needs else ""
-            lines.append(f"| `{name}` | {wording(option.kind)} | `{default}` | {meaning} |")
+    for name, text in config.recipes().items():
+        lines.append(f"| `{name}` | {text.splitlines()[0].removeprefix('# ')} |")
+    for section in SECTIONS:
+        lines += section_lines(section)
     return "\n".join(lines) + "\n"
 
 

@@ -16,7 +16,7 @@ import typer
 import fnrobust
 from fnrobust import config
 from fnrobust.cli import app
-from fnrobust.config._request import request_of
+from fnrobust.config.commands._request import Flags
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -59,7 +59,8 @@ def test_a_pages_code_runs_and_its_commands_parse(page, tmp_path, monkeypatch, r
             params = typer.main.get_command(app).commands[name].make_context(name, args).params
             if name == "train":
                 file = ROOT / str(params["recipe"])
-                flags = request_of({**params, "set": params["settings"], "recipe": None}).flags
+                given = {**params, "set": params["settings"]}
+                flags = Flags(**{k: given[k] for k in inspect.signature(Flags).parameters}).values()
                 config.load(file if file.exists() else params["recipe"], flags)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import attacks, evaluation
 from ..attacks import ThreatModel
 from ..attacks.union import split_threats
-from ..config.layers import as_written
+from ..config.loading.files import as_written
 from ..errors import InputError, choose
 from ..plugins import call_factory, is_factory, pin
 from ..runs.trust import authorise

@@ -1,9 +1,10 @@
 """The typed configuration of `fnrobust train`, its recipes, and the experiment that it builds."""
 
-from ._build import build
-from ._schema import Config
-from ._sweep import sweep
-from ._train import train
-from .layers import load, recipe, recipes, to_toml
+from .building.experiment import build
+from .commands.sweep import sweep
+from .commands.train import train
+from .loading.files import load, to_toml
+from .loading.recipes import recipe, recipes
+from .sections.schema import Config
 
 __all__ = ["Config", "build", "load", "recipe", "recipes", "sweep", "to_toml", "train"]

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 import fnrobust
 from fnrobust import InputError, attacks, config, data
-from fnrobust.config._values import options
-from fnrobust.config.layers import assignment
+from fnrobust.config.loading.files import read_layers
+from fnrobust.config.loading.keys import assignment
+from fnrobust.config.loading.merge import merge
+from fnrobust.config.sections.schema import PARTS, all_options, options_of
 
 
 @pytest.fixture
@@ -61,6 +63,33 @@ def test_mistakes_are_named(load, content, message):
         load(content)
 
 
+@pytest.mark.parametrize("section", PARTS)
+def test_a_part_has_exactly_the_options_that_it_accepts_and_agrees_on_their_types(section):
+    selector = f"{section}.{PARTS[section][0].selector}"
+    for part in PARTS[section]:
+        name = part.names()[0].replace("NAME", "adagrad")
+        assert type(getattr(config.load(None, {selector: name}), section)) is part
+        for key, option in options_of(section, part).items():
+            assert key == selector or option.kind == all_options()[key].kind
+
+
+def test_a_part_cannot_be_renamed_into_another():
+    with pytest.raises(ValueError, match="another part"):
+        dataclasses.replace(config.load().optimizer, name="sgd")
+
+
+def test_an_option_that_a_later_layer_makes_idle_is_dropped_with_those_that_it_turned_on(load):
+    text = '[validation]\nattack = "pgd"\nstep_size = 0.1\n'
+    assert "step_size" not in config.to_toml(load(text, {"validation.every": 0}))
+    with pytest.raises(InputError, match="would have no effect"):
+        load(text + "every = 0")
+
+
+def test_squash_in_a_file_is_a_crop_mode(load):
+    assert load("[data]\nsquash = true").data.crop_mode == "squash"
+    assert load("[data]\nsquash = false") == config.load()
+
+
 def test_a_recipe_gives_up_what_an_override_makes_idle():
     fgsm = config.load("cifar10-pgd", {"attack.name": "fgsm", "model.name": "small-cnn"})
     assert fgsm.attack.step_ratio is None and fgsm.model.options == {}
@@ -108,12 +137,12 @@ _VALUES = st.recursive(
 
 
 @settings(max_examples=400)
-@given(st.sampled_from(list(options())), _VALUES)
+@given(st.sampled_from(list(all_options())), _VALUES)
 def test_any_value_is_either_refused_or_survives_a_file(key, value):
     with suppress(InputError):
         loaded = config.load(None, {key: value})
         text = config.to_toml(loaded)
-        again = config._load.merge(config._load.read(text.encode(), "file"))
+        again = merge(read_layers(text.encode(), "file"))
         assert config.to_toml(again) == text
 
 

@@ -58,6 +58,18 @@ def test_a_decay_that_is_added_to_the_gradient_or_acts_on_trained_weights_is_sma
     assert tuned["optimizer.weight_decay"] == 0.1
 
 
+@pytest.mark.parametrize("name", ["adamw", "lamb", "muon", "torch/adamw"])
+def test_no_decay_means_none_also_where_the_optimiser_has_a_default(toy, name):
+    given = {"data.source": toy, "optimizer.name": name, "optimizer.weight_decay": 0}
+    built = config.build(config.load(None, given))
+    settings = {k: v(0) if callable(v) else v for k, v in built.settings.items()} | {"lr": 0.1}
+    optimizer = built.method(**settings).optimizer
+    params = {key: p.detach() for key, p in built.module.named_parameters()}
+    zeros = {key: torch.zeros_like(p) for key, p in params.items()}
+    updates, _ = optimizer.update(zeros, optimizer.init(params), params)
+    assert not any(update.any() for update in updates.values())
+
+
 def test_smoothing_may_be_turned_off_where_it_is_idle_but_not_on(toy):
     config.load(None, {"objective.smoothing": 0, "attack.smoothed": False})
     config.load(None, {"objective.name": "mart", "objective.smoothing": 0})

@@ -48,16 +48,27 @@ def test_the_function_and_the_command_make_the_same_run(trained, toy, tmp_path, 
     assert f"{run.history[-1]['val_robust_accuracy']:.1%}" in run._repr_html_()
 
 
-def test_a_module_and_tensors_train_as_in_plain_pytorch(tmp_path):
+@pytest.mark.parametrize(
+    ("chosen", "kind", "keywords"),
+    [
+        ({"optimizer.name": "sgd"}, torch.optim.SGD, {"momentum": 0.9}),
+        (
+            {"optimizer.name": "torch/Adagrad", "optimizer.options.eps": 0.1},
+            torch.optim.Adagrad,
+            {"eps": 0.1},
+        ),
+    ],
+)
+def test_a_module_and_tensors_train_as_in_plain_pytorch(tmp_path, chosen, kind, keywords):
     """One batch holds all of the data, so its order does not matter."""
     module, plain = network(), network()
-    settings = {"optimizer.name": "sgd", "optimizer.lr": 0.1, "optimizer.weight_decay": 0}
+    settings = {**chosen, "optimizer.lr": 0.1, "optimizer.weight_decay": 0}
     settings |= {"schedule.shape": "constant", "schedule.warmup": 0, "attack.start": "none"}
     settings |= {"objective.smoothing": 0}
     given = {"data": {"train": (X, Y), "val": (X[:9], Y[:9])}, "attack": "fgsm", "eps": 0.03}
     out = tmp_path / "<b>"
     run = config.train(model=module, epochs=3, batch_size=60, out=out, set=settings, **given)
-    optimizer = torch.optim.SGD(plain.parameters(), 0.1, momentum=0.9)
+    optimizer = kind(plain.parameters(), 0.1, **keywords)
     for _ in range(3):
         x = X.clone().requires_grad_()
         (grad,) = torch.autograd.grad(nn.functional.cross_entropy(plain(x), Y), x)
@@ -97,6 +108,9 @@ def test_every_kind_of_data_gives_the_same_run_and_resumes(tmp_path, monkeypatch
         ({"eps": [1]}, "must be a number"),
         ({"reset_optimizer": True}, "needs --resume"),
         ({"set": {"objective.options.x": 1}}, "nuat or free or a factory"),
+        ({"set": ["optimizer.name=torch/adagard"]}, "Did you mean"),
+        ({"set": ["optimizer.name=timm/adamp", "optimizer.options.delt=1"]}, "mean 'delta'"),
+        ({"set": ["optimizer.name=torch/rprop", "optimizer.weight_decay=1"]}, "has none"),
     ],
 )
 def test_mistakes_are_refused(toy, tmp_path, keywords, message):
@@ -204,6 +218,15 @@ def test_factories_of_every_kind_match_the_named_parts_alone_and_stacked(
 def test_a_factory_that_gives_the_wrong_thing_is_named(train, parts, key, reason):
     result = train(**{key: f"{parts.file}:nothing"}, threat__eps=0.1)
     assert result.status == 2 and reason in result.err and not result.path.exists()
+
+
+def test_an_objective_of_ones_own_may_read_no_labels_as_fare_does(tmp_path):
+    (tmp_path / "own.py").write_text("from fnrobust.training import fare")
+    given = {"model": network(), "data": (X, Y), "epochs": 1, "batch_size": 20, "quiet": True}
+    own = {"objective.name": f"{tmp_path}/own.py:fare", "objective.labels": False}
+    config.train(out=tmp_path / "own", set={**own, "optimizer.lr": 1e-5}, **given)
+    config.train(out=tmp_path / "named", set={"objective.name": "fare"}, **given)
+    assert_same_run(tmp_path / "own", tmp_path / "named")
 
 
 def test_a_stored_configuration_cannot_authorise_its_code(train, cli, parts, tmp_path, monkeypatch):
@@ -325,7 +348,7 @@ def objective(attack):
     def memory(sizes):
         return {"visits": torch.zeros(()), "label": torch.tensor(-1)}
 
-    return training.StatefulObjective(plain.prepare, loss, memory)
+    return training.Objective(plain.prepare, loss, memory)
 """
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from fnrobust import config
-from fnrobust.config._execution import execution_of
 from fnrobust.training._execution import parts_for
 
 OURS = ("cifar10-quick", "cifar10-hour", "starter", "mnist-fast-fgsm")
@@ -26,7 +25,7 @@ def test_trojanzoos_resnet_starts_kaiming_normal(name):
 def test_debenedettis_batch_norm_sees_one_of_eight_cores_on_any_number_of_devices(name, devices):
     recipe = config.load(name, {"execution.compile": False, "execution.cuda_graph": False})
     share = recipe.train.batch_size // devices
-    assert parts_for(execution_of(recipe), share) * devices == 8
+    assert parts_for(recipe.execution.build(), share) * devices == 8
 
 
 @pytest.mark.parametrize("name", ["cifar10-n-fgsm", "cifar10-nuat", "cifar10-trades-generated"])

@@ -91,14 +91,14 @@ def test_trainings_limits_are_spread_unless_the_run_was_stored_before(tmp_path):
         (True, range(80), range(20)),
     ]:
         section = config.load(None, {**settings, "data.guess": guess}).data
-        splits = config._data.open_splits(tmp_path, section, labelled=True)
+        splits = config.building.data.open_splits(tmp_path, section, labelled=True)
         assert (rows_of(splits.train), rows_of(splits.val)) == (list(train), list(val))
     with pytest.raises(InputError, match="sorted by class"):
         data.open_data(Flow(), limit=80)
 
 
 def test_every_route_holds_out_the_same_images():
-    trained = config._data.open_splits((X, Y), config.load().data, labelled=True)
+    trained = config.building.data.open_splits((X, Y), config.load().data, labelled=True)
     held = rows_of(trained.val)
     assert not set(held) & set(rows_of(trained.train))
     assert rows_of(data.open_test((X, Y), held_out=True)) == held

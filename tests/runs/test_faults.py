@@ -81,8 +81,8 @@ def test_a_sound_compiler_is_kept(tmp_path, caplog):
 
 
 def test_the_record_of_a_run_shows_the_speed_ups_that_it_had(train, monkeypatch):
-    monkeypatch.setattr("fnrobust.config._execution._repays_compiling", lambda *_: True)
-    monkeypatch.setattr("fnrobust.config._execution.cannot_compile", lambda device: None)
+    monkeypatch.setattr("fnrobust.config.building._execution._repays_compiling", lambda *_: True)
+    monkeypatch.setattr("fnrobust.config.building._execution.cannot_compile", lambda device: None)
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
     result = train()
     assert result.status == 0 and result.err.count("Warning") == 1

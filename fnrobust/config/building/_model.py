@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import data, models
-from ..data.labels import numerals, spelt_as
-from ..errors import InputError
-from ..models.lora import add_lora
-from ..models.normalize import network_of, statistics_as_text
-from ..models.origins import RESIZE, HuggingFace, Origin
-from ..models.spec import SMALL_CNN
-from ..models.statistics import frozen_norms, update_frozen_statistics
-from ..opening import FineTuning, ModelSource, find_model, open_model
-from ..plugins import is_factory
-from ..runs import Checkpoint, load_checkpoint
-from ..runs.storage.folder import LAST
-from ..runs.storage.remote import is_remote, joined, local_path
-from ..tree.types import Weights
-from ..words import counted
-from ._schema import Config
+from ... import data, models
+from ...data.labels import numerals, spelt_as
+from ...errors import InputError
+from ...models.lora import add_lora
+from ...models.normalize import network_of, statistics_as_text
+from ...models.origins import RESIZE, HuggingFace, Origin
+from ...models.spec import SMALL_CNN
+from ...models.statistics import frozen_norms, update_frozen_statistics
+from ...opening import FineTuning, ModelSource, find_model, open_model
+from ...plugins import is_factory
+from ...runs import Checkpoint, load_checkpoint
+from ...runs.storage.folder import LAST
+from ...runs.storage.remote import is_remote, joined, local_path
+from ...tree.types import Weights
+from ...words import counted
+from ..sections.schema import Config
 
 _BUILD_OPTIONS = ("pretrained", "options", "blurpool", "split_bn", "bn_momentum", "bn_eps")
 """The options that act as a named model is built."""
@@ -34,12 +34,14 @@ class InitialModel(NamedTuple):
     Attributes:
         spec: None for a module that the user passed.
         outputs: The number of its logits.
+        is_trained: Whether it starts from published weights, or from those of a file.
         notes: Lines for the run's introduction.
     """
 
     module: nn.Module
     spec: models.ModelSpec | None
     outputs: int
+    is_trained: bool
     notes: list[str]
 
 
@@ -160,15 +162,16 @@ def initial_model(
     if updates_statistics and frozen_norms(module):
         update_frozen_statistics(module)
 
+    is_trained = bool(origin.always_pretrained or section.pretrained or section.weights)
     if spec is None:
         outputs = models.count_outputs(module, (preprocess.channels, *preprocess.size))
-        return InitialModel(module, None, outputs, notes)
+        return InitialModel(module, None, outputs, is_trained, notes)
     spec = replace(spec, lora=section.lora, lora_on=section.lora_on)
     if finetuning.resumes and source.checkpoint is not None:
         _fill_frozen(module, source.checkpoint.weights)
     else:
         spec = replace(spec, source=_published_source(config, origin))
-    return InitialModel(module, spec, spec.classes, notes)
+    return InitialModel(module, spec, spec.classes, is_trained, notes)
 
 
 def _last_checkpoint(run: str) -> Checkpoint | None:

@@ -1,0 +1,1 @@
+"""From a `Config` to the `runs.Experiment` that it describes."""

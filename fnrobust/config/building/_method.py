@@ -1,0 +1,102 @@
+"""The training method and its schedules, put together from the parts of a settled configuration."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ... import optim, training
+from ...errors import InputError
+from ...parallel import World
+from ...training.objectives.remembering import replays_of
+from ..sections.base import Settings, Timing
+from ..sections.objective import AttackOptions, ObjectiveContext
+from ..sections.optimizer import OptimizerContext
+from ..sections.schema import Config, to_values
+
+MakeMethod = Callable[..., training.Method]
+"""Takes the settings of a step as keywords. The step calls it as it runs."""
+
+
+def settings_of(config: Config, steps_per_epoch: int) -> Settings:
+    """The numbers that enter the step as tensors, as constants or as functions of the step."""
+    train = config.train
+    timing = Timing(train.epochs, steps_per_epoch, train.batch_size, train.seed)
+    settings = config.schedule.settings(config.optimizer.peak_rate(train.batch_size), timing)
+    settings |= config.optimizer.settings()
+    if config.is_attacked:
+        settings |= config.threat.settings(timing)
+        settings |= config.attack.settings(float(config.threat.eps))
+    settings |= config.objective.settings(timing)
+    settings |= config.perturbation.settings(timing)
+    settings |= config.ema.settings(timing)
+    return settings
+
+
+def method_of(
+    config: Config, module: nn.Module, image_shape: tuple[int, ...], world: World
+) -> MakeMethod:
+    _check_combination(config)
+    eps = float(config.threat.eps)
+    make_threat = config.threat.build()
+    make_attack = config.attack.build(config.threat.maker(eps)(eps))
+    make_objective = config.objective.build(_objective_context(config, world))
+    make_optimizer = config.optimizer.build(
+        OptimizerContext(module, image_shape, config.train.batch_size)
+    )
+    preconditioner = config.preconditioner.build(module, world)
+    perturbation, is_attacked = config.perturbation, config.is_attacked
+
+    def method(**settings: Any) -> training.Method:
+        threat: Any = make_threat(settings) if is_attacked else None
+        return training.Method(
+            make_objective(make_attack(threat, settings), settings),
+            make_optimizer(settings),
+            perturbation.build(settings, world),
+            preconditioner,
+            optim.ema(settings["ema_decay"]) if "ema_decay" in settings else None,
+        )
+
+    return method
+
+
+def replays_in(method: MakeMethod, settings: Settings) -> int:
+    """How many steps the method takes on each batch."""
+    first = {name: value(0) if callable(value) else value for name, value in settings.items()}
+    return replays_of(method(**first).objective)
+
+
+def _objective_context(config: Config, world: World) -> ObjectiveContext:
+    acting = to_values(config)
+    options = {}
+    for name in AttackOptions._fields:
+        if f"attack.{name}" in acting:
+            options[name] = acting[f"attack.{name}"]
+    return ObjectiveContext(
+        config.is_attacked, AttackOptions(**options), config.augment.splits, world
+    )
+
+
+def _check_combination(config: Config) -> None:
+    """Refuse parts that are each valid, but do not go together."""
+    objective, attack, threat = config.objective, config.attack, config.threat
+    if objective.needs_hard_labels and config.augment.mixes:
+        raise InputError(
+            f"{objective.name.upper()} needs hard labels, so it cannot follow Mixup or CutMix."
+        )
+    if objective.takes_own_step and attack.name != "fgsm":
+        raise InputError(
+            f"The objective {objective.name} takes one step of FGSM, so it needs --attack fgsm, "
+            f"and not {attack.name}."
+        )
+    if objective.needs_random_start and attack.starts_at_image:
+        raise InputError(
+            f"{objective.name.upper()} has no gradient at the clean image, so its attack needs a "
+            "random start."
+        )
+    if threat.counts_pixels and not attack.projects:
+        raise InputError("Under l0 and patch, an attack that does not project changes every pixel.")
+    if threat.others and not attack.alternates:
+        raise InputError(
+            f"{attack.name.capitalize()} cannot alternate between threat models. Use PGD or APGD."
+        )

@@ -1,0 +1,1 @@
+"""`train` and `sweep`, which load a configuration, build it and run it."""

@@ -1,0 +1,307 @@
+"""The section [objective]: the loss of training."""
+
+from collections.abc import Callable
+from dataclasses import field
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from ... import attacks, training
+from ...errors import InputError
+from ...parallel import World
+from ...plugins import call_factory, is_factory
+from ...training.objectives.table import built_once
+from .base import Factory, Part, Settings, Timing, chooses, entries, section
+from .conditions import ATTACKED, Condition, one_of
+from .values import Table
+
+MakeObjective = Callable[[Any, Settings], training.Objective]
+"""From the attack and the settings of a step to its objective."""
+
+
+class AttackOptions(NamedTuple):
+    """The options that users type under [attack], but that the objective carries out."""
+
+    loss: str = "ce"
+    targeted: bool = False
+    soft_labels: bool = True
+    smoothed: bool = False
+    training_mode: bool = False
+
+
+class ObjectiveContext(NamedTuple):
+    """What an objective needs from outside its section.
+
+    Attributes:
+        attacked: Whether training has an attack.
+        splits: The views of each image in a batch.
+    """
+
+    attacked: bool
+    attack: AttackOptions
+    splits: int
+    world: World
+
+
+@section
+class Objective(Part):
+    """The loss."""
+
+    attack_options: ClassVar[tuple[str, ...]] = ()
+    """The fields of `AttackOptions` that it reads."""
+    needs_random_start: ClassVar[bool] = False
+    """Its attack has no gradient at the clean image."""
+    prefers_random_start: ClassVar[bool] = False
+    """Its attack starts at random, unless `attack.start` says otherwise."""
+    needs_labels: ClassVar[bool] = True
+    needs_hard_labels: ClassVar[bool] = False
+    takes_own_step: ClassVar[bool] = False
+    """It takes a step of FGSM itself, from a start of its own."""
+    has_attack_passes: ClassVar[bool] = True
+    """Its attack makes passes through the model that are apart from the one that trains."""
+
+    name: str
+    """What is done with the attacked images."""
+
+    @property
+    def reads_labels(self) -> bool:
+        return self.needs_labels
+
+    def rate_divisor(self, *, trained: bool, lora: bool) -> int:
+        """By how much the usual learning rate is divided."""
+        return 10 if trained else 1
+
+    def settings(self, timing: Timing) -> Settings:
+        return {}
+
+    def build(self, context: ObjectiveContext) -> MakeObjective:
+        raise NotImplementedError
+
+
+@section
+class _Named(Objective):
+    """The library's objectives. With no attack, the default one trains on the clean images."""
+
+    acts_when = {"name": [ATTACKED]}
+
+
+@section
+class _WithCriterion(_Named):
+    loss: Literal["ce", "bce", "jsd"] = "ce"
+    """Cross-entropy, its binary form, or Jensen–Shannon over augmentation splits."""
+    smoothing: float = 0.5
+    """Label smoothing. It leaves the model's probabilities far from calibrated."""
+    bce_threshold: float | None = None
+    """Turn soft labels into 1 above this and 0 below."""
+    jsd_weight: float = 12.0
+    """The weight of the divergence."""
+
+    acts_when = {
+        "bce_threshold": [one_of("objective.loss", "bce")],
+        "jsd_weight": [one_of("objective.loss", "jsd")],
+    }
+
+    def keywords(self, context: ObjectiveContext) -> dict[str, Any]:
+        """The keywords that say how the model's outputs are scored."""
+        if self.loss == "ce":
+            criterion = training.cross_entropy()
+        elif self.loss == "bce":
+            criterion = training.binary_cross_entropy(threshold=self.bce_threshold)
+        elif context.splits < 2:
+            raise InputError(
+                "The JSD loss compares views of an image: set augment.splits to 2 or more."
+            )
+        else:
+            criterion = training.jensen_shannon(splits=context.splits, weight=self.jsd_weight)
+        return {"criterion": criterion, "smoothing": self.smoothing}
+
+
+@section
+class _WithDivergence(_Named):
+    attack_options = ("training_mode",)
+
+    beta: float = 6.0
+    """The weight of the KL term."""
+
+    def stackable(self) -> tuple[str, ...]:
+        return ("beta",)
+
+    def settings(self, timing: Timing) -> Settings:
+        return {"beta": self.beta}
+
+
+@section
+class Adversarial(_WithCriterion):
+    """The loss on the attacked images (Madry et al. 2018)."""
+
+    attack_options = AttackOptions._fields
+
+    name: str = "adversarial"
+    clean_pass: bool = False
+    """Also pass the clean batch, for its accuracy and the running statistics."""
+
+    acts_when = {"clean_pass": [ATTACKED]}
+
+    def build(self, context: ObjectiveContext) -> MakeObjective:
+        keywords = self.keywords(context)
+        if not context.attacked:
+            standard = training.standard(**keywords)
+            return lambda attack, settings: standard
+        keywords.update(
+            clean_pass=self.clean_pass,
+            attack_loss=attacks.LOSSES[context.attack.loss],
+            soft_labels=context.attack.soft_labels,
+            targeted=context.attack.targeted,
+            smoothed_attack=context.attack.smoothed,
+            attack_in_training_mode=context.attack.training_mode,
+        )
+        return lambda attack, settings: training.adversarial(attack, **keywords)
+
+
+@section
+class Trades(_WithDivergence, _WithCriterion):
+    """The clean loss, plus the divergence of the attacked predictions (Zhang et al. 2019)."""
+
+    needs_random_start = True
+
+    name: str = "trades"
+
+    def build(self, context: ObjectiveContext) -> MakeObjective:
+        keywords = self.keywords(context)
+        keywords.update(attack_in_training_mode=context.attack.training_mode)
+        return lambda attack, settings: training.trades(attack, beta=settings["beta"], **keywords)
+
+
+@section
+class Mart(_WithDivergence):
+    """Gives more weight to misclassified examples (Wang et al. 2020)."""
+
+    needs_hard_labels = True
+
+    name: str = "mart"
+
+    def build(self, context: ObjectiveContext) -> MakeObjective:
+        training_mode = context.attack.training_mode
+        return lambda attack, settings: training.mart(
+            attack, beta=settings["beta"], attack_in_training_mode=training_mode
+        )
+
+
+@section
+class FgsmPgi(_WithCriterion):
+    """With the attack fgsm: a step from each example's earlier perturbation (Jia et al. 2022)."""
+
+    attack_options = ("training_mode",)
+    takes_own_step = True
+
+    name: str = "fgsm-pgi"
+    options: Annotated[
+        Table, entries("objective.options", weight=float, decay=float, reset_every=int)
+    ] = field(default_factory=dict)
+    """fgsm-pgi takes `weight`, `decay` and `reset_every`."""
+
+    def build(self, context: ObjectiveContext) -> MakeObjective:
+        keywords = self.keywords(context) | self.options
+        keywords.update(attack_in_training_mode=context.attack.training_mode, world=context.world)
+        return lambda attack, settings: training.fgsm_pgi(
+            attack.threat, step_size=settings["step_size"], **keywords
+        )
+
+
+@section
+class Nuat(_WithCriterion):
+    """With the attack fgsm: a penalty on the nuclear norm (Sriramanan et al. 2021)."""
+
+    attack_options = ("training_mode",)
+    takes_own_step = True
+
+    name: str = "nuat"
+    options: Annotated[Table, entries("objective.options", weight=float)] = field(
+        default_factory=dict
+    )
+    """nuat takes `weight`."""
+
+    def settings(self, timing: Timing) -> Settings:
+        return {"progress": lambda step: step / timing.steps}
+
+    def build(self, context: ObjectiveContext) -> MakeObjective:
+        keywords = self.keywords(context) | self.options
+        keywords.update(attack_in_training_mode=context.attack.training_mode, world=context.world)
+        return lambda attack, settings: training.nuat(
+            attack.threat,
+            step_size=settings["step_size"],
+            progress=settings["progress"],
+            **keywords,
+        )
+
+
+@section
+class Free(_WithCriterion):
+    """With the attack fgsm: one backward pass serves the attack too (Shafahi et al. 2019)."""
+
+    takes_own_step = True
+    has_attack_passes = False
+
+    name: str = "free"
+    options: Annotated[Table, entries("objective.options", replays=int)] = field(
+        default_factory=dict
+    )
+    """free takes `replays`."""
+
+    def build(self, context: ObjectiveContext) -> MakeObjective:
+        keywords = self.keywords(context) | self.options
+        return lambda attack, settings: training.free(
+            attack.threat, step_size=settings["step_size"], **keywords
+        )
+
+
+@section
+class Fare(_Named):
+    """Keeps a trained encoder's features under attack, with no labels (Schlarmann et al. 2024)."""
+
+    needs_random_start = True
+    needs_labels = False
+
+    name: str = "fare"
+
+    def rate_divisor(self, *, trained: bool, lora: bool) -> int:
+        return super().rate_divisor(trained=trained, lora=lora) if lora else 300
+
+    def build(self, context: ObjectiveContext) -> MakeObjective:
+        return lambda attack, settings: training.fare(attack)
+
+
+@section
+class OwnObjective(Factory, Objective):
+    """`FACTORY(attack)` returns the objective."""
+
+    prefers_random_start = True
+
+    labels: bool = True
+    """With false, the data needs no labels, the classifier is frozen, and nothing is validated."""
+
+    @property
+    def reads_labels(self) -> bool:
+        return self.labels
+
+    def build(self, context: ObjectiveContext) -> MakeObjective:
+        # The factory may load a teacher, so it runs once, and not within each step.
+        make = built_once(lambda attack: call_factory(self.name, attack, options=self.options))
+        return lambda attack, settings: make(attack)
+
+
+OBJECTIVES = (Adversarial, Trades, Mart, FgsmPgi, Nuat, Free, Fare, OwnObjective)
+
+
+def objective_that(test: Callable[[type[Objective]], bool]) -> Condition:
+    """The chosen objective is one whose class passes the test."""
+    return chooses("objective.name", [part for part in OBJECTIVES if test(part)])
+
+
+def _reads_labels(name: str, own_reads_labels: bool) -> bool:
+    if is_factory(name):
+        return own_reads_labels
+    return any(part.match(name) and part.needs_labels for part in OBJECTIVES)
+
+
+LABELLED = Condition(
+    ("objective.name", "objective.labels"), _reads_labels, "the objective reads labels"
+)
