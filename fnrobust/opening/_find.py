@@ -18,6 +18,7 @@ from ..models.origins import (
     HuggingFace,
     Origin,
     PythonModel,
+    Timm,
     hub_hint,
     parse_origin,
     program_at,
@@ -137,8 +138,7 @@ def _named_origin(subject: str) -> Origin | None:
         return None
     if isinstance(origin, Factory):
         return origin
-    has_folder = "/" in subject and not subject.lower().startswith(("timm/", "torchvision/"))
-    if has_folder or subject.endswith(_MODEL_SUFFIXES):
+    if (isinstance(origin, Timm) and origin.looks_like_path) or subject.endswith(_MODEL_SUFFIXES):
         hint = "" if path.parent.exists() else hub_hint(subject)
         raise InputError(f"There is no run or checkpoint at {subject}.{hint}")
     return origin

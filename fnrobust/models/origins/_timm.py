@@ -22,6 +22,11 @@ _RESERVED_OPTIONS = {"pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_pat
 class Timm(Origin):
     """`[timm/]ARCHITECTURE[.TAG]`, where the tag chooses among the pretrained weights."""
 
+    @property
+    def looks_like_path(self) -> bool:
+        """Whether the name has a folder in it, as no name of timm's does."""
+        return "/" in self.name.lower().removeprefix("timm/")
+
     def exists(self) -> bool:
         """Whether timm knows the architecture."""
         return import_timm().is_model(self._architecture())
