@@ -70,4 +70,4 @@ def test_training_images_in_a_test_split_are_counted(trained, toy, tmp_path):
 
 def test_a_split_that_is_named_is_taken_whole(trained):
     report = clean(trained, read={"test_split": "train"})
-    assert report.n == 96 and said(report, "trained on these images")
+    assert report.n == 106 and said(report, "trained on 96 of these 106")
