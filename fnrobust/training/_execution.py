@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from ..errors import InputError, check_range, choose, unknown
-from .precision import PRECISIONS
+from ..speed.precision import PRECISIONS
 
 Precision = Literal["float32", "bfloat16", "float16"]
 AttackPrecision = Literal["same", "bfloat16"]
@@ -61,13 +61,13 @@ class Execution:
 
 def parts_for(execution: Execution, examples: int) -> int:
     """The number of parts in which a process takes its share of a batch."""
-    most, least = execution.part_size, execution.accumulate
-    if most is None or examples <= most * least:
-        return least
-    for size in range(most, most // 2, -1):
+    largest = execution.part_size
+    if largest is None or examples <= largest * execution.accumulate:
+        return execution.accumulate
+    for size in range(largest, largest // 2, -1):
         if examples % size == 0:
             return examples // size
     raise InputError(
         f"A device's {examples} examples cannot be cut into equal parts of about "
-        f"execution.part_size, which is {most}. Choose a batch size that gives a multiple of it."
+        f"execution.part_size, which is {largest}. Choose a batch size that gives a multiple of it."
     )

@@ -1,40 +1,44 @@
 """Averaging the weights in the host's memory, after a step on a GPU."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
+from torch import Tensor
 
 from .. import tree
 from ..tree import Tree
-from ._state import Method, State
-from .frozen import sharing, without
+from ..tree.types import Batches
+from ._state import State
+from .frozen import with_frozen, without_frozen
 from .objectives.protocols import Metrics
-from .stages import Batches
+from .step.context import Context
+from .step.stages import Step
 
 
-def averaging_on_host(
-    step: Callable[..., Any], method: Callable[..., Method], stacked: bool, frozen: frozenset[str]
-) -> Callable[..., Any]:
-    """`step`, which is given the state without its average. The average is updated here."""
+def with_host_average(step: Step, context: Context, *, stacked: bool) -> Step:
+    """A step that runs `step` on the state without its average, and updates the average itself."""
 
-    def update(average: Tree, weights: Tree, settings: Tree, scales: Tree) -> Tree:
-        ema = method(**settings).ema
+    def update(average: Tree, weights: Tree, settings: Tree, skipped: Tensor | None) -> Tree:
+        ema = context.method(**settings).ema
         assert ema is not None
         new = ema.update(average, weights)
-        # The scale falls just when float16 has skipped the step.
-        return new if scales is None else tree.where(scales[1] < scales[0], average, new)
+        return new if skipped is None else tree.where(skipped, average, new)
 
-    def stepped(state: State, batches: Batches) -> tuple[State, Metrics]:
+    def averaging_step(state: State, batches: Batches) -> tuple[State, Metrics]:
         if state.ema is None or state.key.is_cpu:
             return step(state, batches)
-        before = None if state.loss_scale is None else state.loss_scale.value.clone()
+        old_scale = None if state.loss_scale is None else state.loss_scale.value.clone()
         new, metrics = step(state._replace(ema=None), batches)
-        scales = None if before is None else (before, new.loss_scale.value)
-        wanted = without((new.params, new.buffers), frozen), new.settings, scales
-        copied = tree.map(lambda t: t.to("cpu", non_blocking=True), wanted)
-        torch.cuda.current_stream(new.key.device).synchronize()
-        average = (tree.vmap(update) if stacked else update)(without(state.ema, frozen), *copied)
-        return new._replace(ema=sharing(average, state.ema[1])), metrics
+        skipped = None
+        if old_scale is not None and new.loss_scale is not None:
+            skipped = new.loss_scale.value < old_scale  # The scale falls only after an overflow.
 
-    return stepped
+        weights = without_frozen((new.params, new.buffers), context.frozen)
+        on_host = tree.map(
+            lambda t: t.to("cpu", non_blocking=True), (weights, new.settings, skipped)
+        )
+        torch.cuda.current_stream(new.key.device).synchronize()
+        average = without_frozen(state.ema, context.frozen)
+        average = (tree.vmap(update) if stacked else update)(average, *on_host)
+        _, old_buffers = state.ema
+        return new._replace(ema=with_frozen(average, old_buffers)), metrics
+
+    return averaging_step

@@ -1,4 +1,4 @@
-"""What a step does, and all that it remembers."""
+"""The `State` of training, and the `Method` that leads from one state to the next."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from ..optim import Average, Perturbation, Preconditioner, Transform
 from ..torch_internals.tracing import replaceable
 from ..tree import Tree
 from ..tree.types import Batch, Key, Weights
+from .loss_scale import LossScale
 from .objectives.protocols import Metrics, Objective, ObjectiveState
-from .precision import LossScale
 
 
 @replaceable

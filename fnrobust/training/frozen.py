@@ -1,4 +1,8 @@
-"""Frozen parameters lie among a state's buffers. Its other copies of the model share them."""
+"""Keeping one copy of each frozen parameter.
+
+Frozen parameters lie among a state's buffers. The average of the weights and a teacher that is the
+initial model hold the very same tensors, and so cost no memory for them.
+"""
 
 from collections.abc import Collection
 
@@ -6,7 +10,7 @@ from ..models import Model
 from ..models.stateless.functional import Run
 from ..tree.types import Weights
 
-Pair = tuple[Weights, Weights]
+ModelWeights = tuple[Weights, Weights]
 """Parameters and buffers."""
 
 
@@ -14,13 +18,16 @@ def frozen_names(model: Model) -> frozenset[str]:
     """Those of the model's buffers that are parameters of its module."""
     if not isinstance(model.apply, Run):
         return frozenset()
-    return frozenset(n for n, _ in model.apply.module.named_parameters() if n in model.buffers)
+    parameters = dict(model.apply.module.named_parameters())
+    return frozenset(parameters.keys() & model.buffers.keys())
 
 
-def without(pair: Pair, frozen: Collection[str]) -> Pair:
-    return pair[0], {name: t for name, t in pair[1].items() if name not in frozen}
+def without_frozen(weights: ModelWeights, frozen: Collection[str]) -> ModelWeights:
+    params, buffers = weights
+    return params, {name: t for name, t in buffers.items() if name not in frozen}
 
 
-def sharing(pair: Pair, buffers: Weights) -> Pair:
-    """`pair`, with those of `buffers` that it lacks."""
-    return pair[0], {**buffers, **pair[1]}
+def with_frozen(weights: ModelWeights, all_buffers: Weights) -> ModelWeights:
+    """The inverse of `without_frozen`: the buffers that are missing come from `all_buffers`."""
+    params, buffers = weights
+    return params, {**all_buffers, **buffers}

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fnrobust import attacks, optim, random, training, tree
 from fnrobust.training import Batch
-from fnrobust.training.objectives.table import built_once
+from fnrobust.training.objectives.factory import built_once
 
 KEYS = random.split(random.key(0), 8)
 PGD = attacks.pgd(attacks.linf(0.1), steps=3)
@@ -186,3 +186,49 @@ def test_trades_starts_at_random_an_attack_that_would_stay_at_the_image(attack):
         clean, attacked, batch, _ = prepared(objective)
         assert ((batch.x_adv - batch.x).flatten(1).abs().amax(1) > 0.05).all()
         assert attacks.kl(clean, attacked).min() > 1e-4
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_top5_accuracy_counts_the_five_largest_logits(mixed):
+    logits = -torch.arange(8.0).repeat(4, 1)  # Class k has rank k, and rank 7 − k once flipped.
+    y = torch.tensor([0, 4, 5, 7])
+    labels = 0.7 * F.one_hot(y, 8) + 0.3 * F.one_hot(y.flip(0), 8) if mixed else y
+    batch = Batch(logits, labels, x_adv=logits.flip(1))
+    _, metrics = training.trades(None).loss(lambda x: x, batch, KEYS)
+    assert {name: values.tolist() for name, values in metrics.items()} == {
+        "accuracy": [True, False, False, False],
+        "top5_accuracy": [True, True, False, False],
+        "robust_accuracy": [False, False, False, True],
+        "robust_top5_accuracy": [False, True, True, True],
+    }
+    five_classes = Batch(logits[:, :5], y % 5)
+    assert list(training.standard().loss(lambda x: x, five_classes, KEYS)[1]) == ["accuracy"]
+
+
+def test_a_loss_can_use_the_weights_themselves_and_the_steps_radius():
+    """Interval bounds of a linear model, as a loss for certified training would take them."""
+
+    def worst_case(weight, bias, x, y, eps):
+        spread = (weight[None] - weight[y][:, None]).abs().sum(-1)
+        return F.cross_entropy(
+            F.linear(x.flatten(1), weight, bias) + eps * spread, y, reduction="none"
+        )
+
+    def intervals(attack):
+        def loss(forward, batch, key):
+            weight, bias = forward.model.params["1.weight"], forward.model.params["1.bias"]
+            return worst_case(weight, bias, batch.x, batch.y, attack.threat.eps), {}
+
+        return training.Objective(lambda forward, batch, key: batch, loss)
+
+    build, batch = built_once(intervals), tiny.batch()
+    net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 5))
+    trainer, state = tiny.start(
+        lambda eps: training.Method(build(attacks.fgsm(attacks.linf(eps))), optim.sgd(0.5)),
+        net,
+        settings={"eps": 0.0},
+    )
+    state, _ = trainer.step(state.with_settings(eps=0.125), batch)
+    worst_case(*net.parameters(), batch.x, batch.y, 0.125).mean().backward()
+    torch.optim.SGD(net.parameters(), 0.5).step()
+    tiny.assert_close(state.params, dict(net.state_dict()))

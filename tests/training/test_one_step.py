@@ -14,7 +14,7 @@ from toys import assert_same_run, interrupted_at
 
 from fnrobust import InputError, attacks, config, data, optim, random, runs, training, tree
 from fnrobust.parallel import World
-from fnrobust.training.objectives.one_step import _nuclear_shares
+from fnrobust.training.objectives._nuclear_norm import nuclear_norm_terms
 
 STATEFUL = ["fgsm-pgi", "nuat", "free"]
 
@@ -85,7 +85,7 @@ def test_the_nuclear_norm_is_the_sum_of_singular_values(rows, columns, rank, pow
     a, b = random.split(random.key(rows * columns))
     matrix = random.normal(a, (rows, rank)).double() @ random.normal(b, (rank, columns)).double()
     matrix = matrix * 10.0**power
-    shares, _, grad = tree.value_and_grad(lambda m: (_nuclear_shares(m, World()), None), matrix)
+    shares, _, grad = tree.value_and_grad(lambda m: (nuclear_norm_terms(m, World()), None), matrix)
     u, values, v = torch.linalg.svd(matrix, full_matrices=False)
     assert float(shares.sum()) == pytest.approx(float(values.sum()), rel=1e-6, abs=0)
     assert_close(grad, u[:, :rank] @ v[:rank])

@@ -23,7 +23,7 @@ from tiny import assert_close, start
 
 from fnrobust import InputError, attacks, optim, training, tree
 from fnrobust.training import Method, Objective
-from fnrobust.training.objectives.table import built_once
+from fnrobust.training.objectives.factory import built_once
 
 
 @pytest.mark.parametrize(

@@ -143,7 +143,8 @@ class _Adapter:
             ) from error
 
     def _trial(self, params: Weights, key: Tensor) -> AdaptedState:
-        optimizer, expected = self._build(params, _TRIAL_RATES[0])
+        # No step has this rate, so an optimiser that remembers it will differ from the adapter.
+        optimizer, expected = self._build(params, lr=2 * max(_TRIAL_RATES))
         for step, lr in enumerate(_TRIAL_RATES):
             grads = {
                 k: random.normal(random.fold(key, step), p.shape).to(p) for k, p in params.items()
@@ -157,8 +158,8 @@ class _Adapter:
                 raise InputError(
                     f"The optimiser {type(optimizer).__name__} does not repeat its steps from its "
                     "state, so a run could not be resumed. It draws random numbers, gives NaN, or "
-                    "keeps something outside its `state` and `param_groups`. If that is its "
-                    "first rate, give `peak_lr`."
+                    "keeps something outside its `state` and `param_groups`. If that is the "
+                    "rate that it was built with, give `peak_lr`."
                 )
         return first_state
 

@@ -1,8 +1,6 @@
-"""What a step minimises: an attack on the batch, and then a loss on what the attack found."""
+"""The usual objectives: standard training, adversarial training, TRADES and MART."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,19 +9,18 @@ from ... import attacks, random
 from ...errors import check_range
 from ...tree import Scalar
 from ...tree.types import Batch, Key
-from .criteria import Criterion, classifying, cross_entropy, hard, matched, soft
-from .protocols import Forward, Metrics, Objective, current
+from ._shared import CROSS_ENTROPY, accuracies, attacked_images, classifier, with_smoothing
+from .criteria import Criterion, as_classes, as_probabilities, class_logits, matched
+from .protocols import Forward, Metrics, Objective
 
-_CROSS_ENTROPY = cross_entropy()
 
-
-def standard(*, criterion: Criterion = _CROSS_ENTROPY, smoothing: float = 0.0) -> Objective:
+def standard(*, criterion: Criterion = CROSS_ENTROPY, smoothing: float = 0.0) -> Objective:
     """ℓ(f(x), y), with no attack. Labels are smoothed to (1 − s)·q + s/K."""
-    loss_of = _smoothed(criterion, smoothing)
+    loss_of = with_smoothing(criterion, smoothing)
 
     def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
         logits = forward(batch.x)
-        return loss_of(logits, batch.y), {"accuracy": _correct(logits, batch.y)}
+        return loss_of(logits, batch.y), accuracies(batch.y, clean=logits)
 
     return Objective(lambda forward, batch, key: batch, loss)
 
@@ -31,7 +28,7 @@ def standard(*, criterion: Criterion = _CROSS_ENTROPY, smoothing: float = 0.0) -
 def adversarial(
     attack: attacks.Attack,
     *,
-    criterion: Criterion = _CROSS_ENTROPY,
+    criterion: Criterion = CROSS_ENTROPY,
     smoothing: float = 0.0,
     attack_loss: Criterion = attacks.cross_entropy,
     soft_labels: bool = True,
@@ -53,7 +50,7 @@ def adversarial(
             the clean accuracy and updates the running statistics.
         smoothed_attack: Attack every label with its smoothing, hard ones too.
     """
-    loss_of = _smoothed(criterion, smoothing)
+    loss_of = with_smoothing(criterion, smoothing)
 
     def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
         attack_key, target_key = random.split(key) if targeted else (key, key)
@@ -61,24 +58,26 @@ def adversarial(
         def maximised(logits: Tensor, y: Tensor) -> Tensor:
             logits, y = matched(logits, y)
             if targeted:
-                targets = attacks.random_targets(target_key, hard(y), logits.shape[-1])
+                targets = attacks.random_targets(target_key, as_classes(y), logits.shape[-1])
                 return -attack_loss(logits, targets)
             if soft_labels and y.ndim > 1:
-                return attack_loss(logits, soft(y, logits, smoothing))
-            y = hard(y)
-            return attack_loss(logits, soft(y, logits, smoothing) if smoothed_attack else y)
+                return attack_loss(logits, as_probabilities(y, logits, smoothing))
+            y = as_classes(y)
+            if smoothed_attack:
+                y = as_probabilities(y, logits, smoothing)
+            return attack_loss(logits, y)
 
-        model = _classifier(forward, attack_in_training_mode)
+        model = classifier(forward, train=attack_in_training_mode)
         score = attacks.ModelScore(model, batch.y, loss=maximised)
         return batch._replace(x_adv=attack(score, batch.x, attack_key))
 
     def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
-        metrics = {}
+        clean = None
         if clean_pass:
             with torch.no_grad():
-                metrics["accuracy"] = _correct(forward(batch.x), batch.y)
-        logits = forward(_attacked(batch))
-        return loss_of(logits, batch.y), {**metrics, "robust_accuracy": _correct(logits, batch.y)}
+                clean = forward(batch.x)
+        logits = forward(attacked_images(batch))
+        return loss_of(logits, batch.y), accuracies(batch.y, clean=clean, attacked=logits)
 
     return Objective(prepare, loss)
 
@@ -87,7 +86,7 @@ def trades(
     attack: attacks.Attack,
     *,
     beta: Scalar = 6.0,
-    criterion: Criterion = _CROSS_ENTROPY,
+    criterion: Criterion = CROSS_ENTROPY,
     smoothing: float = 0.0,
     attack_in_training_mode: bool = False,
 ) -> Objective:
@@ -98,21 +97,21 @@ def trades(
     p and p′.
     """
     check_range("beta", beta, at_least=0)
-    loss_of = _smoothed(criterion, smoothing)
+    loss_of = with_smoothing(criterion, smoothing)
 
     def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
-        model = _classifier(forward, attack_in_training_mode)
+        model = classifier(forward, train=attack_in_training_mode)
         with torch.no_grad():
             clean = model(batch.x)
-        score = attacks.ModelScore(model, batch.y, loss=lambda f, y: attacks.kl(clean, f))
-        search = attacks.with_random_start(current(attack))
+        score = attacks.ModelScore(model, batch.y, loss=lambda logits, y: attacks.kl(clean, logits))
+        search = attacks.with_random_start(attack)
         return batch._replace(x_adv=search(score, batch.x, key))
 
     def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
-        clean, attacked = forward(batch.x), forward(_attacked(batch))
-        divergence = attacks.kl(classifying(clean, batch.x), classifying(attacked, batch.x))
+        clean, attacked = forward(batch.x), forward(attacked_images(batch))
+        divergence = attacks.kl(class_logits(clean, batch.x), class_logits(attacked, batch.x))
         value = loss_of(clean, batch.y) + beta * divergence
-        return value, _accuracies(clean, attacked, batch.y)
+        return value, accuracies(batch.y, clean=clean, attacked=attacked)
 
     return Objective(prepare, loss)
 
@@ -130,44 +129,13 @@ def mart(
         clean, y = matched(forward(batch.x), batch.y)
         if y.ndim > 1:
             raise TypeError("MART needs hard labels, so it cannot follow Mixup or CutMix.")
-        attacked, true = classifying(forward(_attacked(batch)), y), soft(y, clean)
-        rival = (attacked.softmax(-1) * (1 - true)).amax(-1)
-        boosted = _CROSS_ENTROPY(attacked, y) - torch.log(1.0001 - rival)
-        doubt = 1 - (clean.softmax(-1) * true).sum(-1)
-        value = boosted + beta * doubt * attacks.kl(clean, attacked)
-        return value, _accuracies(clean, attacked, batch.y)
+        attacked = class_logits(forward(attacked_images(batch)), y)
+        one_hot = as_probabilities(y, clean)
+        best_wrong = (attacked.softmax(-1) * (1 - one_hot)).amax(-1)
+        boosted = CROSS_ENTROPY(attacked, y) - torch.log(1.0001 - best_wrong)
+        clean_error = 1 - (clean.softmax(-1) * one_hot).sum(-1)
+        value = boosted + beta * clean_error * attacks.kl(clean, attacked)
+        return value, accuracies(batch.y, clean=clean, attacked=attacked)
 
-    return Objective(
-        adversarial(attack, attack_in_training_mode=attack_in_training_mode).prepare, loss
-    )
-
-
-def _smoothed(criterion: Criterion, smoothing: float) -> Criterion:
-    check_range("smoothing", smoothing, at_least=0, below=1)
-    if not smoothing:
-        return criterion
-
-    def smoothed(logits: Tensor, y: Tensor) -> Tensor:
-        logits, y = matched(logits, y)
-        return criterion(logits, soft(y, logits, smoothing))
-
-    return smoothed
-
-
-def _classifier(forward: Forward, train: bool) -> Callable[[Tensor], Tensor]:
-    return lambda x: classifying(forward(x, train=train), x)
-
-
-def _attacked(batch: Batch) -> Tensor:
-    if batch.x_adv is None:
-        raise TypeError("The batch has no x_adv: pass it through the objective's prepare first.")
-    return batch.x_adv
-
-
-def _correct(logits: Tensor, y: Tensor) -> Tensor:
-    logits, y = matched(logits, y)
-    return logits.argmax(-1) == hard(y)
-
-
-def _accuracies(clean: Tensor, attacked: Tensor, y: Tensor) -> Metrics:
-    return {"accuracy": _correct(clean, y), "robust_accuracy": _correct(attacked, y)}
+    prepare = adversarial(attack, attack_in_training_mode=attack_in_training_mode).prepare
+    return Objective(prepare, loss)

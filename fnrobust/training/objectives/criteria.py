@@ -28,9 +28,12 @@ def binary_cross_entropy(*, threshold: float | None = None) -> Criterion:
     check_range("threshold", threshold, at_least=0, below=1)
 
     def criterion(logits: Tensor, y: Tensor) -> Tensor:
-        single = logits.numel() == y.numel() == y.shape[0]  # One logit, and its target.
-        logits, y = (logits.reshape(-1, 1), y.reshape(-1, 1)) if single else matched(logits, y)
-        q = soft(y, logits)
+        count = y.shape[0]
+        if logits.numel() == count and y.numel() == count:  # One logit, and its target.
+            logits, y = logits.reshape(-1, 1), y.reshape(-1, 1)
+        else:
+            logits, y = matched(logits, y)
+        q = as_probabilities(y, logits)
         if threshold is not None:
             q = (q > threshold).to(q.dtype)
         return F.binary_cross_entropy_with_logits(logits, q, reduction="none").mean(-1)
@@ -63,26 +66,30 @@ def jensen_shannon(*, splits: int, weight: float = 12.0) -> Criterion:
 
 def matched(logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """N×K logits and their labels, from squeezed logits, a single logit, or N×1 labels."""
-    logits = classifying(logits, y)
+    logits = class_logits(logits, y)
     if y.ndim == 2 and y.shape[1] == 1:
-        share = y.is_floating_point() and logits.shape[1] == 2  # Of the second of two classes.
-        y = torch.cat([1 - y, y], 1) if share else y[:, 0].long()
-    return logits, y.long() if y.ndim == 1 else y
+        is_probability = y.is_floating_point() and logits.shape[1] == 2  # Of the second class.
+        y = torch.cat([1 - y, y], 1) if is_probability else y[:, 0]
+    if y.ndim == 1:
+        y = y.long()
+    return logits, y
 
 
-def classifying(logits: Tensor, like: Tensor) -> Tensor:
+def class_logits(logits: Tensor, like: Tensor) -> Tensor:
     """N×K logits, where `like` has N rows. A map of logits for each pixel stays as it is."""
-    return logits if logits.ndim > 2 and max(logits.shape[2:]) > 1 else logits_of(logits, like)
+    is_map = logits.ndim > 2 and max(logits.shape[2:]) > 1
+    return logits if is_map else logits_of(logits, like)
 
 
-def soft(y: Tensor, logits: Tensor, smoothing: float = 0.0) -> Tensor:
+def as_probabilities(y: Tensor, logits: Tensor, smoothing: float = 0.0) -> Tensor:
     """(1 − s)·q + s/K, where q is the soft label or the one-hot form of the hard one."""
     classes = logits.shape[-1]
-    q = y if y.ndim > 1 else y.unsqueeze(-1) == torch.arange(classes, device=y.device)
-    q = q.to(logits.dtype)
+    if y.ndim <= 1:
+        y = y.unsqueeze(-1) == torch.arange(classes, device=y.device)
+    q = y.to(logits.dtype)
     return q * (1 - smoothing) + smoothing / classes if smoothing else q
 
 
-def hard(y: Tensor) -> Tensor:
+def as_classes(y: Tensor) -> Tensor:
     """The class of each label; of a soft one, its largest entry."""
     return y.argmax(-1) if y.ndim > 1 else y

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ... import attacks
 from ...tree.types import Batch, Key
-from .protocols import Forward, Metrics, Objective, current
+from ._shared import attacked_images
+from .protocols import Forward, Metrics, Objective
 
 
 def fare(attack: attacks.Attack) -> Objective:
@@ -22,16 +21,17 @@ def fare(attack: attacks.Attack) -> Objective:
     """
 
     def drift(forward: Forward, z: Tensor, target: Tensor) -> Tensor:
-        return (forward.features(z, train=False)[1] - target).square().flatten(1).sum(1)
+        _, features = forward.features(z, train=False)
+        return (features - target).square().flatten(1).sum(1)
 
-    def prepare(forward: Forward, batch: Any, key: Key) -> Batch:
+    def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
         with torch.no_grad():
-            target = forward.teacher.features(batch.x)[1]
-        search = attacks.with_random_start(current(attack))
+            _, target = forward.teacher.features(batch.x)
+        search = attacks.with_random_start(attack)
         z = search(lambda z: drift(forward, z, target), batch.x, key)
         return batch._replace(x_adv=z, memory={"target": target})
 
-    def loss(forward: Forward, batch: Any, key: Key) -> tuple[Tensor, Metrics]:
-        return drift(forward, batch.x_adv, batch.memory["target"]), {}
+    def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
+        return drift(forward, attacked_images(batch), batch.memory["target"]), {}
 
     return Objective(prepare, loss, teacher="initial")

@@ -7,7 +7,6 @@ labels, in the attack as in the loss.
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -17,12 +16,13 @@ from ... import attacks
 from ...attacks import ThreatModel
 from ...errors import InputError, check_range
 from ...parallel import World
+from ...rows import per_row
 from ...tree import Scalar
 from ...tree.types import Batch, Key
-from .basic import _CROSS_ENTROPY, _accuracies, _attacked, _classifier, _correct, _smoothed
-from .criteria import Criterion, classifying
-from .protocols import Forward, Metrics, Objective, Sizes
-from .remembering import Memory, of_all_processes, with_fields
+from ._nuclear_norm import nuclear_norm_terms
+from ._shared import CROSS_ENTROPY, accuracies, attacked_images, classifier, with_smoothing
+from .criteria import Criterion, class_logits
+from .protocols import Forward, Memory, Metrics, Objective, Sizes
 
 _TINY = 1e-30
 
@@ -34,7 +34,7 @@ def fgsm_pgi(
     weight: float = 10.0,
     decay: float = 0.3,
     reset_every: int = 40,
-    criterion: Criterion = _CROSS_ENTROPY,
+    criterion: Criterion = CROSS_ENTROPY,
     smoothing: float = 0.0,
     attack_in_training_mode: bool = False,
     world: World | None = None,
@@ -59,7 +59,7 @@ def fgsm_pgi(
     check_range("weight", weight, at_least=0)
     check_range("decay", decay, at_least=0, below=1)
     check_range("reset_every", reset_every, at_least=1, below=2**31)
-    loss_of, world = _smoothed(criterion, smoothing), world or World()
+    loss_of, world = with_smoothing(criterion, smoothing), world or World()
 
     def memory(sizes: Sizes) -> Memory:
         return {
@@ -71,25 +71,28 @@ def fgsm_pgi(
     def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
         x, kept, radius = batch.x, batch.memory, threat.radius_for(batch.x)
         _check_shape(kept["delta"], x)
-        fresh = (kept["visits"] % reset_every == 0).view(-1, *[1] * (x.ndim - 1))
-        delta = torch.where(fresh, _random_sign(threat, key, x), kept["delta"].to(x.dtype))
+        is_reset = per_row(kept["visits"] % reset_every == 0, x)
+        delta = torch.where(is_reset, _random_sign(threat, key, x), kept["delta"].to(x.dtype))
         start = threat.project(x + radius * delta, x)
-        model = _classifier(forward, attack_in_training_mode)
+        model = classifier(forward, train=attack_in_training_mode)
         grad = attacks.ModelScore(model, batch.y, loss=loss_of).read(start).grad
-        earlier = torch.where(fresh, 0, kept["momentum"].to(x.dtype))
+        earlier = torch.where(is_reset, 0, kept["momentum"].to(x.dtype))
         momentum = grad / (world.mean(grad.abs().mean()) + _TINY) + decay * earlier
-        z, ahead = (
-            threat.project(start + _stride(threat, step_size, each), x) for each in (grad, momentum)
-        )
-        delta, visits = (ahead - x) / (radius + _TINY), kept["visits"] + 1
-        entries = {"start": start, "delta": delta, "momentum": momentum, "visits": visits}
-        return with_fields(batch, x_adv=z, memory=entries)
+        z = threat.project(start + _ascent_step(threat, step_size, grad), x)
+        next_start = threat.project(start + _ascent_step(threat, step_size, momentum), x)
+        entries = {
+            "start": start,
+            "delta": (next_start - x) / (radius + _TINY),
+            "momentum": momentum,
+            "visits": kept["visits"] + 1,
+        }
+        return batch._replace(x_adv=z, memory=entries)
 
     def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
-        model = _classifier(forward, True)
-        started, attacked = model(batch.memory["start"]), model(_attacked(batch))
+        model = classifier(forward, train=True)
+        started, attacked = model(batch.memory["start"]), model(attacked_images(batch))
         penalty = (attacked - started).square().flatten(1).mean(1)
-        metrics = {"robust_accuracy": _correct(attacked, batch.y), "penalty": penalty}
+        metrics = {**accuracies(batch.y, attacked=attacked), "penalty": penalty}
         return loss_of(attacked, batch.y) + weight * penalty, metrics
 
     return Objective(prepare, loss, memory=memory, unaligned=True)
@@ -101,7 +104,7 @@ def nuat(
     step_size: Scalar | None = None,
     weight: float = 4.0,
     progress: Scalar = 1.0,
-    criterion: Criterion = _CROSS_ENTROPY,
+    criterion: Criterion = CROSS_ENTROPY,
     smoothing: float = 0.0,
     attack_in_training_mode: bool = False,
     world: World | None = None,
@@ -120,26 +123,28 @@ def nuat(
     _check(threat, step_size)
     check_range("weight", weight, at_least=0)
     check_range("progress", progress, at_least=0, at_most=1)
-    loss_of, world = _smoothed(criterion, smoothing), world or World()
+    loss_of, world = with_smoothing(criterion, smoothing), world or World()
 
     def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
-        x, model = batch.x, _classifier(forward, attack_in_training_mode)
+        x, model = batch.x, classifier(forward, train=attack_in_training_mode)
         with torch.no_grad():
             clean = model(x)
 
         def maximised(logits: Tensor, y: Tensor) -> Tensor:
-            strength = weight * progress * (batch.shared % 2)
-            return loss_of(logits, y) + strength * _nuclear_shares(clean - logits, world)
+            strength = weight * progress * (batch.shared % 2)  # The shared state counts the steps.
+            return loss_of(logits, y) + strength * nuclear_norm_terms(clean - logits, world)
 
         start = threat.project(x + threat.radius_for(x) / 2 * _random_sign(threat, key, x), x)
         grad = attacks.ModelScore(model, batch.y, loss=maximised).read(start).grad
-        return batch._replace(x_adv=threat.project(start + _stride(threat, step_size, grad), x))
+        return batch._replace(
+            x_adv=threat.project(start + _ascent_step(threat, step_size, grad), x)
+        )
 
     def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
-        model = _classifier(forward, True)
-        clean, attacked = model(batch.x), model(_attacked(batch))
-        penalty = _nuclear_shares(clean - attacked, world)
-        metrics = {**_accuracies(clean, attacked, batch.y), "penalty": penalty}
+        model = classifier(forward, train=True)
+        clean, attacked = model(batch.x), model(attacked_images(batch))
+        penalty = nuclear_norm_terms(clean - attacked, world)
+        metrics = {**accuracies(batch.y, clean=clean, attacked=attacked), "penalty": penalty}
         return loss_of(clean, batch.y) + weight * progress * penalty, metrics
 
     return Objective(
@@ -152,7 +157,7 @@ def free(
     *,
     step_size: Scalar | None = None,
     replays: int = 4,
-    criterion: Criterion = _CROSS_ENTROPY,
+    criterion: Criterion = CROSS_ENTROPY,
     smoothing: float = 0.0,
 ) -> Objective:
     """Free adversarial training (Shafahi et al. 2019): ℓ(f(z), y) at z = Π(x + δ).
@@ -167,22 +172,22 @@ def free(
     """
     _check(threat, step_size)
     check_range("replays", replays, at_least=1, at_most=1000)
-    loss_of = _smoothed(criterion, smoothing)
+    loss_of = with_smoothing(criterion, smoothing)
 
     def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
         x, deltas = batch.x, batch.shared
         _check_shape(deltas, x)
         assert batch.index is not None
         z = threat.project(x + deltas[batch.index % deltas.shape[0]].to(x.dtype), x)
-        return with_fields(batch, x_adv=z, memory={"delta": z - x})
+        return batch._replace(x_adv=z, memory={"delta": z - x})
 
     def loss(forward: Forward, batch: Batch, key: Key) -> tuple[Tensor, Metrics]:
-        logits = classifying(forward(_attacked(batch)), batch.x)
-        return loss_of(logits, batch.y), {"robust_accuracy": _correct(logits, batch.y)}
+        logits = class_logits(forward(attacked_images(batch)), batch.x)
+        return loss_of(logits, batch.y), accuracies(batch.y, attacked=logits)
 
     def update(deltas: Tensor, memory: Memory) -> Tensor:
         # A batch may be short, or be longer by further views of its images.
-        new = memory["delta"] + _stride(threat, step_size, memory["input_gradient"])
+        new = memory["delta"] + _ascent_step(threat, step_size, memory["input_gradient"])
         return torch.cat([new[: deltas.shape[0]], deltas[new.shape[0] :]])
 
     return Objective(
@@ -216,33 +221,5 @@ def _random_sign(threat: ThreatModel, key: Key, x: Tensor) -> Tensor:
     return threat.ascend(threat.noise_like(key, x))
 
 
-def _stride(threat: ThreatModel, size: Scalar | None, grad: Tensor) -> Tensor:
+def _ascent_step(threat: ThreatModel, size: Scalar | None, grad: Tensor) -> Tensor:
     return (threat.radius_for(grad) if size is None else size) * threat.ascend(grad)
-
-
-def _polar_scales(least: float) -> list[float]:
-    """The scalings that carry all of [least, 1] to 1 soonest (Chen and Chow 2014)."""
-    scales = []
-    while least < 1 - 1e-8:
-        scales.append(math.sqrt(3 / (1 + least + least**2)))
-        least = (3 - (scales[-1] * least) ** 2) * scales[-1] * least / 2
-    return scales
-
-
-_POLAR_SCALES = _polar_scales(1e-6)
-
-
-def _nuclear_shares(rows: Tensor, world: World) -> Tensor:
-    """A term for each row, whose sum over all processes is the nuclear norm, and has its gradient.
-
-    With D = U·S·Vᵀ, that gradient is U·Vᵀ and the norm is ⟨U·Vᵀ, D⟩. The Newton–Schulz iteration
-    finds U·Vᵀ by products alone. An SVD would wait for a GPU, and so could not be in a CUDA graph.
-    """
-    rows = rows.flatten(1)
-    whole = of_all_processes(rows.detach(), world).double()
-    tall = whole.shape[0] > whole.shape[1]
-    x = (whole.T if tall else whole) / (torch.linalg.matrix_norm(whole) + _TINY)
-    for scale in _POLAR_SCALES:
-        x = torch.addmm(x, x @ x.T, x, beta=1.5 * scale, alpha=-0.5 * scale**3)
-    polar = (x.T if tall else x).chunk(world.size)[world.rank]
-    return (polar.to(rows.dtype) * rows).sum(1)

@@ -7,8 +7,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from ...attacks import Attack
-from ...errors import InputError
 from ...models import Model
 from ...torch_internals.tracing import replaceable
 from ...tree import Tree
@@ -16,6 +14,9 @@ from ...tree.types import Batch, Key, Weights
 
 Metrics = dict[str, Tensor]
 """Figures to log, by name."""
+
+Memory = dict[str, Tensor]
+"""Tensors with a row for each example, by name."""
 
 Measure = Callable[[Callable[[Tensor], Tensor], Batch], Mapping[str, Tensor]]
 """A metric for validation: `measure(model, batch) -> {name: a value for each example}`."""
@@ -41,11 +42,19 @@ class Forward(Protocol):
 
     @property
     def teacher(self) -> Forward:
-        """The frozen model of a `Objective`. It runs in inference mode."""
+        """The objective's frozen model. It runs in inference mode."""
+
+    @property
+    def model(self) -> Model:
+        """The weights and the function themselves, for a loss that needs more than passes.
+
+        Within `loss`, the gradient flows into `model.params`. Its `apply` runs in the weights' own
+        precision, and the buffers that it returns are not kept.
+        """
 
 
 class Sizes(NamedTuple):
-    """What a `Objective` may need to know to make its state.
+    """What an `Objective` may need to know to make its state.
 
     Attributes:
         examples: In the data set. It is None for data that can only be streamed.
@@ -59,16 +68,20 @@ class Sizes(NamedTuple):
     batch_size: int
 
 
+@replaceable
 class Objective(NamedTuple):
-    """An `Objective` that remembers things from step to step, or that consults a second model.
+    """What a step minimises: two pure functions of `(forward, batch, key)`.
 
-    Its batches also have `position`, `memory` and `shared`. All that it keeps is in
+    `key` has an entry for each example. The other fields are for an objective that remembers
+    things from step to step, or consults a second model. All that it keeps is in
     `state.objective`, so it is saved, resumed and stacked, and is the same on every process.
 
     Attributes:
-        prepare: As in `Objective`. It may replace `batch.memory` with other entries, each with
-            a row for each example. All of them reach `loss`.
-        loss: As in `Objective`, but it may return a third value: new entries for the memory.
+        prepare: Returns the batch with `x_adv`. It runs once, at the unperturbed weights. It may
+            also replace `batch.memory` with entries that have a row for each example. All of them
+            reach `loss`.
+        loss: Returns the loss of each example, and metrics with a value for each example. It may
+            return a third value: new entries for the memory.
         memory: `memory(sizes) -> {name: an example's first value}`. The entries with these names
             are kept for each example of the data set. If an example comes twice in one batch,
             the values of its first place are kept.
@@ -87,9 +100,9 @@ class Objective(NamedTuple):
 
     prepare: Callable[[Forward, Batch, Key], Batch]
     loss: Callable[[Forward, Batch, Key], tuple[Any, ...]]
-    memory: Callable[[Sizes], dict[str, Tensor]] | None = None
+    memory: Callable[[Sizes], Memory] | None = None
     shared: Callable[[Sizes], Tree] | None = None
-    update: Callable[[Tree, dict[str, Tensor]], Tree] | None = None
+    update: Callable[[Tree, Memory], Tree] | None = None
     teacher: nn.Module | Model | Literal["initial"] | None = None
     input_gradient: bool = False
     replays: int = 1
@@ -101,44 +114,14 @@ StatefulObjective = Objective
 
 @replaceable
 class ObjectiveState(NamedTuple):
-    """What an objective keeps from step to step."""
+    """What an `Objective` keeps from step to step.
 
-    memory: dict[str, Tensor]
+    Attributes:
+        memory: Tensors with a row for each example of the data set, by name.
+        shared: The tree that belongs to no example, or None.
+        teacher: The teacher's parameters and buffers, or None.
+    """
+
+    memory: Memory
     shared: Tree
     teacher: tuple[Weights, Weights] | None
-
-
-class LateAttack:
-    """Stands for the attack of whichever step is running."""
-
-    def __init__(self) -> None:
-        self.attack: Any = None
-
-    def __call__(self, score: Any, x: Tensor, key: Key) -> Tensor:
-        return current(self)(score, x, key)
-
-    @property
-    def threat(self) -> Any:
-        return getattr(current(self), "threat")  # noqa: B009
-
-    def bound(self, function: Callable[..., Any], attack: Attack) -> Callable[..., Any]:
-        def call(forward: Forward, batch: Batch, key: Key) -> Any:
-            self.attack = attack
-            try:
-                return function(forward, batch, key)
-            finally:
-                self.attack = None
-
-        return call
-
-
-def current(attack: Attack) -> Attack:
-    """The attack itself, or the one that it stands for."""
-    if not isinstance(attack, LateAttack):
-        return attack
-    if attack.attack is None:
-        raise InputError(
-            "The attack follows the radius of each step, so use it, and its threat model, inside "
-            "the objective's prepare or loss, and not in the factory itself."
-        )
-    return attack.attack

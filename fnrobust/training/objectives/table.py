@@ -4,12 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...attacks import Attack
-from ...errors import InputError
 from .basic import adversarial, mart, trades
+from .factory import built_once  # noqa: F401
 from .fare import fare
 from .one_step import fgsm_pgi, free, nuat
-from .protocols import LateAttack, Objective
 
 
 class Named(NamedTuple):
@@ -49,24 +47,3 @@ OBJECTIVES = {
 
 def is_unlabelled(name: str) -> bool:
     return name in OBJECTIVES and OBJECTIVES[name].unlabelled
-
-
-def built_once(factory: Callable[[Attack], Any]) -> Callable[[Attack], Any]:
-    """`factory(attack) -> objective` as a function that is cheap enough to call within a step.
-
-    A step builds its attack anew from the radius of the moment. The factory may load a teacher,
-    so it is run only now, with a stand-in that passes each call on to the step's attack.
-    """
-    late = LateAttack()
-    objective: Any = factory(late)
-    if not isinstance(objective, Objective):
-        raise InputError(
-            "The objective's factory must return a training.Objective, "
-            f"but gave {type(objective).__name__}."
-        )
-
-    def build(attack: Attack) -> Any:
-        bound = late.bound(objective.prepare, attack), late.bound(objective.loss, attack)
-        return type(objective)(*bound, *objective[2:])
-
-    return build

@@ -1,22 +1,24 @@
 """Making sure that a step can train each weight, and that its attack acts within its radius."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from .. import random
-from ..attacks.call import SLACK
-from ..errors import InputError
-from ..models import Model, Normalized
-from ..models.door import CUT, input_gradient
-from ..models.logits import tensor_of
-from ..models.stateless.functional import Run
-from ..torch_internals.tracing import assert_on_device, is_plain_eager, is_transformed
-from ..tree.types import Batch
-from ..words import counted
+from ... import random
+from ...errors import InputError
+from ...models import Model, Normalized
+from ...models.checked import NO_INPUT_GRADIENT, input_gradient
+from ...models.logits import tensor_of
+from ...models.stateless.functional import Run
+from ...threats import SLACK
+from ...torch_internals.tracing import assert_on_device, is_plain_eager, is_transformed
+from ...tree.types import Batch
+from ...words import counted
 
 log = logging.getLogger("fnrobust")
 
@@ -31,9 +33,37 @@ _IMAGES = 12
 _MOST_NAMES = 24
 
 _examined: WeakSet[Run] = WeakSet()
+"""The models whose weights have been checked. A run makes several trainers, but warns once."""
 
 
-def check_reached(model: Model, x: Tensor, *, quiet: bool = False) -> None:
+class ModelChecks:
+    """The checks of a model that wait for the device. Each is made once, and only while active."""
+
+    def __init__(self) -> None:
+        self.active = False
+        self._weights_checked = False
+        self._gradient_checked = False
+
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        self.active = True
+        try:
+            yield
+        finally:
+            self.active = False
+
+    def check_weights(self, model: Model, x: Tensor, *, quiet: bool) -> None:
+        if self.active and not self._weights_checked:
+            _check_weights(model, x, quiet=quiet)
+            self._weights_checked = True
+
+    def check_input_gradient(self, model: Model, x: Tensor) -> None:
+        if self.active and not self._gradient_checked:
+            _check_input_gradient(model, x)
+            self._gradient_checked = True
+
+
+def _check_weights(model: Model, x: Tensor, *, quiet: bool) -> None:
     """Name the trainable weights that the logits do not depend on, and refuse if all are such.
 
     The others are only named, since they may lie on a branch that later images take.
@@ -42,8 +72,10 @@ def check_reached(model: Model, x: Tensor, *, quiet: bool = False) -> None:
         return
     unreached = list(model.params)
     for images in x.split(_IMAGES):
+        if not unreached:
+            break
         try:
-            unreached = unreached and _unreached(model, images, unreached)
+            unreached = _unreached(model, images, unreached)
         except Exception:  # It needs the whole batch, or the step will fail and say why.
             return
     listed = _listed(unreached, model)
@@ -76,25 +108,25 @@ def _unreached(model: Model, x: Tensor, names: list[str]) -> list[str]:
 
 
 def _listed(names: list[str], model: Model) -> str:
-    """The names as `freeze` takes them. Of many, a part that has no others stands for its own."""
+    """The names as `freeze` takes them. If they are many, wholly unreached layers are named."""
     if len(names) > _MOST_NAMES:
-        reached = {part for name in model.params.keys() - names for part in _parts(name)}
-        names = [next(part for part in _parts(name) if part not in reached) for name in names]
+        reached = {part for name in model.params.keys() - names for part in _prefixes(name)}
+        names = [next(part for part in _prefixes(name) if part not in reached) for name in names]
     if isinstance(model.apply, Run) and isinstance(model.apply.module, Normalized):
         names = [name.removeprefix("model.") for name in names]
     return ", ".join(dict.fromkeys(names))
 
 
-def _parts(name: str) -> list[str]:
+def _prefixes(name: str) -> list[str]:
     """Such as a, a.b and a.b.c."""
     return list(accumulate(name.split("."), "{}.{}".format))
 
 
-def check_gradient(model: Model, x: Tensor) -> None:
-    """Refuse a model through which an attack could not see. This waits for the device."""
+def _check_input_gradient(model: Model, x: Tensor) -> None:
+    """Refuse a model through which an attack could not see."""
     reason, finite = input_gradient(model, x)
     if reason is not None:
-        raise _blind(reason)
+        raise _no_gradient_error(reason)
     if not finite:
         log.warning(
             "The model's gradient is not finite at some pixels. The attack follows the rest, and "
@@ -103,13 +135,14 @@ def check_gradient(model: Model, x: Tensor) -> None:
 
 
 def check_connected(x: Tensor, logits: Tensor) -> None:
-    """The part of that check which needs no values, and so suits every pass."""
-    x = x.view_as(x) if torch.compiler.is_compiling() else x  # It misreads the input of a vjp.
+    """Refuse logits that have no gradient for `x`. This reads no values, so every pass does it."""
+    if torch.compiler.is_compiling():  # It misreads the input of a vjp, but not a view of that.
+        x = x.view_as(x)
     if x.requires_grad and torch.is_grad_enabled() and not logits.requires_grad:
-        raise _blind(CUT)
+        raise _no_gradient_error(NO_INPUT_GRADIENT)
 
 
-def check_images(batch: Batch, may_wait: bool) -> None:
+def check_images(batch: Batch, *, may_wait: bool) -> None:
     """Refuse images that lay outside [0, 1] before the attack, and inside it afterwards.
 
     Only an attack knows its box, and ours check it. This catches any other that clips.
@@ -117,15 +150,17 @@ def check_images(batch: Batch, may_wait: bool) -> None:
     if batch.x_adv is None or is_transformed():
         return
     extremes = torch.stack([*batch.x.aminmax(), *batch.x_adv.aminmax()]).view(2, 2)
-    outside = (extremes - 0.5).abs().amax(1) > 0.5 + SLACK
-    sound = outside[0] <= outside[1]
-    if not (is_plain_eager() and (may_wait or sound.is_cpu)):
-        assert_on_device(sound, _NORMALISED.format(""))
-    elif not sound:
-        raise InputError(_NORMALISED.format(", from {:.6g} to {:.6g}".format(*extremes[0])))
+    clean_outside, attacked_outside = ((extremes - 0.5).abs().amax(1) > 0.5 + SLACK).unbind()
+    was_clipped = clean_outside & ~attacked_outside
+    can_read = is_plain_eager() and (may_wait or was_clipped.is_cpu)
+    if not can_read:
+        assert_on_device(~was_clipped, _NORMALISED.format(""))
+    elif was_clipped:
+        low, high = extremes[0]
+        raise InputError(_NORMALISED.format(f", from {low:.6g} to {high:.6g}"))
 
 
-def _blind(reason: str) -> InputError:
+def _no_gradient_error(reason: str) -> InputError:
     return InputError(
         f"The attack follows the gradient, but would learn nothing from this model: {reason}. "
         "To freeze a part, use `model.freeze` or `requires_grad_(False)`, which the gradient of "
