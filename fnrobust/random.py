@@ -107,11 +107,13 @@ def check_key(key: object) -> None:
 
 
 def _bits(key: Key, count: int) -> Tensor:
+    """`count` random int64s for each key, along a new last axis."""
     check_key(key)
     return _hash(key.unsqueeze(-1) + torch.arange(count, device=key.device))
 
 
 def _hash(z: Tensor) -> Tensor:
+    """SplitMix64's finaliser. Its unsigned constants are written above as signed int64."""
     z = z * _GOLDEN
     z = _shift(z, 30).bitwise_xor_(z).mul_(_MULTIPLIERS[0])
     z = _shift(z, 27).bitwise_xor_(z).mul_(_MULTIPLIERS[1])

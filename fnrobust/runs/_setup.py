@@ -18,7 +18,7 @@ from ..parallel import World
 from ..speed.memory import available_bytes, is_out_of_memory
 from ..training import Batch, Execution, Method, Objective, Sizes, State, Trainer, make_trainer
 from ..training.frozen import frozen_names
-from ..training.objectives.remembering import memory_bytes, replays_of
+from ..training.objectives.memory import memory_bytes, replays_of
 from ..tree.types import Batches, Key
 from .experiment import Experiment
 

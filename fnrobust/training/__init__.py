@@ -8,7 +8,7 @@ from .objectives.basic import adversarial, mart, standard, trades
 from .objectives.criteria import Criterion, binary_cross_entropy, cross_entropy, jensen_shannon
 from .objectives.fare import fare
 from .objectives.one_step import fgsm_pgi, free, nuat
-from .objectives.protocols import Forward, Measure, Metrics, Objective, Sizes, StatefulObjective
+from .objectives.protocols import Forward, Measure, Metrics, Objective, Sizes
 
 __all__ = [
     "Batch",
@@ -21,7 +21,6 @@ __all__ = [
     "Objective",
     "Sizes",
     "State",
-    "StatefulObjective",
     "Trainer",
     "adversarial",
     "binary_cross_entropy",

@@ -33,7 +33,7 @@ __all__ = [
 ]
 
 
-_PLAIN = (Tensor, dict, list, tuple, bool)
+_BUILT_IN = (Tensor, dict, list, tuple, bool)
 
 _OWN_TRANSFORMS = ContextVar("own_transforms", default=0)
 """How many of the active derivative transforms are calls of `value_and_grad`."""
@@ -44,7 +44,8 @@ def map(function: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     if not torch.compiler.is_compiling():
         return optree.tree_map(function, tree, *rest)
     flat, build = flatten(tree)
-    return build([function(*row) for row in zip(flat, *[leaves(t) for t in rest], strict=True)])
+    others = [leaves(other) for other in rest]
+    return build([function(*row) for row in zip(flat, *others, strict=True)])
 
 
 def leaves(tree: Tree) -> list[Tensor]:
@@ -54,7 +55,7 @@ def leaves(tree: Tree) -> list[Tensor]:
 
 def flatten(tree: Tree) -> tuple[list[Tensor], Callable[[Sequence[Any]], Tree]]:
     """The leaves, and a function that builds the same structure from other leaves."""
-    if torch.compiler.is_compiling() and (tree is None or isinstance(tree, _PLAIN)):
+    if torch.compiler.is_compiling() and (tree is None or isinstance(tree, _BUILT_IN)):
         return _flatten_traced(tree)
     flat, spec = optree.tree_flatten(tree)
     return flat, lambda new: optree.tree_unflatten(spec, new)
@@ -138,42 +139,49 @@ def value_and_grad(
         The value, `aux` and the gradient, which is shaped like `at`. None carries a graph, except
         inside an uncompiled `torch.func.grad`, `vjp` or `jvp`, which can differentiate all three.
     """
-    flat, build = flatten(at)
     if is_plain_eager():
-        # Plain autograd costs less for each operation, and accepts what torch.func does not:
-        # compiled callees, activation checkpointing and old-style autograd functions.
-        inputs = [leaf.detach().requires_grad_() for leaf in flat]
-        with torch.enable_grad():
-            value, aux = function(build(inputs))
-        if value.requires_grad:
-            grads = torch.autograd.grad(
-                value, inputs, torch.ones_like(value), materialize_grads=True
-            )
-        else:
-            grads = tuple(zeros_like(flat))
-        return (
-            value.detach(),
-            map(lambda t: t.detach() if t.requires_grad else t, aux),
-            build(grads),
-        )
+        return _by_autograd(function, at)
+    return _by_vjp(function, at)
 
-    def with_value(inner: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+
+def _by_autograd(function: Callable[[Tree], Tree], at: Tree) -> tuple[Tensor, Tree, Tree]:
+    """Plain autograd costs less for each operation than torch.func, and accepts more.
+
+    That is compiled callees, activation checkpointing and old-style autograd functions.
+    """
+    flat, build = flatten(at)
+    inputs = [leaf.detach().requires_grad_() for leaf in flat]
+    with torch.enable_grad():
+        value, aux = function(build(inputs))
+    if value.requires_grad:
+        grads = torch.autograd.grad(value, inputs, torch.ones_like(value), materialize_grads=True)
+    else:
+        grads = tuple(zeros_like(flat))
+    aux = map(lambda leaf: leaf.detach() if leaf.requires_grad else leaf, aux)
+    return value.detach(), aux, build(grads)
+
+
+def _by_vjp(function: Callable[[Tree], Tree], at: Tree) -> tuple[Tensor, Tree, Tree]:
+    """For compiled or transformed code. It keeps a graph only if a caller differentiates it."""
+    flat, build = flatten(at)
+    run, rebuild = _with_flat_result(lambda inner: function(build(inner)))
+
+    def value_and_rest(inner: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         outputs = run(inner)
         return outputs[0], outputs[1:]
 
-    run, rebuild = _with_flat_result(lambda inner: function(build(inner)))
     if torch.compiler.is_compiling():
-        followed = False
-        value, pull_back, rest = torch.func.vjp(with_value, flat, has_aux=True)  # type: ignore[misc]
+        keep_graph = False
+        value, pull_back, rest = torch.func.vjp(value_and_rest, flat, has_aux=True)  # type: ignore[misc]
     else:
-        followed = derivative_transforms() > _OWN_TRANSFORMS.get()
+        keep_graph = derivative_transforms() > _OWN_TRANSFORMS.get()
         token = _OWN_TRANSFORMS.set(_OWN_TRANSFORMS.get() + 1)
         try:
-            value, pull_back, rest = torch.func.vjp(with_value, flat, has_aux=True)  # type: ignore[misc]
+            value, pull_back, rest = torch.func.vjp(value_and_rest, flat, has_aux=True)  # type: ignore[misc]
         finally:
             _OWN_TRANSFORMS.reset(token)
-    (grads,) = pull_back(torch.ones_like(value), retain_graph=followed, create_graph=followed)
-    value, aux = rebuild([leaf if followed else leaf.detach() for leaf in (value, *rest)])
+    (grads,) = pull_back(torch.ones_like(value), retain_graph=keep_graph, create_graph=keep_graph)
+    value, aux = rebuild([leaf if keep_graph else leaf.detach() for leaf in (value, *rest)])
     return value, aux, build(grads)
 
 
@@ -197,18 +205,25 @@ def _flatten_traced(tree: Tree) -> tuple[list[Tensor], Callable[[Sequence[Any]],
         return [], lambda new: None
     if isinstance(tree, (Tensor, bool)):
         return [tree], lambda new: new[0]  # type: ignore[list-item]
-    names = sorted(tree) if isinstance(tree, dict) else range(len(tree))
-    children = [tree[name] for name in names]
-    parts = None if all(isinstance(c, Tensor) for c in children) else [flatten(c) for c in children]
+    keys = sorted(tree) if isinstance(tree, dict) else range(len(tree))
+    children = [tree[key] for key in keys]
+
+    def assemble(new_children: list[Any]) -> Tree:
+        if isinstance(tree, dict):
+            by_key = dict(zip(keys, new_children, strict=True))
+            return {key: by_key[key] for key in tree}
+        is_named = hasattr(tree, "_fields")
+        return type(tree)(*new_children) if is_named else type(tree)(new_children)
+
+    if all(isinstance(child, Tensor) for child in children):  # The usual case traces quickly.
+        return children, lambda new: assemble(list(new))
+    subtrees = [flatten(child) for child in children]
 
     def build(new: Sequence[Any]) -> Tree:
-        built, start = list(new) if parts is None else [], 0
-        for flat, rebuild in parts or ():
-            built.append(rebuild(new[start : start + len(flat)]))
-            start += len(flat)
-        if isinstance(tree, dict):
-            by_name = dict(zip(names, built, strict=True))
-            return {name: by_name[name] for name in tree}
-        return type(tree)(*built) if hasattr(tree, "_fields") else type(tree)(built)
+        new_children, start = [], 0
+        for child_leaves, build_child in subtrees:
+            new_children.append(build_child(new[start : start + len(child_leaves)]))
+            start += len(child_leaves)
+        return assemble(new_children)
 
-    return children if parts is None else [leaf for flat, _ in parts for leaf in flat], build
+    return [leaf for child_leaves, _ in subtrees for leaf in child_leaves], build

@@ -6,7 +6,9 @@ import torch
 from torch.autograd import forward_ad
 
 from fnrobust import InputError, attacks, optim, random, training, tree
-from fnrobust.optim.table import OPTIMIZERS
+
+WITH_BETAS = ["adam", "adamw", "lamb", "adabelief", "radam", "nadam", "muon"]
+OPTIMIZERS = [*WITH_BETAS, "sgd", "lion", "rmsprop"]
 
 X = random.normal(random.key(0), (6, 4)).double()
 X[:, 0] = 0  # So some weights never get a gradient.
@@ -41,18 +43,16 @@ def assert_is_the_derivative(function, *values):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_steps_by_hand_have_the_derivative_of_rate_decay_and_loss_weight(name):
     def function(lr, decay, beta):
-        optimizer = OPTIMIZERS[name].factory(lr, weight_decay=decay)
+        optimizer = getattr(optim, name)(lr, weight_decay=decay)
         return final_loss(optimizer, beta, steps=7 if name == "radam" else 3)
 
     assert_is_the_derivative(function, 0.05, 0.1, 0.5)
 
 
-@pytest.mark.parametrize(
-    "name", [k for k, row in OPTIMIZERS.items() if k != "lion" and "betas" in row.keywords]
-)
+@pytest.mark.parametrize("name", WITH_BETAS)
 def test_adams_relatives_have_the_derivative_of_their_betas(name):
     def function(*betas):
-        return final_loss(OPTIMIZERS[name].factory(0.05, betas=betas), steps=7)
+        return final_loss(getattr(optim, name)(0.05, betas=betas), steps=7)
 
     assert_is_the_derivative(function, 0.8, 0.95)
 
@@ -69,7 +69,7 @@ def test_clipping_has_the_derivative_of_its_limit(clip):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_autograd_follows_an_optimiser_as_torch_func_does(name):
     def function(lr, scale):
-        optimizer = OPTIMIZERS[name].factory(lr, weight_decay=0.1)
+        optimizer = getattr(optim, name)(lr, weight_decay=0.1)
         params, state = START, optimizer.init(START)
         for _ in range(2):
             grads = tree.map(lambda p: (p * scale).relu().sin(), params)

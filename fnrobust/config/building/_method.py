@@ -8,7 +8,7 @@ from torch import nn
 from ... import optim, training
 from ...errors import InputError
 from ...parallel import World
-from ...training.objectives.remembering import replays_of
+from ...training.objectives.memory import replays_of
 from ..sections.base import Settings, Timing
 from ..sections.objective import AttackOptions, ObjectiveContext
 from ..sections.optimizer import OptimizerContext

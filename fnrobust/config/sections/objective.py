@@ -8,7 +8,7 @@ from ... import attacks, training
 from ...errors import InputError
 from ...parallel import World
 from ...plugins import call_factory, is_factory
-from ...training.objectives.table import built_once
+from ...training.objectives.factory import built_once
 from .base import Factory, Part, Settings, Timing, chooses, entries, section
 from .conditions import ATTACKED, Condition, one_of
 from .values import Table

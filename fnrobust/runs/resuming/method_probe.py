@@ -16,7 +16,7 @@ from torch import Tensor
 from ... import random, tree
 from ...models import Model
 from ...training import Batch, Method, make_trainer
-from ...training.precision import scale_gradient
+from ...training.loss_scale import scale_gradient
 from ...tree.types import Weights
 from .._setup import Setup
 

@@ -109,9 +109,6 @@ class Objective(NamedTuple):
     unaligned: bool = False
 
 
-StatefulObjective = Objective
-
-
 @replaceable
 class ObjectiveState(NamedTuple):
     """What an `Objective` keeps from step to step.

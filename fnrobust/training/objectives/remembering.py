@@ -1,1 +1,0 @@
-from .memory import memory_bytes, replays_of  # noqa: F401

@@ -1,1 +1,0 @@
-from ..tree.types import Batches  # noqa: F401
