@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..errors import InputError
+from ..opening import name_of
 from ..report.report import Report
 from ..runs import Checkpoint, Run, Sweep
 from ..runs.storage.remote import joined
 from ..runs.summary import read_settings
-from ._subject import name_of
 
 
 class Entry(NamedTuple):

@@ -1,4 +1,4 @@
-"""`fnrobust.info`."""
+"""`fnrobust.info`: the size and parts of a model, and the splits and classes of a data set."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,16 +13,15 @@ from ..data import Preprocess, describe
 from ..data.layout import is_named
 from ..data.open import every_split
 from ..errors import InputError, check_range, reading
-from ..models.weights.programs import program_in
+from ..opening import ModelSource, find_model, is_model_path, open_model
 from ..report.table import Table
 from ..report.text import Line, Printed, table_lines
 from ..runs import Checkpoint, Run
 from ..runs.history import summary
 from ..runs.storage.folder import BEST, LAST
-from ._foreign import foreign
-from ._subject import MODEL_SUFFIXES, PROGRAM, Choice, choice_of, from_checkpoint, saved_checkpoint
 
 _MOST_CLASSES = 20
+_USUAL_SIZE = (32, 32)  # For a model that states none.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,24 +82,20 @@ def info(
     facts: dict[str, str] = {}
     counts = None
     if subject is not None or model is not None:
-        folder = Path(subject) if isinstance(subject, (str, PathLike)) else None
-        unfinished = folder and (folder / LAST).is_file() and not (folder / BEST).is_file()
-        which = "last" if unfinished else None
-        facts, counts = _of_model(
-            choice_of(
-                subject,
-                model=model,
-                checkpoint=which,
-                size=size,
-                option=option,
-                trust_code=trust_code,
-            ),
-            channels,
+        source = find_model(
+            subject,
+            model=model,
+            checkpoint="last" if _is_run_without_best(subject) else None,
+            size=size,
+            option=option,
+            trust_code=trust_code,
         )
+        facts, counts = _describe_model(source, channels)
     elif size or channels or option:
         raise InputError("--size, --channels and --option describe a model, and none is given.")
-    found = {} if data is None else every_split(data, read)
-    splits = {split: describe(source) for split, source in found.items()}
+    splits = {}
+    if data is not None:
+        splits = {name: describe(split) for name, split in every_split(data, read).items()}
     return Info(facts=facts, counts=counts, splits=splits, depth=depth)
 
 
@@ -110,22 +105,27 @@ def _is_data(subject: Any) -> bool:
     if not isinstance(subject, (str, PathLike)):
         return True
     path = Path(subject).expanduser()
-    is_run = (path / LAST).is_file() or (path / BEST).is_file()
-    is_program = program_in(path) is not None or program_in(path / PROGRAM) is not None
-    is_model = is_run or is_program or path.suffix.lower() in (*MODEL_SUFFIXES, ".py")
-    return is_named(str(subject)) or (path.exists() and not is_model)
+    return is_named(str(subject)) or (path.exists() and not is_model_path(path))
 
 
-def _of_model(choice: Choice, channels: int | None) -> tuple[dict[str, str], models.ModelCounts]:
-    images = Preprocess(size=choice.size or (32, 32), channels=channels or 3)
-    saved = saved_checkpoint(choice)
-    opened = from_checkpoint(choice, saved) if saved else foreign(choice, images, untrained=True)
+def _is_run_without_best(subject: Any) -> bool:
+    if not isinstance(subject, (str, PathLike)):
+        return False
+    folder = Path(subject).expanduser()
+    return (folder / LAST).is_file() and not (folder / BEST).is_file()
+
+
+def _describe_model(
+    source: ModelSource, channels: int | None
+) -> tuple[dict[str, str], models.ModelCounts]:
+    images = Preprocess(size=source.size or _USUAL_SIZE, channels=channels or 3)
+    opened = open_model(source, images, pretrained=False)
     if not isinstance(opened.module, nn.Module):
         raise InputError("A function has no parts to describe. Give a module.")
     preprocess = opened.preprocess or images
     if channels not in (None, preprocess.channels):
         raise InputError(f"--channels is {channels}, but this model takes {preprocess.channels}.")
-    shape = (preprocess.channels, *(preprocess.size or (32, 32)))
+    shape = (preprocess.channels, *(preprocess.size or _USUAL_SIZE))
     classes = models.count_outputs(opened.module, shape)
     counts = models.count_model(opened.module, shape)
     facts = {
@@ -136,15 +136,19 @@ def _of_model(choice: Choice, channels: int | None) -> tuple[dict[str, str], mod
         "Preprocessing": str(preprocess),
         "Normalisation": opened.normalization,
     }
-    if saved:
+    if source.checkpoint is not None:
         facts["Weights"] = opened.weights
-        facts["Class names"] = ", ".join(saved.checkpoint.classes[:_MOST_CLASSES])
-        for name in ("threat", "data"):
-            recorded = saved.recorded(name).items()
-            facts[name.title()] = ", ".join(f"{key} {value}" for key, value in recorded if value)
-        with reading(saved.checkpoint.location, "a checkpoint with an epoch's figures"):
-            facts["Figures"] = summary(saved.recorded("metrics"))
+        facts["Class names"] = ", ".join(source.checkpoint.classes[:_MOST_CLASSES])
+        facts["Threat"] = _fields_text(source.recorded("threat"))
+        facts["Data"] = _fields_text(source.recorded("data"))
+        with reading(source.checkpoint.location, "a checkpoint with an epoch's figures"):
+            facts["Figures"] = summary(source.recorded("metrics"))
     return {name: text for name, text in facts.items() if text}, counts
+
+
+def _fields_text(fields: Mapping[str, Any]) -> str:
+    """Such as "norm linf, eps 0.1". Empty fields are left out."""
+    return ", ".join(f"{key} {value}" for key, value in fields.items() if value)
 
 
 def _modules_table(counts: models.ModelCounts, depth: int) -> Table:
