@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+import torch
 import toys
 from safetensors import safe_open
 from safetensors.torch import load_file, save
@@ -19,6 +20,7 @@ from toys import FNROBUST, assert_same_run, interrupted_at, rows
 
 from fnrobust import InputError, attacks, config, data, optim, runs, training
 from fnrobust.parallel import World
+from fnrobust.runs.loop.stepper import MetricSums
 
 PIXELS, LABELS = toys.images(200)
 SOURCE = data.arrays(PIXELS, LABELS, classes=list("abcde"))
@@ -174,6 +176,29 @@ def test_a_released_run_keeps_its_split_and_its_radius(tmp_path):
     other = config.build(config.load(out / "config.toml", {"threat.eps": 0.06}))
     with pytest.raises(InputError, match="setting eps"):
         runs.fit(other, out, resume=True)
+
+
+def test_the_probes_of_an_earlier_format_still_refuse_another_method(tmp_path):
+    """A replaced part drops the configuration, so that only the probes can tell."""
+    out = shutil.copytree(RELEASED.with_name("v4") / "run", tmp_path / "run")
+    built = config.build(config.load(out / "config.toml"), world=World())
+
+    def resume(method):
+        experiment = dataclasses.replace(built, method=method)
+        runs.fit(experiment, out, resume=True, world=World(), progress=False)
+
+    with pytest.raises(InputError, match="changed: the attack or its radius"):
+        resume(lambda **settings: built.method(**settings | {"eps": 2 * settings["eps"]}))
+    resume(lambda **settings: built.method(**settings))
+    with safe_open(out / "state.safetensors", "pt") as file:
+        assert json.loads(file.metadata()["fnrobust.state"])["format_version"] == 4
+
+
+def test_a_metric_that_begins_within_an_epoch_gets_no_mean():
+    """A run that an earlier release left within an epoch may gain metrics."""
+    sums = MetricSums([{"loss": 3.0, "steps": 2.0}], skip_overflows=False)
+    sums.add({"loss": torch.tensor(1.0), "top5_accuracy": torch.tensor(0.5)})
+    assert sums.sums() == [{"loss": 4.0, "steps": 3.0}]
 
 
 def test_a_program_resumes_a_run_from_before_the_split_was_stratified(toy, tmp_path, monkeypatch):
