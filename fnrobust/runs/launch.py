@@ -1,6 +1,6 @@
 """`devices=N`: make the same call in N processes on this machine.
 
-torch's `elastic_launch` is made for a program that ends with its workers, and not for a call:
+torch's `elastic_launch` (as of 2.14) suits a program that ends with its workers, but not a call:
 
 - It kills a worker 30 seconds after SIGTERM or Ctrl-C, even one that is still saving its state.
   A last upload may take minutes.
