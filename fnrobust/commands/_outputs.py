@@ -8,18 +8,22 @@ from pathlib import Path
 
 from ..errors import InputError, RunError
 from ..files import check_writable, writing
+from ..opening import Location
 from ..plugins import file_of, is_factory
 from ..report.charts import FIGURES
-from ._subject import Location
 
 _READ_IN_FOLDERS = re.compile(
-    r"config\.toml|(metrics|steps)\.jsonl|log\.txt|(summary|sweep)\.json|.*\.safetensors"
-    r"|.*\.npy"
-    r"|(train|val|test)[./].*(?<!\.json)(?<!\.html)"
+    r"""
+    config\.toml | (metrics|steps)\.jsonl | log\.txt | .*\.safetensors  # A run.
+    | (summary|sweep)\.json                                             # A sweep.
+    | .*\.npy                                                           # Corruptions.
+    | (train|val|test)[./].* (?<!\.json) (?<!\.html)                    # A data set's splits.
+    """,
+    re.VERBOSE,
 )
 
 
-def checked(*outputs: Location | None) -> list[Path | None]:
+def checked_paths(*outputs: Location | None) -> list[Path | None]:
     """The outputs as paths, once each is known to be writable and distinct."""
     paths = [None if each is None else Path(each).expanduser() for each in outputs]
     given = [path for path in paths if path is not None]
@@ -30,23 +34,33 @@ def checked(*outputs: Location | None) -> list[Path | None]:
     return paths
 
 
-def figure_kind(path: Location | None) -> str:
+def figure_suffix(path: Location | None) -> str | None:
     """The ending of a figure's file, once it is known to be one that can be drawn."""
-    if (suffix := ".pdf" if path is None else Path(path).suffix.lower()) not in FIGURES:
+    if path is None:
+        return None
+    suffix = Path(path).suffix.lower()
+    if suffix not in FIGURES:
         raise InputError(f"{path} must end in {' or '.join(FIGURES)}.")
     return suffix
 
 
-def spare_inputs(outputs: Iterable[Path | None], inputs: Iterable[object]) -> None:
-    """Refuse an output that would replace an input, or a file of a run or a data set."""
-    named = (file_of(str(each)) if is_factory(each) else each for each in inputs)
-    sources = [
-        Path(n).expanduser().resolve() for n in named if n and isinstance(n, (str, PathLike))
-    ]
-    for path in (path.resolve() for path in outputs if path and path.is_file()):
-        inside = [path.relative_to(s).as_posix() for s in sources if path.is_relative_to(s)]
-        if any(name == "." or _READ_IN_FOLDERS.fullmatch(name) for name in inside):
-            raise InputError(f"{path} is part of the input, so it cannot be an output too.")
+def refuse_overwriting_inputs(outputs: Iterable[Path | None], inputs: Iterable[object]) -> None:
+    """Refuse an output that would replace an input, or a file of a run or a data set.
+
+    Inputs that name no file or folder are passed over.
+    """
+    places = []
+    for each in inputs:
+        location = file_of(str(each)) if is_factory(each) else each
+        if isinstance(location, (str, PathLike)) and location:
+            places.append(Path(location).expanduser().resolve())
+    existing = [path.resolve() for path in outputs if path is not None and path.is_file()]
+    for path in existing:
+        for place in places:
+            if not path.is_relative_to(place):
+                continue
+            if path == place or _READ_IN_FOLDERS.fullmatch(path.relative_to(place).as_posix()):
+                raise InputError(f"{path} is part of the input, so it cannot be an output too.")
 
 
 @contextmanager

@@ -12,24 +12,27 @@ from ..errors import printable
 
 
 @contextmanager
-def progress(*, shown: bool, prefix: str = "") -> Iterator[Callable[[evaluation.Progress], None]]:
-    """A bar for each attack on a terminal, and elsewhere a line as each ends."""
-    err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+def progress(*, shown: bool) -> Iterator[Callable[[evaluation.Progress], None]]:
+    """A bar for each stage on a terminal, and elsewhere a line as each attack ends."""
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+    has_bar = shown and console.is_terminal
+    has_lines = shown and not console.is_terminal
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn()
-    with Progress(
-        *columns, console=err, transient=True, disable=not (shown and err.is_terminal)
-    ) as bar:
-        task, previous = bar.add_task("Starting", total=1), 0.0
+    with Progress(*columns, console=console, transient=True, disable=not has_bar) as bar:
+        task = bar.add_task("Starting", total=1)
+        previous = 0.0
 
         def update(now: evaluation.Progress) -> None:
             nonlocal previous
-            count = f": {now.robust_correct} of {now.n} stand" * (now.stage != "clean")
-            text = printable(prefix + now.stage + count)
+            text = printable(now.stage)
+            if now.is_attack:
+                text += f": {now.robust_correct} of {now.n} stand"
             if now.done < previous:
                 bar.reset(task, total=1)
             bar.update(task, completed=now.done, description=text)
-            if shown and not err.is_terminal and now.done == 1 > previous and now.stage != "clean":
-                err.print(text)
+            has_just_ended = now.done == 1 and previous < 1
+            if has_lines and has_just_ended and now.is_attack:
+                console.print(text)
             previous = now.done
 
         yield update

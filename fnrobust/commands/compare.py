@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,20 +10,21 @@ import torch
 
 from .. import evaluation, parallel
 from ..errors import InputError, choose, reading
+from ..goals import Goal
+from ..opening import Location, Subject, find_model
 from ..report.comparison import FORMAT_VERSION, FORMATS, Comparison
 from ..report.differences import Difference, differences_of
 from ..report.record import read_json
 from ..report.report import Report
 from ..report.results import Results
 from ..report.rows import rows_of
-from ._attacks import Norm, Radius, Suite, Tests, tests_of
-from ._case import Case, case_of, device_for
+from ._case import Case, device_for, open_case
+from ._choices import DataChoice, MeasurementChoice, Norm, OwnMeasurements, Radius, Suite
 from ._compared import entries_of, is_report, subjects_by_row
 from ._images import shared_data
-from ._measure import measure
-from ._outputs import checked, figure_kind, saving, spare_inputs
+from ._measure import measure_case
+from ._outputs import checked_paths, figure_suffix, refuse_overwriting_inputs, saving
 from ._progress import silenced
-from ._subject import Location, Subject, choice_of
 
 _MOST_PAIRS = 15
 
@@ -43,11 +45,14 @@ def compare(
     norm: Norm | None = None,
     eps: Radius | None = None,
     threats: str | Sequence[Any] | None = None,
+    goal: str | Goal | None = None,
     radii: str | Sequence[str | float] | None = None,
     minimum: bool = False,
     budget: float = 1.0,
     transfer_from: Subject | None = None,
     corruptions: Location | None = None,
+    measure: OwnMeasurements | None = None,
+    split: str | None = None,
     limit: int | None = None,
     read: Mapping[str, Any] | Sequence[str] | None = None,
     names: str | Sequence[str] | None = None,
@@ -73,11 +78,14 @@ def compare(
         norm: As for `evaluate`.
         eps: As for `evaluate`.
         threats: As for `evaluate`. Each gets a column, and so does their union.
+        goal: As for `evaluate`.
         radii: As for `evaluate`.
         minimum: As for `evaluate`.
         budget: As for `evaluate`.
         transfer_from: As for `evaluate`.
         corruptions: As for `evaluate`.
+        measure: As for `evaluate`. Each of their numbers gets a column.
+        split: As for `evaluate`.
         limit: Take only so many images.
         read: As for `evaluate`.
         names: A name for each subject. Those that share one are averaged in one row.
@@ -91,15 +99,27 @@ def compare(
     entries = entries_of(subjects, names)
     rows = subjects_by_row(entries)
     members = [member for row in rows.values() for member in row]
-    suffixes = [".json", _table_suffix(table), figure_kind(figure)]
-    outputs = checked(json, table, figure)
-    spare_inputs(outputs, [*(entry.item for entry in entries), *members, data, transfer_from])
+    suffixes = [".json", _table_suffix(table), figure_suffix(figure)]
+    outputs = checked_paths(json, table, figure)
+    wanted = MeasurementChoice(
+        suite=suite or "standard",
+        norm=norm,
+        eps=eps,
+        threats=threats,
+        goal=goal,
+        radii=radii,
+        minimum=minimum,
+        budget=budget,
+        transfer_from=transfer_from,
+        corruptions=corruptions,
+        measure=measure,
+    )
+    items = [entry.item for entry in entries]
+    refuse_overwriting_inputs(outputs, [*items, *members, data, *wanted.named_inputs])
 
-    what_to_measure = [suite, norm, eps, threats, radii, transfer_from, corruptions]
-    given = [
-        option for option in [*what_to_measure, data, read, limit, device] if option is not None
-    ]
-    if all(map(is_report, members)) and (given or minimum or budget != 1):
+    others = [suite, goal, corruptions, measure, data, split, read, limit, device]
+    has_options = wanted.attack_flags or any(option is not None for option in others)
+    if has_options and all(map(is_report, members)):
         raise InputError("These options say how to evaluate a run, but only reports were given.")
 
     if len(members) == 1 and _is_saved_comparison(members[0]):
@@ -108,18 +128,12 @@ def compare(
         raise InputError("Give at least two runs or reports to compare.")
     else:
         evaluated = _read_reports(members)
-        suite = suite or _suite_of_reports(evaluated.values())
-        tests = tests_of(dict(locals()), figure=figure is not None)
+        wanted = replace(wanted, suite=suite or _suite_of_reports(evaluated.values()))
+        wanted.check([] if figure is None else ["figure"])
+        images = DataChoice(data, limit=limit, read=read, split=split)
         with silenced(quiet):
             evaluated |= _evaluate(
-                members,
-                tests,
-                data,
-                limit=limit,
-                read=read,
-                device=device,
-                trust_code=trust_code,
-                quiet=quiet,
+                members, images, wanted, device=device, trust_code=trust_code, quiet=quiet
             )
         comparison = _comparison_of(
             {name: [evaluated[_key(member)] for member in row] for name, row in rows.items()}
@@ -173,11 +187,9 @@ def _suite_of_reports(reports: Iterable[_Evaluated]) -> str:
 
 def _evaluate(
     members: Sequence[Any],
-    tests: Tests,
-    data: Any,
+    images: DataChoice,
+    wanted: MeasurementChoice,
     *,
-    limit: int | None,
-    read: Mapping[str, Any] | Sequence[str] | None,
     device: str | torch.device | None,
     trust_code: bool,
     quiet: bool,
@@ -187,18 +199,18 @@ def _evaluate(
     All are opened before any is attacked, so that a mistake in the last one shows at once.
     """
     subjects = {_key(member): member for member in members if not is_report(member)}
-    source = shared_data(data, limit, read)
+    shared = replace(images, data=shared_data(images.data, images.limit, images.read_entries))
     opened = {}
     for key, subject in subjects.items():
-        choice = choice_of(subject, trust_code=trust_code)
-        place = parallel.pick_device(device_for(device, choice, data))
-        case = case_of(choice, source, tests, place, limit=limit, read=read)
+        source = find_model(subject, trust_code=trust_code)
+        place = parallel.pick_device(device_for(device, source, images.data))
+        case = open_case(source, shared, wanted, place)
         opened[key] = case, place
-        if case.threats:
-            tests = tests._replace(threats=case.threats)
+        wanted = wanted.under(case.threats)
     evaluated = {}
     for key, (case, place) in opened.items():
-        report = measure(case, tests, parallel.World(device=place), whole=False, quiet=quiet)
+        options = evaluation.Options(world=parallel.World(device=place))
+        report = measure_case(case, options, keep_images=False, quiet=quiet)
         evaluated[key] = _Evaluated(report.results, case, place)
     return evaluated
 

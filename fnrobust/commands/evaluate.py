@@ -1,21 +1,55 @@
-"""`fnrobust.evaluate`."""
+"""`fnrobust.evaluate`: turn its keywords into typed values, run them, and write the report."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import parallel
 from ..errors import InputError, check_range
-from ..report.report import WRITERS, Report
+from ..evaluation import Options
+from ..goals import Goal
+from ..opening import Location, ModelSource, Subject, find_model
+from ..report.report import Report
 from ..runs.launch import must_spread, spread
-from ._attacks import Norm, Radius, Suite, tests_of
-from ._case import case_of, device_for
-from ._measure import measure
-from ._outputs import checked, figure_kind, saving, spare_inputs
+from ._case import Case, device_for, open_case
+from ._choices import DataChoice, MeasurementChoice, Norm, OwnMeasurements, Radius, Suite
+from ._measure import measure_case
+from ._outputs import checked_paths, figure_suffix, refuse_overwriting_inputs, saving
 from ._progress import silenced
-from ._subject import Location, Subject, choice_of
+
+
+@dataclass(frozen=True)
+class _Files:
+    """The files of one call.
+
+    Attributes:
+        inputs: The keywords that may name a file that is read, which no output may replace.
+    """
+
+    json: Path | None
+    html: Path | None
+    adversarial: Path | None
+    figure: Path | None
+    state: Path | None
+    inputs: Sequence[object]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """All that one call asks for. Each process gets a copy."""
+
+    model: ModelSource
+    data: DataChoice
+    wanted: MeasurementChoice
+    options: Options
+    device: str | None
+    files: _Files
+    keep_images: bool
+    quiet: bool
 
 
 def evaluate(
@@ -28,11 +62,14 @@ def evaluate(
     norm: Norm | None = None,
     eps: Radius | None = None,
     threats: str | Sequence[Any] | None = None,
+    goal: str | Goal | None = None,
     radii: str | Sequence[str | float] | None = None,
     minimum: bool = False,
     budget: float = 1.0,
     transfer_from: Subject | None = None,
     corruptions: Location | None = None,
+    measure: OwnMeasurements | None = None,
+    split: str | None = None,
     limit: int | None = None,
     files: Location | None = None,
     read: Mapping[str, Any] | Sequence[str] | None = None,
@@ -79,12 +116,17 @@ def evaluate(
         eps: The radius: a number, a fraction such as "8/255", or a tensor of radii.
         threats: In place of those two, several threat models, as in "linf:8/255,l2:0.5" or in a
             list of such texts and `ThreatModel`s. An image is robust if it withstands them all.
+        goal: What counts as broken: a `goals.Goal`, or a FILE.py:FACTORY that returns one. By
+            default any wrong class.
         radii: More radii, for a curve.
         minimum: Find each image's smallest adversarial radius. With no radius given, that search
             takes the place of the standard suite.
         budget: Scales the work of the strong suite, and of the search for minimum radii.
         transfer_from: Another subject, on which the suite's gradient attacks run instead.
         corruptions: A folder laid out as CIFAR-10-C or ImageNet-C, to measure accuracy on too.
+        measure: An `evaluation.Measurement` of your own, a FILE.py:FACTORY that returns one, or a
+            list of those. Their figures are the report's `measurements`.
+        split: The name of the split to take, in place of the test split.
         limit: Take only so many images: the first, or an even spread if they are sorted by class.
         files: A text file that lists the images to take.
         read: How to read data that could be read in two ways, such as `{"label": "true_label"}`.
@@ -114,80 +156,105 @@ def evaluate(
         trust_code: Run the Python code that someone else's run names.
         quiet: Print nothing.
     """
-    arguments = dict(locals())
-    kinds = [".json", ".html", ".npz", figure_kind(figure)]
-    outputs = checked(json, html, adversarial, figure, state)
-    tests = tests_of(
-        arguments,
-        adversarial=adversarial is not None,
-        figure=figure is not None,
+    wanted = MeasurementChoice(
+        suite=suite,
+        norm=norm,
+        eps=eps,
+        threats=threats,
+        goal=goal,
+        radii=radii,
+        minimum=minimum,
+        budget=budget,
         individual=individual,
-        precision=precision.lower() != "float32",
+        transfer_from=transfer_from,
+        corruptions=corruptions,
+        measure=measure,
+    )
+    images = DataChoice(
+        data,
+        limit=limit,
+        files=files,
+        read=read,
+        split=split,
+        preprocess=preprocess,
+        crop_fraction=crop_fraction,
     )
     check_range("--batch-size", batch_size, at_least=1)
-    choice = choice_of(
-        subject,
-        model=model,
-        weights=weights,
-        checkpoint=checkpoint,
-        ema=ema,
-        classes=classes,
-        size=size,
-        normalization=normalization,
-        option=option,
-        trust_code=trust_code,
+    options = Options(
+        seed=seed, flip=flip, batch_size=batch_size, precision=precision, compile=compile
     )
-    place = device_for(device, choice, data)
+    figure_suffix(figure)
+    json, html, adversarial, figure, state = checked_paths(json, html, adversarial, figure, state)
+    with silenced(quiet):
+        source = find_model(
+            subject,
+            model=model,
+            weights=weights,
+            checkpoint=checkpoint,
+            ema=ema,
+            classes=classes,
+            size=size,
+            normalization=normalization,
+            option=option,
+            trust_code=trust_code,
+        )
+    inputs = [source.subject, model, weights, classes, files, *wanted.named_inputs]
+    paths = _Files(json, html, adversarial, figure, state, inputs)
+    wanted.check(_attack_flags(paths, options))
+    place = device_for(device, source, data)
     if device is None and place and (must_spread(devices) or "LOCAL_RANK" in os.environ):
         place = place.partition(":")[0]  # Each process adds its rank to the device's number.
+    job = _Job(source, images, wanted, options, place, paths, keep_images, quiet)
     if must_spread(devices):
-        return spread(evaluate, arguments, devices, place)
-    with silenced(quiet), parallel.join(place) as world:
+        return spread(_run, {"job": job}, devices, place)
+    return _run(job)
+
+
+def _attack_flags(files: _Files, options: Options) -> list[str]:
+    """Those that were given, of the flags outside `MeasurementChoice` that only an attack reads."""
+    is_given = {
+        "adversarial": files.adversarial is not None,
+        "figure": files.figure is not None,
+        "precision": options.precision != "float32",
+    }
+    return [flag for flag in is_given if is_given[flag]]
+
+
+def _run(job: _Job) -> Report:
+    """The work of one process."""
+    files, total_batch_size = job.files, job.options.batch_size
+    with silenced(job.quiet), parallel.join(job.device) as world:
         with world.together():
-            case = case_of(
-                choice,
-                data,
-                tests,
-                world.device,
-                limit=limit,
-                files=files,
-                read=read,
-                resize=preprocess,
-                crop_fraction=crop_fraction,
-            )
-            if not case.threats and (adversarial or figure):
-                raise InputError("--adversarial and --figure need an attack, and so need --data.")
-            if figure and all(torch.as_tensor(t.model.eps).numel() > 1 for t in case.threats):
-                raise InputError("--figure needs a radius that is one number.")
-            norms = [threat.factory for threat in case.threats]
-            code = [
-                model,
-                norm,
-                *norms,
-                transfer_from,
-                corruptions,
-                *(suite.split(",") if isinstance(suite, str) else ()),
-            ]
-            inputs = [choice.target, weights, files, classes, case.inputs.facts["data"]["name"]]
-            spare_inputs(outputs, [*code, *inputs])
-        report = measure(
-            case,
-            tests,
-            world,
-            whole=keep_images or adversarial is not None,
-            quiet=quiet,
-            state=outputs[-1],
-            flip=flip,
-            individual=individual,
-            seed=seed,
-            precision=precision.lower(),
-            compile=compile,
-            batch_size=batch_size and max(batch_size // world.size, 1),
-        )
-    for path, kind in zip(outputs, kinds, strict=False):
+            case = open_case(job.model, job.data, job.wanted, world.device)
+            _check_files(files, case)
+        batch_size = None if total_batch_size is None else max(total_batch_size // world.size, 1)
+        options = replace(job.options, world=world, batch_size=batch_size, state=files.state)
+        keep_images = job.keep_images or files.adversarial is not None
+        report = measure_case(case, options, keep_images=keep_images, quiet=job.quiet)
+    outputs = [
+        (files.json, ".json"),
+        (files.html, ".html"),
+        (files.adversarial, ".npz"),
+        (files.figure, figure_suffix(files.figure)),
+    ]
+    for path, suffix in outputs:
         if path is not None and world.rank == 0:
             with saving(path, report):
-                WRITERS[kind](report, path)
-    if not keep_images:
-        report._images = None
+                report.save(path, suffix=suffix)
+    if not job.keep_images:
+        report.drop_images()
     return report
+
+
+def _check_files(files: _Files, case: Case) -> None:
+    """Refuse outputs that this case cannot give, or that would replace what it reads."""
+    if case.attack is None and (files.adversarial or files.figure):
+        raise InputError("--adversarial and --figure need an attack, and so need --data.")
+    radii = [torch.as_tensor(threat.model.eps) for threat in case.threats]
+    if files.figure and all(radius.numel() > 1 for radius in radii):
+        raise InputError("--figure needs a radius that is one number.")
+    factories = [threat.factory for threat in case.threats]
+    refuse_overwriting_inputs(
+        [files.json, files.html, files.adversarial, files.figure, files.state],
+        [*files.inputs, *factories, case.inputs.data.name],
+    )

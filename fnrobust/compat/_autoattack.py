@@ -17,6 +17,7 @@ from ..parallel import World, pick_device
 
 log = logging.getLogger("fnrobust")
 
+# The attribute that holds the settings of each attack.
 _GROUPS = {
     "apgd-ce": "apgd",
     "apgd-dlr": "apgd",
@@ -25,6 +26,7 @@ _GROUPS = {
     "fab-t": "fab",
     "square": "square",
 }
+# The keyword of `Stage` for each of those settings.
 _KEYWORDS = {
     "n_iter": "steps",
     "n_queries": "steps",
@@ -48,6 +50,7 @@ class _Settings:
         vars(self)[name] = value
 
     def changes(self) -> set[str]:
+        """The settings that no longer have their usual value."""
         values = vars(self)
         return {name for name, usual in values["_defaults"].items() if values[name] != usual}
 
@@ -112,13 +115,22 @@ class AutoAttack:
         restarts = choose("version", version, {"standard": 1, "plus": 5, "rand": 1, "custom": 5})
         self.version = version.lower()
         self.attacks_to_run = self._published()
-        large = self.version == "standard" and self._threat().sparse
-        apgd = {"n_iter": 100, "eot_iter": 1, "use_largereps": large}
-        self.apgd_targeted = _Settings(
-            "apgd_targeted", **apgd, n_restarts=1, n_target_classes=5 if large else 9
+        large_radii = self.version == "standard" and self._threat().sparse
+        self.apgd = _Settings(
+            "apgd",
+            n_iter=100,
+            eot_iter=20 if self.version == "rand" else 1,
+            use_largereps=large_radii,
+            n_restarts=5 if large_radii else restarts,
         )
-        apgd["eot_iter"] = 20 if self.version == "rand" else 1
-        self.apgd = _Settings("apgd", **apgd, n_restarts=5 if large else restarts)
+        self.apgd_targeted = _Settings(
+            "apgd_targeted",
+            n_iter=100,
+            eot_iter=1,
+            use_largereps=large_radii,
+            n_restarts=1,
+            n_target_classes=5 if large_radii else 9,
+        )
         self.fab = _Settings("fab", n_iter=100, n_restarts=restarts, n_target_classes=9)
         self.square = _Settings("square", n_queries=5000, n_restarts=1)
 
@@ -231,6 +243,7 @@ class AutoAttack:
 
 
 def _attacked(result: Result, x: Tensor, with_labels: bool) -> Any:
+    """The adversarial image of each example, or else the clean one, and maybe their classes."""
     x = torch.as_tensor(x).detach()
     images = x / 255 if x.dtype == torch.uint8 else x.clone()
     images = images.to(torch.promote_types(images.dtype, torch.float32))

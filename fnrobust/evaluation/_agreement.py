@@ -5,11 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..attacks import cross_entropy
 from ..errors import InputError
-from ..models import admit
+from ..goals import MISCLASSIFICATION, cross_entropy
+from ..models import check_model
+from ..threats import linf
 from .inputs.examples import Examples
-from .inputs.model import Logits, device_of, true_float32
+from .inputs.model import device_of, true_float32
+from .inputs.outputs import Logits
 
 
 @torch.no_grad()
@@ -28,14 +30,14 @@ def agreement(
     The images may be of any kind that `evaluate` takes. The models run on `device`, by default
     that of the first.
     """
-    examples = Examples(x, torch.zeros(x.shape[0], dtype=torch.int64))
-    device, total = device or device_of(first, examples.device), 0.0
+    examples = Examples(x, torch.zeros(x.shape[0])).under(linf(0.0), MISCLASSIFICATION)
+    device = device or device_of(first, examples.device)
+    total = 0.0
     with true_float32(device):
-        few = examples.images(torch.arange(min(examples.n, 2)), device)
-        models = admit(first, few), admit(second, few)
-        for rows in torch.arange(examples.n).split(batch_size):
-            a, b = (model(examples.images(rows, device)) for model in models)
-            if a.shape != b.shape:
-                raise InputError(f"The models give {a.shape[1]} and {b.shape[1]} logits.")
-            total += float(criterion(a, b.softmax(-1)).double().sum())
+        few = examples.first(2, device)
+        first, second = check_model(first, few), check_model(second, few)
+        if first.classes != second.classes:
+            raise InputError(f"The models give {first.classes} and {second.classes} logits.")
+        for batch in examples.batches(torch.arange(examples.n), batch_size, device):
+            total += float(criterion(first(batch), second(batch).softmax(-1)).double().sum())
     return total / examples.n

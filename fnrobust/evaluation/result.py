@@ -6,14 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..attacks import ThreatModel
+from ..goals import Goal
+from ..threats import ThreatModel
 from .inputs.threats import largest_radius
-
-ADDED = "; added as "
-"""In the budget of a stage that the suite did not have, this comes before the reason."""
-
-THEN = ", then "
-"""In a title, this comes before the names of such stages."""
 
 
 class StageResult(NamedTuple):
@@ -53,7 +48,7 @@ class Progress(NamedTuple):
     """Where an evaluation stands.
 
     Attributes:
-        stage: The attack's name, or "clean".
+        stage: The attack's name, or that of other work, such as "clean".
         done: The finished share of that stage, from 0 to 1.
         robust_correct: Examples that have not fallen so far, of `n`.
     """
@@ -64,17 +59,27 @@ class Progress(NamedTuple):
     robust_correct: int
     n: int
 
+    @property
+    def is_attack(self) -> bool:
+        """Whether `robust_correct` says anything. For other work it is `n`, and `eps` is 0."""
+        return self.eps > 0 or self.robust_correct < self.n
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Result:
-    """The outcome of `evaluate`. Tensors are on the CPU, with a row for each example.
+    """What a suite of attacks found. Tensors are on the CPU, with a row for each example.
 
     Attributes:
         suite: The suite's name, or "custom".
         title: What to call the figure, such as "AutoAttack (standard)".
         autoattack: Whether this is a published version of AutoAttack, with nothing changed.
+        goal: What counted as broken.
         classes: How many logits the model gives.
         clean_top5: The likeliest classes of each clean image, best first (N×min(5, classes)).
+        correct: Whether each clean image is unbroken, which by default is classified correctly.
+        clean_losses: The cross-entropy of each clean image. It is NaN if the goal has none, or if
+            the model is randomised.
+        losses: That of the adversarial image, or else of the clean one.
         predictions: The class given to the adversarial image, or else to the clean one. It is
             −1 where the logits were NaN or infinite.
         broken_by: The place in `stages` of the first attack that broke an example, or −1.
@@ -86,20 +91,26 @@ class Result:
             example stands means only that the search found nothing.
         weights_hash: SHA-256 of a module's state; None for a plain function.
         data_hash: SHA-256 of the images and labels.
-        curve: With `radii`, the result at every radius in rising order, this one included.
+        curve: From a `Curve`, the result at every radius in rising order, this one included.
+        members: From a `Union`, the result under each threat model, by its name.
         budget: The factor that scaled the strong suite and the search for minimum radii.
-        minimum_radii: With `minimum`, the size of the smallest perturbation that was confirmed to
-            fool the model, in float64. It is 0 for a misclassified image, and ∞ if none was found.
-        nearest: With `minimum`, the images that have those sizes, held like `adversarial`.
+        minimum_radii: From `MinimumRadii`, the size of the smallest perturbation that was
+            confirmed to fool the model, in float64. It is 0 for a misclassified image, and ∞ if
+            none was found.
+        nearest: From `MinimumRadii`, the images that have those sizes, held like `adversarial`.
     """
 
     suite: str
     title: str
     autoattack: bool
     threat: ThreatModel
+    goal: Goal
     classes: int
     labels: Tensor = field(repr=False)
     clean_top5: Tensor = field(repr=False)
+    correct: Tensor = field(repr=False)
+    clean_losses: Tensor = field(repr=False)
+    losses: Tensor = field(repr=False)
     predictions: Tensor = field(repr=False)
     broken_by: Tensor = field(repr=False)
     stages: tuple[StageResult, ...]
@@ -113,6 +124,7 @@ class Result:
     weights_hash: str | None
     data_hash: str
     curve: tuple["Result", ...] = field(default=(), repr=False)
+    members: Mapping[str, "Result"] = field(default_factory=dict, repr=False)
     budget: float = 1.0
     minimum_radii: Tensor | None = field(default=None, repr=False)
     nearest: Mapping[int, Tensor] = field(default_factory=dict, repr=False)
@@ -131,14 +143,9 @@ class Result:
         return self.clean_top5[:, 0]
 
     @property
-    def correct(self) -> Tensor:
-        """Whether each clean image is classified correctly."""
-        return self.clean_predictions == self.labels
-
-    @property
     def robust(self) -> Tensor:
         """Whether each example is correct and withstood every attack."""
-        return self.predictions == self.labels
+        return self.correct & (self.broken_by < 0)
 
     @property
     def clean_correct(self) -> int:
@@ -157,6 +164,30 @@ class Result:
         return self.robust_correct / self.n
 
     @property
+    def clean_loss(self) -> float:
+        """The mean of `clean_losses`."""
+        return float(self.clean_losses.mean())
+
+    @property
+    def adversarial_loss(self) -> float:
+        """The mean of `losses`. An attack stops at its first success, so this is no maximum."""
+        return float(self.losses.mean())
+
+    @property
+    def has_class_labels(self) -> bool:
+        """Whether the labels are class numbers. A goal may take others."""
+        labels = self.labels
+        if labels.ndim != 1 or labels.is_floating_point():
+            return False
+        return int(labels.min()) >= 0 and int(labels.max()) < self.classes
+
+    def top_k_accuracy(self, k: int) -> float | None:
+        """On the clean images, for k up to 5. It is None if the labels are not class numbers."""
+        if not self.has_class_labels:
+            return None
+        return int(in_top_k(self.clean_top5, self.labels, k).sum()) / self.n
+
+    @property
     def median_radius(self) -> float | None:
         """Of `minimum_radii`, over all examples. The accuracy falls to a half at this radius."""
         if self.minimum_radii is None:
@@ -167,7 +198,8 @@ class Result:
     @property
     def spending(self) -> tuple[tuple[int, int], ...]:
         """The forward passes so far and the examples that stand, at first and after each stage."""
-        passes, points = 0, [(0, self.clean_correct)]
+        passes = 0
+        points = [(0, self.clean_correct)]
         for place, stage in enumerate(self.stages):
             passes += stage.forward_passes
             fallen = int(((self.broken_by >= 0) & (self.broken_by <= place)).sum())
@@ -178,3 +210,8 @@ class Result:
     def seconds(self) -> float:
         """The time that the attacks took, summed over resumptions."""
         return sum(stage.seconds for stage in self.stages)
+
+
+def in_top_k(ranked: Tensor, labels: Tensor, k: int) -> Tensor:
+    """Whether each label is among the first k of its row of ranked classes."""
+    return (ranked[:, :k] == labels[:, None]).any(1)

@@ -87,8 +87,9 @@ def test_finished_sets_are_not_repeated_after_an_interruption(arrays, monkeypatc
     expected, real, read = evaluate(arrays).corruptions, _corruptions.data.eval_batches, []
 
     def counted(*arguments):
-        read.append(arguments)
-        if len(read) == 11:
+        if arguments[2] > 2:  # The probe of the model reads two images.
+            read.append(arguments)
+        if len(read) == 11 and arguments[2] > 2:
             raise KeyboardInterrupt
         return real(*arguments)
 

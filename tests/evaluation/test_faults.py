@@ -93,7 +93,7 @@ def test_compiling_that_fails_is_dropped_unless_it_was_asked_for(monkeypatch, ca
     monkeypatch.setattr(_runner, "_any_size", lambda rows: None)
     monkeypatch.setattr(_setup, "_repays", lambda *_: True)
     monkeypatch.setattr(_setup, "cannot_compile", lambda device: None)
-    monkeypatch.setattr("fnrobust.evaluation._evaluate.cannot_compile", lambda device: None)
+    monkeypatch.setattr("fnrobust.evaluation.engine.engine.cannot_compile", lambda device: None)
     assert_same(evaluate(*linear(), THREAT, SUITE), expected)
     assert caplog.text.count("Compiling failed") == 1 and "long trace" not in caplog.text
     with pytest.raises(RunError, match="Compiling failed"):

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fnrobust import attacks
 from fnrobust.evaluation import Stage, evaluate
-from fnrobust.evaluation.inputs import examples as _subject
-from fnrobust.evaluation.search import verdicts as _verdicts
+from fnrobust.evaluation.inputs import examples as _examples
+from fnrobust.evaluation.search import finds as _finds
 
 THREAT, SUITE = attacks.linf(0.03), [Stage("apgd-t", steps=2, loss="margin")]
 
@@ -135,8 +135,8 @@ def test_images_are_read_in_parts_and_finds_go_to_disk(monkeypatch, tmp_path):
             return part
 
     np.save(tmp_path / "x.npy", x.numpy())
-    monkeypatch.setattr(_subject, "_SLICE", 8 * 48)
-    monkeypatch.setattr(_verdicts, "_MEMORY_BYTES", 2 * 4 * 48)
+    monkeypatch.setattr(_examples, "_VALUES_AT_ONCE", 8 * 48)
+    monkeypatch.setattr(_finds, "_MEMORY_BYTES", 2 * 4 * 48)
     found = evaluate(model, OnDisk(), y, THREAT, SUITE, batch_size=2)
     assert max(reads) < len(x) and found.data_hash == expected.data_hash
     assert not isinstance(found.adversarial, dict) and len(found.adversarial) > 2

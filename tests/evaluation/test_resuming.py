@@ -165,13 +165,13 @@ def test_a_cache_that_cannot_be_written_is_passed_by(tmp_path, monkeypatch, capl
         other = sqlite3.connect(next(cache.iterdir()), isolation_level=None)
         other.execute("BEGIN EXCLUSIVE")
     else:
-        begin = _journal.Journal._begin
+        begin = _journal.Journal._lock_and_create
 
         def small(self, database):
             begin(self, database)
             database.execute("PRAGMA max_page_count = 1")
 
-        monkeypatch.setattr(_journal.Journal, "_begin", small)
+        monkeypatch.setattr(_journal.Journal, "_lock_and_create", small)
     assert torch.equal(evaluate(*arguments, cache=cache).robust, truly_robust(*linear(), 0.03))
     assert caplog.text.count("cannot be resumed") == 1
     if fault == "locked":

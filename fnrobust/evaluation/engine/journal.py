@@ -1,8 +1,7 @@
-"""The file from which an evaluation resumes.
+"""The file from which a measurement resumes.
 
 It is a SQLite database to which records are only added, so saving costs no more than what is
-new, and a crash loses no more than the record being written. Format 2 adds a checksum to each
-record, and a record of the model's gradients. A file of format 1 is upgraded when it is resumed.
+new, and a crash loses no more than the record being written. Each record has a checksum.
 """
 
 import hashlib
@@ -17,26 +16,25 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from ... import __version__
 from ...errors import InputError, RunError, check_format
+from ...migrate.evaluation import NEWEST_FORMAT, UNCHECKED_CODE, upgrade_state
 
 log = logging.getLogger("fnrobust")
 
-FORMAT = 2
-
 Record = dict[str, Tensor]
 
-_APPLICATION = 0x666E7262  # "fnrb", in the header field that SQLite keeps for file types.
+_APPLICATION_ID = 0x666E7262  # "fnrb", in the header field that SQLite keeps for file types.
 _FAILURES = sqlite3.Error, OSError, safetensors.SafetensorError
 
 
 class Journal:
-    """Records of finished work, by the name of the stage that they belong to.
+    """Records of finished work. Each has a name, which several may share.
 
-    A file that the user named is never discarded: if it cannot serve, that is an error.
+    Open it, call `accept_model` or `reject_model`, and then add records. A file that the user
+    named is never discarded: if it belongs to other work, that is an error.
 
     Args:
         path: None keeps nothing.
@@ -44,22 +42,67 @@ class Journal:
     """
 
     def __init__(self, path: Path | None, identity: dict[str, Any]) -> None:
-        self.path, self.identity = path, json.loads(json.dumps(identity))
+        self.path = path
+        self.identity = json.loads(json.dumps(identity))
         self.database: sqlite3.Connection | None = None
-        self.version = FORMAT
         if path is not None:
             self._open()
 
     @property
     def active(self) -> bool:
+        """Whether records are kept."""
         return self.database is not None
+
+    def records(self, name: str) -> Iterator[Record]:
+        """The records of a name, in the order in which they were added."""
+        if self.database is None:
+            return
+        query = "SELECT tensors FROM records WHERE sweep = ? ORDER BY rowid"
+        with self._handling_failure("read"):
+            for (blob,) in self.database.execute(query, [name]):
+                yield safetensors.torch.load(blob)
+
+    def first(self, name: str) -> Record | None:
+        """The first record of a name."""
+        records = list(self.records(name))
+        return records[0] if records else None
+
+    def add(self, name: str, record: Record) -> None:
+        if self.database is None:
+            return
+        # Cloned, since safetensors refuses tensors that share memory.
+        blob = safetensors.torch.save({key: t.contiguous().clone() for key, t in record.items()})
+        with self._handling_failure("write"):
+            row = name, blob, _checksum(name, blob)
+            self.database.execute("INSERT INTO records VALUES (?, ?, ?)", row)
+
+    def accept_model(self) -> None:
+        """The model computes what it did. Only now is the upgrade of an older file written."""
+        if self.database is not None and self.database.in_transaction:
+            with self._handling_failure("write"):
+                self.database.execute("COMMIT")
+            log.warning(UNCHECKED_CODE, self.path)
+
+    def reject_model(self) -> None:
+        """The model no longer computes what it did."""
+        raise self._other_evaluation(["model"])
+
+    def finish(self) -> None:
+        """The whole evaluation is complete."""
+        self.close()
+
+    def close(self) -> None:
+        if self.database is not None:
+            self.database.close()
+        self.database = None
 
     def _open(self) -> None:
         assert self.path is not None
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.database = sqlite3.connect(self.path, timeout=0, isolation_level=None)
-            self._begin(self.database)
+            self._lock_and_create(self.database)
+            self._verify(self.database)
         except (*_FAILURES, json.JSONDecodeError, UnicodeError) as error:
             self.close()
             message = f"Cannot use {self.path} for an evaluation's state: {error}."
@@ -68,124 +111,51 @@ class Journal:
             self.close()
             raise
 
-    def _begin(self, database: sqlite3.Connection) -> None:
+    def _lock_and_create(self, database: sqlite3.Connection) -> None:
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
         database.execute("BEGIN EXCLUSIVE")
-        if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
-            database.execute(f"PRAGMA application_id = {_APPLICATION}")
-            database.execute(f"PRAGMA user_version = {FORMAT}")
+        is_empty = database.execute("SELECT 1 FROM sqlite_master").fetchone() is None
+        if is_empty:
+            database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+            database.execute(f"PRAGMA user_version = {NEWEST_FORMAT}")
             database.execute("CREATE TABLE identity (json TEXT)")
             database.execute("CREATE TABLE records (sweep TEXT, tensors BLOB, checksum INTEGER)")
             database.execute("CREATE INDEX by_sweep ON records (sweep)")
             database.execute("INSERT INTO identity VALUES (?)", [json.dumps(self.identity)])
         database.execute("COMMIT")
-        if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
+
+    def _verify(self, database: sqlite3.Connection) -> None:
+        """Refuse a file that is no state, is damaged, or is that of another evaluation."""
+        if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise InputError(f"{self.path} is not the state of an evaluation.")
-        self.version = database.execute("PRAGMA user_version").fetchone()[0]
-        check_format(self.path, self.version, FORMAT)
-        if database.execute("PRAGMA integrity_check").fetchone()[0] != "ok" or (
-            self.version > 1
-            and any(
-                checksum not in (None, _checksum(name, blob))
-                for name, blob, checksum in database.execute("SELECT * FROM records")
-            )
-        ):
+        version = database.execute("PRAGMA user_version").fetchone()[0]
+        check_format(self.path, version, NEWEST_FORMAT)
+        if version < NEWEST_FORMAT:
+            database.execute("BEGIN")  # Until `accept_model`, so that a refusal changes nothing.
+            upgrade_state(database, self.identity["code"])
+        if _is_damaged(database):
             raise InputError(f"{self.path} is damaged. Delete it to start again.")
-        saved = json.loads((database.execute("SELECT json FROM identity").fetchone() or ["{}"])[0])
-        if self.version == 1:
-            saved["code"] = self.identity.get("code")
-        if different := [name for name, value in self.identity.items() if saved.get(name) != value]:
-            self._differs(different)
+        row = database.execute("SELECT json FROM identity").fetchone()
+        stored = json.loads(row[0]) if row else {}
+        different = [name for name, value in self.identity.items() if stored.get(name) != value]
+        if different:
+            raise self._other_evaluation(different)
 
-    def _differs(self, names: list[str]) -> None:
-        raise InputError(
+    def _other_evaluation(self, different: list[str]) -> InputError:
+        return InputError(
             f"{self.path} is the state of another evaluation. It differs in: "
-            f"{', '.join(names)}. Repeat those as they were, or delete it to start again."
+            f"{', '.join(different)}. Repeat those as they were, or delete it to start again."
         )
-
-    def saved(self, name: str) -> Record | None:
-        """The first record of a name."""
-        return next(iter(list(self.records(name))), None)
-
-    def check_model(self, found: dict[str, Record]) -> None:
-        """Compare what the model computes with what it did, or else record that.
-
-        Args:
-            found: Records by name, whose entries "logits" and "gradients" are compared.
-        """
-        for name, record in found.items():
-            if (saved := self.saved(name)) is not None and not _alike(saved, record):
-                self._differs(["model"])
-        if self.version == 1:
-            self._upgrade()
-        for name, record in found.items():
-            if self.saved(name) is None:
-                self.add(name, record)
-
-    def _upgrade(self) -> None:
-        assert self.database is not None
-        with self._failures("write"):
-            self.database.execute("BEGIN")
-            self.database.execute("ALTER TABLE records ADD COLUMN checksum INTEGER")
-            self.database.execute("UPDATE identity SET json = ?", [json.dumps(self.identity)])
-            self.database.execute(f"PRAGMA user_version = {FORMAT}")
-            self.database.execute("COMMIT")
-        self.version = FORMAT
-        log.warning(
-            "%s comes from fnrobust 0.1, which did not record the model's gradients. The weights "
-            "and the clean logits are the same. If the model's code has changed, delete the file.",
-            self.path,
-        )
-
-    def records(self, name: str) -> Iterator[Record]:
-        if self.database is None:
-            return
-        query = "SELECT tensors FROM records WHERE sweep = ? ORDER BY rowid"
-        with self._failures("read"):
-            for (blob,) in self.database.execute(query, [name]):
-                yield safetensors.torch.load(blob)
-
-    def add(self, name: str, record: Record) -> None:
-        if self.database is None:
-            return
-        blob = safetensors.torch.save({k: v.contiguous() for k, v in record.items()})
-        with self._failures("write"):
-            row = name, blob, _checksum(name, blob)
-            self.database.execute("INSERT INTO records VALUES (?, ?, ?)", row)
-
-    def finish(self) -> None:
-        """The evaluation is complete."""
-        self.close()
-
-    def close(self) -> None:
-        if self.database is not None:
-            self.database.close()
-        self.database = None
 
     @contextmanager
-    def _failures(self, verb: str) -> Iterator[None]:
+    def _handling_failure(self, verb: str) -> Iterator[None]:
         try:
             yield
         except _FAILURES as error:
             raise RunError(f"Could not {verb} {self.path}: {error}.") from error
 
 
-class Shelf(PathLike[str]):
-    """A cache folder for work in several parts, whose finished journals stay until `clear`."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.finished: list[Cached] = []
-
-    def __fspath__(self) -> str:
-        return str(self.folder)
-
-    def clear(self) -> None:
-        for journal in self.finished:
-            journal._delete()
-
-
-class Cached(Journal):
+class CachedJournal(Journal):
     """A journal that names itself in a folder, and is deleted once the evaluation is complete.
 
     One that is stale or damaged is replaced. If none can be kept, the evaluation goes on without.
@@ -193,8 +163,19 @@ class Cached(Journal):
 
     def __init__(self, folder: str | PathLike[str], identity: dict[str, Any]) -> None:
         name = hashlib.sha256(json.dumps([__version__, identity]).encode()).hexdigest()[:24]
-        self.shelf = folder if isinstance(folder, Shelf) else None
         super().__init__(Path(folder, f"{name}.sqlite"), identity)
+
+    def accept_model(self) -> None:
+        super().accept_model()
+        if self.database is not None and self.database.execute("SELECT 1 FROM records").fetchone():
+            log.warning("Resuming from %s", self.path)
+
+    def reject_model(self) -> None:
+        self._start_again()
+
+    def finish(self) -> None:
+        if self.active:  # If not, the file may be that of another process.
+            self._delete()
 
     def _open(self) -> None:
         try:
@@ -212,23 +193,6 @@ class Cached(Journal):
         except InputError as error:
             self._give_up(error.__cause__ or error)
 
-    def check_model(self, found: dict[str, Record]) -> None:
-        resumed = self.saved("clean") is not None
-        try:
-            super().check_model(found)
-        except InputError:
-            self._start_again()
-            super().check_model(found)
-        else:
-            if resumed:
-                log.warning("Resuming from %s", self.path)
-
-    def finish(self) -> None:
-        if self.active and self.shelf is not None:
-            self.shelf.finished.append(self)
-        elif self.active:
-            self._delete()
-
     def _delete(self) -> None:
         assert self.path is not None
         self.close()
@@ -245,7 +209,7 @@ class Cached(Journal):
         )
 
     @contextmanager
-    def _failures(self, verb: str) -> Iterator[None]:
+    def _handling_failure(self, verb: str) -> Iterator[None]:
         try:
             yield
         except _FAILURES as error:
@@ -253,19 +217,15 @@ class Cached(Journal):
             self._give_up(error)
 
 
+def _is_damaged(database: sqlite3.Connection) -> bool:
+    if database.execute("PRAGMA integrity_check").fetchone()[0] != "ok":
+        return True
+    rows = database.execute("SELECT sweep, tensors, checksum FROM records")
+    # The records of an upgraded file have no checksum.
+    return any(stored not in (None, _checksum(name, blob)) for name, blob, stored in rows)
+
+
 def _checksum(name: object, blob: object) -> int:
-    return zlib.crc32(blob, zlib.crc32(str(name).encode())) if isinstance(blob, bytes) else -1
-
-
-def _alike(saved: Record, found: Record) -> bool:
-    """Equal but for the rounding of another device, which moves a few units across a kink."""
-    for name in {"logits", "gradients"} & saved.keys() & found.keys():
-        a, b = saved[name].nan_to_num(0, 0, 0), found[name].nan_to_num(0, 0, 0)
-        if a.shape != b.shape:
-            return False
-        scale = float(a.square().mean().sqrt())
-        if name == "logits" and not torch.allclose(a, b, rtol=2e-4, atol=2e-4 * scale):
-            return False
-        if name == "gradients" and (a - b).norm() > 0.02 * a.norm():
-            return False
-    return True
+    if not isinstance(blob, bytes):  # Damage can change a column's type.
+        return -1
+    return zlib.crc32(blob, zlib.crc32(str(name).encode()))

@@ -1,106 +1,163 @@
-"""The model and the examples under evaluation."""
+"""The images and labels to evaluate on, which are read a batch at a time."""
 
+import copy
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...attacks import ThreatModel, linf
-from ...attacks.call import SLACK, outside_box
 from ...errors import InputError
+from ...goals import Goal
+from ...threats import SLACK, ThreatModel, outside_box
 from .threats import for_examples
 
-_SLICE = 2**24  # Values to read at once, so that no step copies all of a large data set.
+_VALUES_AT_ONCE = 2**24  # So that no step copies all of a large data set.
+
+
+class LabelledImages(Protocol):
+    """What the engine needs to go through a data set. `Examples` is one."""
+
+    @property
+    def y(self) -> Tensor:
+        """The labels, on the CPU."""
+
+    def batches(
+        self, rows: Tensor, size: int, device: torch.device
+    ) -> Generator[Tensor, None, None]:
+        """The float32 images of these rows, `size` at a time."""
 
 
 class Examples:
-    """Images and labels. The images stay where and as they are, and are read a batch at a time.
+    """Images with their labels. The images stay where and as they are.
 
     Args:
-        x: A tensor, an array, or anything with a `shape` that gives the images of a slice or of
-            an array of rising row numbers.
-        threat: Its box must hold the images. By default that is [0, 1].
+        x: Floats, or uint8 for 0 to 1. It is a tensor, an array, or anything with a `shape` that
+            gives the images of a slice or of an array of rising row numbers.
+        y: A label for each image.
+
+    Attributes:
+        n: The number of images.
+        shape: That of `x`.
+        y: The labels, on the CPU.
+        low: The lowest value of any pixel.
+        high: The highest.
     """
 
-    def __init__(self, x: Any, y: Any, threat: ThreatModel | None = None) -> None:
+    def __init__(self, x: Any, y: Any) -> None:
         if isinstance(x, Tensor) or not hasattr(x, "shape"):
             x = torch.as_tensor(x).detach()
-        self.x, self.shape = x, tuple(x.shape)
+        self.x = x
+        self.shape = tuple(x.shape)
         if len(self.shape) < 2 or 0 in self.shape:
             raise InputError(f"x must be a batch of images, but its shape is {self.shape}.")
-        self.n, self.pixels = self.shape[0], math.prod(self.shape[1:])
+        self.n = self.shape[0]
         self.device = x.device if isinstance(x, Tensor) else torch.device("cpu")
-        dtype = _tensor(x[:1]).dtype
+        dtype = _as_tensor(x[:1]).dtype
         if not (dtype.is_floating_point or dtype == torch.uint8):
             raise InputError(f"x must be uint8, or floats in [0, 1], but is {dtype}.")
-        self.y, self.threat = _labels(y, self.n), threat or linf(0.0)
-        self.low, self.high, self.excess = math.inf, -math.inf, 0.0
-        self.hash = digest(f"{dtype}{self.shape}", self._surveyed())
-        if not self.excess <= SLACK:
-            raise outside_box(self.threat, self.low, self.high)
-        if self.excess and not any(isinstance(end, Tensor) for end in self.threat.box):
-            low, high = map(float, self.threat.box)
-            self.low, self.high = max(self.low, low), min(self.high, high)
-
-    def _surveyed(self) -> Iterator[Tensor]:
-        """The images in parts, and then the labels, noting the extremes on the way."""
-        step = max(_SLICE // self.pixels, 1)
-        for start in range(0, self.n, step):
-            part = _tensor(self.x[start : start + step])
-            x = _unit(part)
-            excess = (self._clamped(x, torch.arange(start, start + len(x))) - x).abs_().max()
-            low, high, excess = torch.stack([*x.aminmax(), excess]).tolist()
-            self.low, self.high = (
-                np.minimum(self.low, low).item(),
-                np.maximum(self.high, high).item(),
+        self.y = torch.as_tensor(y).detach().cpu()
+        if self.y.shape[:1] != (self.n,):
+            raise InputError(
+                f"y must hold a label such as a class number for each image, {self.n} in all, but "
+                f"its shape is {tuple(self.y.shape)}."
             )
-            self.excess = np.maximum(self.excess, excess).item()
-            yield part
-        yield self.y
+        self._clamp_to: ThreatModel | None = None
+        self._images_hash = hashlib.sha256(f"{dtype}{self.shape}".encode())
+        extremes = []
+        for _, part in self._parts():
+            self._images_hash.update(_bytes_of(part))
+            extremes += as_float32(part).aminmax()
+        self.low, self.high = map(float, torch.stack(extremes).aminmax())
+
+    @property
+    def hash(self) -> str:
+        """SHA-256 of the images and the labels."""
+        whole = self._images_hash.copy()
+        whole.update(_bytes_of(self.y))
+        return whole.hexdigest()
 
     def images(self, rows: Tensor, device: torch.device) -> Tensor:
+        """The images of these rows, in float32."""
         if isinstance(self.x, Tensor):
-            found = self.x[rows.to(self.x.device)]
+            stored = self.x[rows.to(self.x.device)]
         else:
             distinct, places = rows.unique(return_inverse=True)
-            found = _tensor(self.x[distinct.numpy()])[places]
-        x = _unit(found.to(device))
-        return (self._clamped(x, rows) if self.excess else x).contiguous()
+            stored = _as_tensor(self.x[distinct.numpy()])[places]
+        x = as_float32(stored.to(device))
+        if self._clamp_to is not None:
+            x = for_examples(self._clamp_to, rows, self.shape).clamp_to_box(x)
+        return x.contiguous()
 
-    def _clamped(self, x: Tensor, rows: Tensor) -> Tensor:
-        return for_examples(self.threat, rows, self.shape).clamp_to_box(x)
+    def first(self, count: int, device: torch.device) -> Tensor:
+        """The first `count` images, or all if there are fewer."""
+        return self.images(torch.arange(min(self.n, count)), device)
+
+    def batches(
+        self, rows: Tensor, size: int, device: torch.device
+    ) -> Generator[Tensor, None, None]:
+        """The images of these rows, `size` at a time."""
+        for part in rows.split(size):
+            yield self.images(part, device)
+
+    def under(self, threat: ThreatModel, goal: Goal) -> "Examples":
+        """These examples for an attack: inside its box, and with labels as its goal takes them.
+
+        Images that are outside the box by no more than rounding are clamped, and others refused.
+        """
+        attacked = copy.copy(self)
+        attacked.y = goal.labels(self.y, self.n)
+        if any(isinstance(end, Tensor) for end in threat.box):
+            excess = self._distance_outside(threat)
+        else:
+            low, high = map(float, threat.box)
+            excess = max(low - self.low, self.high - high)
+            attacked.low, attacked.high = max(self.low, low), min(self.high, high)
+        if excess > SLACK or math.isnan(self.low):
+            raise outside_box(threat, self.low, self.high)
+        if excess > 0:
+            attacked._clamp_to = threat
+        return attacked
+
+    def _distance_outside(self, threat: ThreatModel) -> float:
+        """How far the furthest pixel lies outside a box whose ends are tensors."""
+        distances = []
+        for rows, part in self._parts():
+            x = as_float32(part)
+            clamped = for_examples(threat, rows, self.shape).clamp_to_box(x)
+            distances.append(float((clamped - x).abs().max()))
+        return max(distances)
+
+    def _parts(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """All the images as they are stored, some at a time, each part after its row numbers."""
+        step = max(_VALUES_AT_ONCE // math.prod(self.shape[1:]), 1)
+        for start in range(0, self.n, step):
+            part = _as_tensor(self.x[start : start + step])
+            yield torch.arange(start, start + len(part)), part
 
 
-def _tensor(part: Any) -> Tensor:
-    return part.detach() if isinstance(part, Tensor) else torch.from_numpy(np.array(part))
-
-
-def _unit(x: Tensor) -> Tensor:
+def as_float32(x: Tensor) -> Tensor:
+    """Images in float32. Those in uint8 are scaled to [0, 1]."""
+    if x.dtype != torch.uint8:
+        return x.float()
     # CUDA divides by a Python number through its reciprocal, which rounds differently.
-    return x / torch.full((), 255.0, device=x.device) if x.dtype == torch.uint8 else x.float()
-
-
-def _labels(given: Any, n: int) -> Tensor:
-    """Class numbers, from N or N×1 whole numbers or from one-hot rows."""
-    y = given = torch.as_tensor(given).detach().cpu()
-    if y.ndim == 2 and y.shape[1] == 1:
-        y = y[:, 0]
-    elif y.ndim == 2 and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all():
-        y = y.int().argmax(1)
-    if y.shape != (n,) or (y.is_floating_point() and (y != y.round()).any()):
-        raise InputError(
-            f"y must hold a class number for each image, {n} in all, but is {given.dtype} of "
-            f"shape {(*given.shape,)}."
-        )
-    return y.to(torch.int64, copy=True)
+    return x / torch.full((), 255.0, device=x.device)
 
 
 def digest(header: str, tensors: Iterable[Tensor]) -> str:
-    found = hashlib.sha256(header.encode())
+    """SHA-256 of a text and of the bytes of some tensors."""
+    whole = hashlib.sha256(header.encode())
     for tensor in tensors:
-        found.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return found.hexdigest()
+        whole.update(_bytes_of(tensor))
+    return whole.hexdigest()
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def _as_tensor(part: Any) -> Tensor:
+    return part.detach() if isinstance(part, Tensor) else torch.from_numpy(np.array(part))

@@ -1,54 +1,141 @@
-"""The model and the examples under evaluation."""
+"""The model under evaluation, and what a few passes show of it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ... import tree
 from ...attacks.direct import attackable
-from ...speed.compile import ieee_float32
+from ...rows import finite_part
+from ...speed.memory import is_out_of_memory
+from ...speed.switches import ieee_float32
 from .examples import digest
+from .outputs import Logits, Outputs, inspect_outputs
 
-Logits = Callable[[Tensor], Tensor]
+_REPEATS = 5  # Passes over the same images, to see whether the model is randomised.
+_ROUNDING = 1e-4  # How far the directions of their logits may differ if it is not.
 
 
-def entered(model: Logits, x: Tensor) -> tuple[Logits, str | None]:
-    """The model as a function to logits, and why its input has no gradient if it has none.
+@dataclass(frozen=True, kw_only=True)
+class InspectedModel:
+    """A checked model. Calling it on N images gives its N×K outputs, and is differentiable.
 
-    One that fails when it is asked for a gradient gives zero instead, so that the gradient attacks
-    of a suite can hand over to Square.
+    Attributes:
+        unflipped: The model in inference mode, without the averaging of `flip`.
+        flip: Whether its outputs are averaged over each image and its mirror.
+        classes: K.
+        outputs: Whether they are logits, probabilities or labels.
+        randomised: It gives different outputs for the same image.
+        dynamic: Its forward pass takes gradients.
+        no_gradient: Why its input has no gradient, or None if it has one.
+        weights_hash: SHA-256 of a module's state, or None for a function.
+        structure: Describes the model, so that others like it can share its compiled code.
     """
-    admitted = attackable(model, x)
-    if admitted.no_gradient is None:
-        return admitted, None
+
+    unflipped: Logits
+    flip: bool
+    classes: int
+    outputs: Outputs
+    randomised: bool
+    dynamic: bool
+    no_gradient: str | None
+    weights_hash: str | None
+    structure: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return mirror_averaged(self.unflipped)(x) if self.flip else self.unflipped(x)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a fixed function, which a search may replace by a quicker form."""
+        return not (self.randomised or self.dynamic)
+
+
+def inspect_model(model: Logits, x: Tensor, batch_size: int, *, flip: bool) -> InspectedModel:
+    """Check a module or a function on a few images, of which it gets `batch_size` at a time."""
+    batch = x[:batch_size]
+    with true_float32(x.device):
+        checked = attackable(model, batch)
+        unflipped = checked if checked.no_gradient is None else _without_failure(checked, batch)
+        with torch.no_grad():
+            with _AutogradWatch() as watch:
+                first = unflipped(batch.clone())
+            passes = [first, *(unflipped(batch.clone()) for _ in range(_REPEATS - 1))]
+
+        def in_batches(z: Tensor) -> Tensor:
+            return torch.cat([unflipped(part) for part in z.split(len(batch))])
+
+        outputs = inspect_outputs(in_batches, x)
+    return InspectedModel(
+        unflipped=unflipped,
+        flip=flip,
+        classes=checked.classes,
+        outputs=outputs,
+        randomised=_differ(torch.stack(passes)),
+        dynamic=watch.saw_gradient,
+        no_gradient=checked.no_gradient,
+        weights_hash=weights_hash(model),
+        structure=str(model),
+    )
+
+
+def _without_failure(model: Logits, x: Tensor) -> Logits:
+    """A model that fails when asked for a gradient gives zero instead, so that Square can go on."""
     try:
-        tree.value_and_grad(lambda z: (admitted(z), None), x[:1])
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # The model is anyone's code.
-        return torch.no_grad()(lambda z: admitted(z.detach())), admitted.no_gradient
-    return admitted, admitted.no_gradient
+        tree.value_and_grad(lambda z: (model(z), None), x[:1])
+    except Exception as error:  # The model is anyone's code.
+        if is_out_of_memory(error):
+            raise
+        return torch.no_grad()(lambda z: model(z.detach()))
+    return model
+
+
+class _AutogradWatch(TorchFunctionMode):
+    """Notices a gradient that is taken within a forward pass, which its outputs do not show."""
+
+    saw_gradient = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            self.saw_gradient = True
+        return func(*args, **(kwargs or {}))
+
+
+def _differ(passes: Tensor) -> bool:
+    """Whether the logits of several passes (passes×N×K) differ by more than rounding."""
+    logits = finite_part(passes.float())
+    directions = logits / (logits.norm(dim=-1, keepdim=True) + 1e-10)
+    spread = (directions[:, None] - directions).norm(dim=-1).max()
+    classes = logits.argmax(-1)
+    return bool(spread > _ROUNDING) or bool((classes != classes[0]).any())
+
+
+def mirror_averaged(model: Logits) -> Logits:
+    """The mean of the model's outputs for an image and for its mirror."""
+    return lambda x: (model(x) + model(x.flip(-1))) / 2
 
 
 def device_of(model: Logits, otherwise: torch.device) -> torch.device:
+    """Where a module's weights are."""
     weights = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
     return weights[0].device if weights else otherwise
 
 
 def weights_hash(model: Logits) -> str | None:
-    """SHA-256 of a module's state in float32."""
+    """SHA-256 of a module's state in float32, or None for a function."""
     if not isinstance(model, nn.Module):
         return None
-    state = {k: v for k, v in sorted(model.state_dict().items()) if isinstance(v, Tensor)}
-    return digest(
-        ",".join(state), (v.float() if v.is_floating_point() else v for v in state.values())
-    )
-
-
-def with_flip(model: Logits) -> Logits:
-    return lambda x: (model(x) + model(x.flip(-1))) / 2
+    state = model.state_dict()
+    names = sorted(name for name in state if isinstance(state[name], Tensor))
+    tensors = (state[name] for name in names)
+    return digest(",".join(names), (t.float() if t.is_floating_point() else t for t in tensors))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ Labels and saturated outputs do not say how near an image is to the boundary. No
 them, so they are refused.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,12 +12,15 @@ import torch
 from torch import Tensor
 
 from ... import random
-from ...attacks.rows import wide
 from ...errors import InputError
-from .model import Logits
+from ...rows import per_row
+
+Logits = Callable[[Tensor], Tensor]
+"""A model, from N images to N×K outputs."""
 
 _NOISY = 8  # Images with noise in them, which show how the outputs change.
-_FEWEST_SATURATED, _SATURATED_SHARE = 3, 0.1
+_FEWEST_SATURATED = 3
+_SATURATED_SHARE = 0.1
 _TINY = torch.finfo(torch.float32).tiny
 
 _LABELS = (
@@ -47,9 +51,10 @@ class Outputs(NamedTuple):
         """Undo a final softmax or sigmoid, which keeps the order of the classes."""
         if self.squashed_by is None:
             return outputs
-        logits = outputs.float().clamp_min(_TINY).log()
+        probabilities = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        logits = probabilities.clamp_min(_TINY).log()
         if self.squashed_by == "sigmoid":
-            return logits - (1 - outputs.float()).clamp_min(_TINY).log()
+            return logits - (1 - probabilities).clamp_min(_TINY).log()
         return logits
 
     def fault_in(self, largest: Tensor) -> str | None:
@@ -87,22 +92,23 @@ def inspect_outputs(model: Logits, x: Tensor) -> Outputs:
 
 @torch.no_grad()
 def check_single_output(model: Logits, x: Tensor) -> None:
-    """Refuse an admitted model whose one number for each image is a label or a probability."""
+    """Refuse a checked model whose one number for each image is a label or a probability."""
     _check_single_column(model, x, _varied_outputs(model, x))
 
 
 def _varied_outputs(model: Logits, x: Tensor) -> Tensor:
     """The finite outputs for each distinct image, and for some with ever more noise in them."""
-    repeats = (x.flatten(1).double().sum(1)[:, None] == x.flatten(1).double().sum(1)).tril(-1)
+    sums = x.flatten(1).double().sum(1)
+    repeats_an_earlier = (sums[:, None] == sums).tril(-1).any(1)
     base = x[torch.arange(_NOISY, device=x.device) % len(x)]
     noise = random.uniform(random.key(0, x.device), base.shape)
-    shares = wide(torch.linspace(0.2, 1, _NOISY, device=x.device), base)
-    outputs = model(torch.cat([x[~repeats.any(1)], base.lerp(noise, shares)]))
+    shares = per_row(torch.linspace(0.2, 1, _NOISY, device=x.device), base)
+    outputs = model(torch.cat([x[~repeats_an_earlier], base.lerp(noise, shares)]))
     return outputs[outputs.isfinite().all(1)]
 
 
 def _check_single_column(model: Logits, x: Tensor, outputs: Tensor) -> None:
-    """One number z for each image has been read as the logits [0, z]."""
+    """Refuse one number z for each image, which is read as the logits [0, z], if it is no logit."""
     if outputs.shape[1] != 2 or outputs[:, 0].any():
         return
     numbers = outputs[:, 1].float()
@@ -137,7 +143,8 @@ def _squashed_by(model: Logits, x: Tensor, outputs: Tensor) -> str | None:
 
 def _is_saturated(ordered: Tensor) -> bool:
     """Whether many rows of sorted outputs have their leading classes at a common limit."""
-    at_top, at_bottom = ordered == ordered.max(), ordered == ordered.min()
+    at_top = ordered == ordered.max()
+    at_bottom = ordered == ordered.min()
     saturated = at_top[:, 1] | (at_top[:, 0] & at_bottom[:, 1])
     if ordered.shape[1] > 2:
         saturated |= at_bottom[:, 1]

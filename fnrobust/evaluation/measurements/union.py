@@ -1,37 +1,60 @@
-"""Results under several threat models as one, in which an example stands only if it did in all."""
+"""Robustness under several threat models, in which an example stands only if it does under all."""
 
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from ...errors import InputError
+from ..engine.engine import Engine, Measurement
+from ..engine.options import Options
+from ..inputs.examples import Examples
 from ..result import Audit, Result, StageResult
+from .robustness import Robustness
 
 
-def union_of(results: Mapping[str, Result]) -> Result:
-    """From results by the names of their threat models. The first to break an example counts.
+@dataclass(frozen=True)
+class Union(Measurement[Result]):
+    """The worst case over several measurements of robustness, each under its name.
 
-    The union has no `threat` of its own, so that and the largest norm are the first result's.
+    The result has theirs as its `members`. The first of them to break an example gives its image.
+    A union has no threat model of its own, so `threat` and the largest norm are the first member's.
     """
-    first, every = next(iter(results.values())), results.values()
-    predictions, broken_by = first.clean_predictions, torch.full_like(first.broken_by, -1)
+
+    members: Mapping[str, Robustness]
+
+    def check(self, examples: Examples, options: Options) -> None:
+        goals = [member.goal for member in self.members.values()]
+        if not goals or any(goal != goals[0] for goal in goals):
+            raise InputError("A union needs at least one member, and all must have the same goal.")
+        for member in self.members.values():
+            member.check(examples, options)
+
+    def run(self, engine: Engine) -> Result:
+        results = {}
+        for name, member in self.members.items():
+            results[name] = engine.run(member, stage_prefix=f"{name}, ")
+        return _worst_case(results)
+
+
+def _worst_case(results: Mapping[str, Result]) -> Result:
+    every = list(results.values())
+    first = every[0]
+    predictions, losses = first.clean_predictions, first.clean_losses
+    broken_by = torch.full_like(first.broken_by, -1)
     stages: list[StageResult] = []
     for name, result in results.items():
-        standing = predictions == first.labels
-        new = standing & (result.broken_by >= 0)
-        predictions = torch.where(new, result.predictions, predictions)
-        broken_by = torch.where(new, result.broken_by + len(stages), broken_by)
+        standing = first.correct & (broken_by < 0)
+        falls = standing & (result.broken_by >= 0)
+        predictions = torch.where(falls, result.predictions, predictions)
+        losses = torch.where(falls, result.losses, losses)
+        broken_by = torch.where(falls, result.broken_by + len(stages), broken_by)
         for place, stage in enumerate(result.stages):
-            left = int((standing & ~(new & (result.broken_by <= place))).sum())
-            count = stage.robust_correct if first.individual else left
+            fallen = falls & (result.broken_by <= place)
+            count = stage.robust_correct if first.individual else int((standing & ~fallen).sum())
             stages.append(stage._replace(name=f"{name}: {stage.name}", robust_correct=count))
-    warnings = [
-        text if all(text in other.warnings for other in every) else f"Under {name}: {text}"
-        for name, result in results.items()
-        for text in result.warnings
-    ]
     images: Any = [result.adversarial for result in every]
     return replace(
         first,
@@ -39,14 +62,26 @@ def union_of(results: Mapping[str, Result]) -> Result:
         autoattack=all(result.autoattack for result in every),
         budget=next((result.budget for result in every if result.budget != 1), 1.0),
         predictions=predictions,
+        losses=losses,
         broken_by=broken_by,
         stages=tuple(stages),
         adversarial=ChainMap(*images),
-        warnings=tuple(dict.fromkeys(warnings)),
+        warnings=_warnings(results),
         audit=Audit(
             largest_norm=first.audit.largest_norm,
             nan_count=int((predictions < 0).sum()),
             min_pixel=min(result.audit.min_pixel for result in every),
             max_pixel=max(result.audit.max_pixel for result in every),
         ),
+        members=dict(results),
     )
+
+
+def _warnings(results: Mapping[str, Result]) -> tuple[str, ...]:
+    """Each warning once. One that not all members have says whose it is."""
+    warnings = []
+    for name, result in results.items():
+        for text in result.warnings:
+            is_shared = all(text in other.warnings for other in results.values())
+            warnings.append(text if is_shared else f"Under {name}: {text}")
+    return tuple(dict.fromkeys(warnings))

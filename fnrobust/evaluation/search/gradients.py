@@ -7,19 +7,18 @@ import torch
 from torch import Tensor
 
 from ... import random
-from ...attacks import ModelScore, Search, ThreatModel, cross_entropy, margin
-from ...attacks.pixels import Pixels
-from ...attacks.rows import total
-from ...attacks.score import raw_reading
-from ...attacks.search import completed
-from ...attacks.soften import Softened
 from ...errors import InputError
-from ..engine.batching import Batching
+from ...goals import Goal
+from ...rows import finite_part, row_sum
+from ...searches import ModelScore, Reading, Search, completed, moves_of
+from ...speed.memory import Batching
+from ...threats import ThreatModel
 from ..inputs.examples import Examples
-from ..inputs.model import true_float32
-from ..inputs.threats import for_examples, on_device
+from ..inputs.model import InspectedModel, true_float32
+from ..inputs.threats import for_examples, for_first, on_device
+from .plans import Plan, plan_of
 from .runner import Runner
-from .stages import Plan, Stage, plan_of
+from .stages import Stage
 
 SAMPLE = 128
 """Examples that are enough to tell what a model's gradients are like."""
@@ -28,11 +27,11 @@ _STEPS = 0.25, 1.0  # Along the gradient, in radii.
 _KEPT_PROMISE = 0.1  # The share of the rise that the gradient promises which one step must give.
 _ROUNDING = 1e-4  # Of the logits' size. A smaller change in the margin shows nothing.
 _WIDESPREAD = 1 / 3
-_WIDTH = 0.2  # Of the softening.
+_SOFTENING = 0.2
 
 
 class Gradients(NamedTuple):
-    """What is wrong with the gradient of the margin, as a flag for each of some examples.
+    """What is wrong with the gradient of the goal's margin, as a flag for each of some examples.
 
     Attributes:
         flat: It is zero or NaN at the clean image.
@@ -57,65 +56,85 @@ class Gradients(NamedTuple):
 
 
 def widespread(flags: Tensor) -> bool:
+    """Whether over a third of the flags are set."""
     return int(flags.sum()) > _WIDESPREAD * len(flags)
 
 
 def survey(
-    runner: Runner, examples: Examples, rows: Tensor, threat: ThreatModel, batching: Batching
+    runner: Runner,
+    examples: Examples,
+    rows: Tensor,
+    threat: ThreatModel,
+    batching: Batching,
+    goal: Goal,
 ) -> Gradients:
     """The gradients of these examples. Every process must call this, and all get one answer."""
     device = batching.world.device
 
     def flags() -> Tensor:
-        found = [torch.zeros(len(Gradients._fields), 0, dtype=torch.bool)]
+        batches = [torch.zeros(len(Gradients._fields), 0, dtype=torch.bool)]
         for part in batching.split(rows):
-            own = on_device(for_examples(threat, part, examples.shape), device)
+            batch_threat = on_device(for_examples(threat, part, examples.shape), device)
             x, y = examples.images(part, device), examples.y[part].to(device)
             keys = random.fold(random.key(0), part).to(device)
             with true_float32(device):
-                found.append(torch.stack(_survey_batch(runner, own, x, y, keys)).cpu())
-        return torch.cat(found, 1)
+                gradients = _survey_batch(runner, batch_threat, goal, x, y, keys)
+            batches.append(torch.stack(gradients).cpu())
+        return torch.cat(batches, 1)
 
     return Gradients(*batching.world.first(batching.locally(flags)))
 
 
 def _survey_batch(
-    runner: Runner, threat: ThreatModel, x: Tensor, y: Tensor, keys: Tensor
+    runner: Runner, threat: ThreatModel, goal: Goal, x: Tensor, y: Tensor, keys: Tensor
 ) -> Gradients:
-    score = ModelScore(runner.model, y, loss=margin)
-    clean = raw_reading(score, x, True)
-    flat = _is_zero(clean.grad)
-    stuck = blind = flat
+    score = ModelScore(runner.model, y, loss=goal.margin, goal=goal)
+    clean = score.read_raw(x, True)
+    flat = stuck = blind = _is_zero(clean.grad)
     if flat.any():
         start = threat.sample(keys, x)
-        stuck = blind = flat & _is_zero(raw_reading(score, start, True).grad)
+        stuck = blind = flat & _is_zero(score.read_raw(start, True).grad)
         if runner.softenable is not None:
-            softened = Softened(_WIDTH)(ModelScore(runner.softenable, y, loss=margin), start)
-            blind = stuck & _is_zero(softened.grad)
-    grad = clean.grad.nan_to_num(0.0, 0.0, 0.0)
-    misleading = torch.zeros_like(flat)
-    if not isinstance(threat, Pixels):  # There no step is short.
-        misleading = ~flat
-        rounding = _ROUNDING * clean.logits.float().abs().amax(1)
-        for step in _STEPS:
-            z = threat.project(x + step * threat.radius_for(x) * threat.ascend(grad), x)
-            promised = total(grad * (z - x)).flatten()
-            rise = raw_reading(score, z, False).loss - clean.loss
-            misleading &= rise < _KEPT_PROMISE * promised - rounding
-    entropy = raw_reading(ModelScore(runner.model, y, loss=cross_entropy), x, True)
-    not_finite = ~clean.grad.flatten(1).isfinite().all(1)
-    return Gradients(flat, stuck, blind, not_finite, misleading, _is_zero(entropy.grad))
+            softened = score.replace(model=runner.softenable, soften=True)
+            blind = stuck & _is_zero(softened.read_raw(start, True, _SOFTENING).grad)
+    if threat.chooses_positions:  # There no step is short.
+        misleading = torch.zeros_like(flat)
+    else:
+        misleading = ~flat & _rises_too_little(score, threat, x, clean)
+    cross_entropy = score.replace(loss=goal.loss("ce")).read_raw(x, True)
+    return Gradients(
+        flat=flat,
+        stuck=stuck,
+        blind=blind,
+        not_finite=~clean.grad.flatten(1).isfinite().all(1),
+        misleading=misleading,
+        saturated=_is_zero(cross_entropy.grad),
+    )
+
+
+def _rises_too_little(score: ModelScore, threat: ThreatModel, x: Tensor, clean: Reading) -> Tensor:
+    """Whether each of `_STEPS` raises the score by far less than its gradient promises."""
+    grad = finite_part(clean.grad)
+    rounding = _ROUNDING * clean.logits.float().abs().amax(1)
+    too_little = []
+    for step in _STEPS:
+        z = threat.project(x + step * threat.radius_for(x) * threat.ascend(grad), x)
+        promised = row_sum(grad * (z - x)).flatten()
+        rise = score.read_raw(z, False).loss - clean.loss
+        too_little.append(rise < _KEPT_PROMISE * promised - rounding)
+    return torch.stack(too_little).all(0)
 
 
 def _is_zero(grad: Tensor) -> Tensor:
-    return (grad.nan_to_num(0.0, 0.0, 0.0) == 0).flatten(1).all(1)
+    return (finite_part(grad) == 0).flatten(1).all(1)
 
 
 def can_search_at_random(threat: ThreatModel, shape: Sequence[int]) -> bool:
     """Whether Square runs under this threat model, on inputs of this shape."""
-    one = on_device(for_examples(threat, torch.arange(1), shape), torch.device("cpu"))
+    like = torch.zeros(1, *shape[1:])
+    threat = for_first(threat, like, shape)
     try:
-        plan_of(Stage("square", steps=1), one).attack(one, torch.zeros(1, *shape[1:]), 2, False)
+        plan_of(Stage("square", steps=1), threat).attack(threat, like, 2, False)
     except InputError:
         return False
     return True
@@ -126,35 +145,29 @@ def check_can_move(
     threat: ThreatModel,
     shape: Sequence[int],
     gradients: Gradients,
-    *,
-    cause: str | None,
-    randomised: bool,
+    model: InspectedModel,
 ) -> str | None:
     """Refuse attacks that all need a gradient which the model does not have.
-
-    Args:
-        cause: Why the model's input has no gradient, if that is known.
 
     Returns:
         The refusal, if it must wait until a function of the user's asks for a gradient.
     """
-    if 2 * int(gradients.stuck.sum()) <= len(gradients.stuck):
+    if not _most(gradients.stuck):
         return None
-    softening_helps = 2 * int(gradients.blind.sum()) <= len(gradients.blind)
 
     def moves(plan: Plan) -> bool:
         if plan.kind.family == "transfer":
             return True
         if plan.kind.family == "random":
-            return not randomised
-        if plan.own is not None and isinstance(search := plan.own(threat), Search):
-            iterations = completed(search).iterations
-            return not any(move.gradient for moves in iterations for move in moves)  # type: ignore[union-attr]
-        return plan.softens and softening_helps
+            return not model.randomised
+        attack = None if plan.own is None else plan.own(threat)
+        if isinstance(attack, Search) and not plan.softens:
+            return not any(move.gradient for move in moves_of(completed(attack)))
+        return plan.softens and not _most(gradients.blind)
 
-    cause = cause or "its gradient is zero or NaN at most of the images"
+    cause = model.no_gradient or "its gradient is zero or NaN at most of the images"
     remedy = "Attack a similar model that has one, with --transfer-from."
-    if randomised:
+    if model.randomised:
         cause += ", and it is randomised, which defeats Square"
     elif can_search_at_random(threat, shape):
         remedy = "The suites standard and square search without one: use --suite standard."
@@ -166,6 +179,11 @@ def check_can_move(
     if any(moves(plan) for plan in plans):
         return None
     refusal = f"These attacks need the model's gradient, but {cause}. {remedy}"
-    if any(plan.own is not None and not plan.steps for plan in plans):
+    has_function = any(plan.own is not None and not plan.steps for plan in plans)
+    if has_function:
         return refusal
     raise InputError(refusal)
+
+
+def _most(flags: Tensor) -> bool:
+    return 2 * int(flags.sum()) > len(flags)

@@ -1,91 +1,100 @@
 """Choosing how to run the search: the model's form, its precision, compilation and graphs."""
 
+from collections.abc import Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from ...attacks.soften import can_soften
-from ...speed.compile import cannot_compile, tf32_products
+from ...searches import can_soften
+from ...speed.compile import cannot_compile
+from ...speed.graphs import can_capture
+from ...speed.precision import PRECISIONS, autocast
 from ...speed.quick import Survey, for_attacks
-from ..inputs.model import Logits, true_float32, with_flip
-from ..inputs.outputs import Outputs
-from ..inputs.traits import Traits
-from ..suites.named import Suite
-from .graphs import can_capture
+from ...speed.switches import tf32_products
+from ..engine.options import Options
+from ..inputs.model import InspectedModel, mirror_averaged, true_float32
+from ..inputs.outputs import Logits
+from .plans import Plan
 from .runner import Runner
-
-PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
 
 _COMPILE_SECONDS = 300
 _FEWEST_PASSES = 20_000
 _GPU_RATE = 2.5e13  # Multiplications in a second.
 
 
-def runners(
-    model: Logits,
+def exact_runner(model: InspectedModel, x: Tensor, plans: Sequence[Plan]) -> Runner:
+    """The runner of the model as it was given, in true float32. `x` is a few images."""
+    with true_float32(x.device):
+        softens = model.is_plain and bool(plans) and can_soften(model.unflipped, x)
+    logits = _as_searched(model, model.unflipped)
+    context = partial(true_float32, x.device)
+    return Runner(logits, context=context, softenable=logits if softens else None)
+
+
+def quick_runner(
+    model: InspectedModel,
     x: Tensor,
-    traits: Traits,
-    outputs: Outputs,
-    suite: Suite,
+    plans: Sequence[Plan],
+    exact: Runner,
+    options: Options,
     *,
-    count: float,
-    flip: bool,
-    dtype: torch.dtype | None,
-    compile: bool | None,
-    structure: str,
-) -> tuple[Runner, Runner]:
-    """The exact runner, and the quick one that searches first.
+    passes: float,
+) -> Runner:
+    """The runner that searches first. It is `exact` if no quicker one would serve.
 
     Args:
-        x: A few images.
-        count: The examples that this process will attack, times the budget.
-        structure: Describes the model, so that others like it share its compiled code.
+        passes: How many images this process is expected to send through the model.
     """
-    device, required = x.device, bool(compile)
-    plain = not (traits.randomised or traits.dynamic)
+    dtype = PRECISIONS[options.precision]
+    has_searches = any(plan.steps for plan in plans)
+    if not has_searches or not (model.is_plain or dtype or options.compile):
+        return exact
 
-    def wrap(form: Logits) -> Logits:
-        whole = with_flip(form) if flip else form
-        return (lambda z: outputs.as_logits(whole(z))) if outputs.squashed_by else whole
+    def in_precision(form: Logits) -> Logits:
+        def lowered(z: Tensor) -> Tensor:
+            with autocast(dtype, z):
+                return form(z).float()
 
-    with true_float32(device):
-        softens = plain and bool(suite.plans) and can_soften(model, x)
-    exact = Runner(
-        wrap(model),
-        context=partial(true_float32, device),
-        softenable=wrap(model) if softens else None,
-    )
-    if not any(plan.steps for plan in suite.plans) or not (plain or dtype or compile):
-        return exact, exact
-    with true_float32(device):
-        form = for_attacks(model, x) if plain else model
-        unfused = model if softens else None  # That serves if annealing is only added later.
-        if softens and any(plan.softens for plan in suite.plans):
-            unfused = for_attacks(model, x, fused=False)
+        return _as_searched(model, lowered if dtype else form)
+
+    with true_float32(x.device):
+        searched = in_precision(
+            for_attacks(model.unflipped, x) if model.is_plain else model.unflipped
+        )
+        # Softening needs each activation by itself, and not fused into its neighbours.
+        if exact.softenable is None:
+            softenable = None
+        elif any(plan.softens for plan in plans):
+            softenable = in_precision(for_attacks(model.unflipped, x, fused=False))
+        else:  # This serves if annealing is only added later.
+            softenable = in_precision(model.unflipped)
+    compile = options.compile
     if compile is None:
-        passes = sum(kind.share * plan.passes for kind, plans in suite.parts for plan in plans)
-        compile = plain and _repays(model, x[:1], count * passes) and cannot_compile(device) is None
-
-    def lowered(form: Logits, z: Tensor) -> Tensor:
-        with torch.autocast(device.type, dtype, cache_enabled=False):
-            return form(z).float()
-
-    def prepared(form: Logits) -> Logits:
-        return wrap(partial(lowered, form) if dtype else form)
-
-    searched = prepared(form)
-    return exact, Runner(
+        compile = (
+            model.is_plain
+            and _repays(model.unflipped, x[:1], passes)
+            and cannot_compile(x.device) is None
+        )
+    kind = model.structure, model.flip, model.outputs.squashed_by, dtype, x.shape[1:], x.device
+    return Runner(
         searched,
         compile=compile,
-        kind=f"{structure} {flip} {outputs.squashed_by} {dtype} {x.shape[1:]} {device}",
-        required=required,
-        repeatable=plain,
-        capture=device.type == "cuda" and plain and can_capture(searched, x[:2]),
+        kind=" ".join(map(str, kind)),
+        required=bool(options.compile),
+        repeatable=model.is_plain,
+        capture=x.is_cuda and model.is_plain and can_capture(searched, x[:2]),
         context=partial(tf32_products, True),
-        softenable=None if unfused is None else prepared(unfused),
-        looks_ahead=x.is_cpu and plain and not compile,
+        softenable=softenable,
+        looks_ahead=x.is_cpu and model.is_plain and not compile,
     )
+
+
+def _as_searched(model: InspectedModel, form: Logits) -> Logits:
+    """A form of the model, with its averaging over mirrors, and without a final softmax."""
+    averaged = mirror_averaged(form) if model.flip else form
+    if model.outputs.squashed_by is None:
+        return averaged
+    return lambda z: model.outputs.as_logits(averaged(z))
 
 
 def _repays(model: Logits, x: Tensor, passes: float) -> bool:

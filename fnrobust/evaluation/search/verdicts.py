@@ -1,63 +1,58 @@
-"""Deciding whether an image fools the model, and keeping those that do."""
+"""Confirming that a point is adversarial.
 
-import heapq
-import tempfile
-import weakref
-from collections.abc import Iterator, Mapping
-from typing import IO, Any, NamedTuple
+A search may use a quicker form of the model, and may stray by rounding. So each point that it
+offers is brought strictly inside the threat model, and is then shown to the unmodified model in
+true float32. The goal says whether that breaks the example.
+"""
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...attacks import ThreatModel
-from ...attacks.score import predictions
-from ...files import writing
-from ..engine.batching import Batching
-from ..engine.votes import MOST_VOTES, Voter
-from ..inputs.model import Logits, true_float32
-from ..inputs.threats import confined
+from ...goals import Goal, predictions
+from ...rows import per_row, where_rows
+from ...threats import L1, L2, Linf, ThreatModel, project_if_outside
+from ..engine.engine import Engine
+from ..engine.votes import MOST_VOTES
+from ..inputs.model import true_float32
+from ..inputs.threats import ROUNDED_RADIUS, in_ball, in_box
+from .finds import Find
 
-_MEMORY_BYTES = 2**28
 
-
-class Find(NamedTuple):
-    """A confirmed adversarial image, with the run that found it and its audit.
+class Verdict(NamedTuple):
+    """What the model and the goal say of each image of a batch.
 
     Attributes:
-        prediction: The class that the model gives it, or −1 if its logits are not numbers.
-        image: A tensor, its place in a `Store`'s file, or None if it is not kept.
+        prediction: The likeliest class, or −1 if the logits are not numbers.
+        loss: The goal's cross-entropy. It is NaN if the goal has none, or the model is randomised.
     """
 
-    run: int
-    example: int
-    prediction: int
-    norm: float
-    low: float
-    high: float
-    image: Tensor | int | None
+    broken: Tensor
+    prediction: Tensor
+    loss: Tensor
 
 
-class Judge:
-    """The model as it was given, in true float32. A randomised one gives its majority vote."""
+class Verdicts:
+    """Decides under a goal. A randomised model is decided on by its majority vote."""
 
-    def __init__(self, model: Logits, randomised: bool, batching: Batching) -> None:
-        self.model, self.randomised, self.batching = model, randomised, batching
-        self._voter = Voter(model, batching)
+    def __init__(self, engine: Engine, goal: Goal) -> None:
+        self._engine = engine
+        self._goal = goal
+        self.randomised = engine.model.randomised
+        self.logits = engine.logits
 
     @torch.no_grad()
-    def logits(self, x: Tensor) -> Tensor:
-        """A randomised model's are the shares of its votes."""
-        with true_float32(x.device):
-            if self.randomised:
-                return self._voter.shares(x)
-            return torch.cat([self.model(part).float() for part in self.batching.split(x)])
-
-    @torch.no_grad()
-    def _verdicts(self, z: Tensor, y: Tensor, votes: int) -> Tensor:
-        if not self.randomised:
-            return predictions(self.logits(z))
-        with true_float32(z.device):
-            return self._voter.verdicts(z, y, votes)
+    def of_outputs(self, outputs: Tensor, y: Tensor) -> Verdict:
+        """The verdict on outputs that `logits` gave."""
+        model = self._engine.model
+        logits = self._as_logits(outputs)
+        if self._goal.has_loss("ce", model.classes, targeted=False) and not model.randomised:
+            loss = self._goal.loss("ce")(logits, y).double()
+        else:
+            loss = outputs.new_full((len(outputs),), math.nan, dtype=torch.float64)
+        return Verdict(self._goal.broken(logits, y), predictions(outputs), loss)
 
     def confirm(
         self,
@@ -69,7 +64,7 @@ class Judge:
         rows: Tensor,
         votes: int = MOST_VOTES,
     ) -> tuple[list[Find], int]:
-        """The points that are allowed and fool the model, and how many are not allowed.
+        """The points that are allowed and reach the goal, and how many are not allowed.
 
         Args:
             runs: The run that proposed each point.
@@ -77,90 +72,64 @@ class Judge:
             votes: The most that a randomised model casts on a point.
         """
         z, sizes, allowed = confined(threat, x, points)
-        predicted = self._verdicts(z, y, votes)
-        columns = predicted, sizes, *z.flatten(1).aminmax(dim=1), allowed, predicted != y
+        verdict = self._of_images(z, y, votes)
+        low, high = z.flatten(1).aminmax(dim=1)
+        # One table, so that one copy brings it all to the host.
+        columns = allowed, verdict.broken, verdict.prediction, sizes, low, high, verdict.loss
         table = torch.stack([column.double() for column in columns], 1).cpu()
-        good = table[:, 4:].bool().all(1)
-        images = z[good.nonzero().flatten().to(z.device)].cpu()
-        found = zip(runs[good].tolist(), rows[good].tolist(), table[good].tolist(), strict=True)
-        finds = [
-            Find(run, row, int(label), size, low, high, image.clone())
-            for (run, row, (label, size, low, high, _, _)), image in zip(found, images, strict=True)
-        ]
-        return finds, int((table[:, 4] == 0).sum())
+        was_allowed, was_broken = table[:, 0].bool(), table[:, 1].bool()
+        confirmed = (was_allowed & was_broken).nonzero().flatten()
+        images = z[confirmed.to(z.device)].cpu()
+        finds = []
+        for place, image in zip(confirmed.tolist(), images, strict=True):
+            prediction, size, lowest, highest, loss = table[place, 2:].tolist()
+            run, example = int(runs[place]), int(rows[place])
+            finds.append(
+                Find(run, example, int(prediction), size, lowest, highest, loss, image.clone())
+            )
+        return finds, int((~was_allowed).sum())
+
+    @torch.no_grad()
+    def _of_images(self, z: Tensor, y: Tensor, votes: int) -> Verdict:
+        if not self.randomised:
+            return self.of_outputs(self.logits(z), y)
+
+        def is_broken(outputs: Tensor, rows: Tensor) -> Tensor:
+            return self._goal.broken(self._as_logits(outputs), y[rows])
+
+        with true_float32(z.device):
+            broken, prediction = self._engine.voter.verdicts(z, is_broken, votes)
+        return Verdict(broken, prediction, z.new_full((len(z),), math.nan))
+
+    def _as_logits(self, outputs: Tensor) -> Tensor:
+        kind = self._engine.model.outputs
+        if kind.squashed_by is None:
+            return outputs
+        return kind.as_logits(outputs.double())  # In float32, two probabilities could tie.
 
 
-class Store:
-    """Adversarial images of one shape: in memory at first, and then in a temporary file."""
+def confined(threat: ThreatModel, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Points that are strictly allowed, their sizes, and which were allowed but for rounding.
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape, self.held = shape, 0
-        self.file: IO[bytes] | None = None
-
-    def put(self, image: Tensor) -> Tensor | int:
-        self.held += image.nbytes
-        if self.held <= _MEMORY_BYTES:
-            return image
-        with writing("adversarial images to a temporary file"):
-            if self.file is None:
-                self.file = tempfile.TemporaryFile()  # noqa: SIM115
-                weakref.finalize(self, self.file.close)
-            place = self.file.seek(0, 2)
-            self.file.write(image.contiguous().numpy().data)
-        return place
-
-    def get(self, kept: Tensor | int) -> Tensor:
-        if isinstance(kept, Tensor):
-            return kept
-        assert self.file is not None
-        image = torch.empty(self.shape, dtype=torch.float32)
-        self.file.seek(kept)
-        self.file.readinto(image.numpy().data)  # type: ignore[attr-defined]
-        return image
-
-    def images(self, finds: Mapping[int, Find]) -> Mapping[int, Tensor]:
-        """The kept images by example, in rising order."""
-        kept: Any = {i: finds[i].image for i in sorted(finds) if finds[i].image is not None}
-        return kept if self.file is None else _Images(self, kept)
+    The others are replaced by the clean images.
+    """
+    allowed = in_ball(threat, z - x) & in_box(threat, z)
+    z = threat.clamp_to_box(where_rows(allowed, z, x))
+    too_far = threat.relative_size(z - x) > ROUNDED_RADIUS
+    z = where_rows(too_far, threat.project(z, x), project_if_outside(threat, z, x))
+    if isinstance(threat, (Linf, L2, L1)):
+        z = _scaled_into_ball(threat, x, z)
+        return z, threat.size(z.double() - x.double()), allowed
+    # The size of another threat model may not shrink with the perturbation.
+    z = where_rows(threat.relative_size(z - x) > 1, threat.project(z, x), z)
+    return z, threat.size(z - x).double(), allowed
 
 
-class _Images(Mapping[int, Tensor]):
-    def __init__(self, store: Store, kept: dict[int, Tensor | int]) -> None:
-        self.store, self.kept = store, kept
-
-    def __getitem__(self, example: int) -> Tensor:
-        return self.store.get(self.kept[example])
-
-    def __contains__(self, example: object) -> bool:
-        return example in self.kept
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.kept)
-
-    def __len__(self) -> int:
-        return len(self.kept)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (), None, None, iter(self.items())
-
-
-class Finds(dict[int, Find]):
-    """The finds of one stage by example, with the images of the `keep` lowest (None for all)."""
-
-    def __init__(self, store: Store, keep: int | None) -> None:
-        super().__init__()
-        self.store, self.keep = store, keep
-        self._kept: list[int] = []  # A heap of negated examples.
-
-    def add(self, find: Find) -> None:
-        again = find.example in self and -find.example in self._kept
-        self[find.example] = find
-        if not isinstance(find.image, Tensor):
-            return
-        if self.keep is not None and not again:
-            heapq.heappush(self._kept, -find.example)
-            if len(self._kept) > self.keep:
-                highest = -heapq.heappop(self._kept)
-                self[highest] = self[highest]._replace(image=None)
-        if self[find.example].image is not None:
-            self[find.example] = find._replace(image=self.store.put(find.image))
+def _scaled_into_ball(threat: ThreatModel, x: Tensor, z: Tensor) -> Tensor:
+    """Scale down perturbations that are past the radius in float64, rounding toward `x`."""
+    delta = z.double() - x.double()
+    share = threat.relative_size(delta)
+    exact = x + delta / per_row(share.clamp(min=1), x) * (1 - 1e-12)
+    rounded = exact.float()
+    rounded_outward = (rounded.double() - x).abs() > (exact - x).abs()
+    return where_rows(share <= 1, z, torch.where(rounded_outward, rounded.nextafter(x), rounded))

@@ -2,34 +2,37 @@
 
 from collections.abc import Sequence
 
-from ...attacks.call import NOT_FINITE
+from ...searches import NOT_FINITE
 from ...words import counted
-from ..inputs.traits import Traits
-from ..result import StageResult
+from ..inputs.model import InspectedModel
+from ..result import Result, StageResult
 from ..search.gradients import Gradients
 
 MASKING = 0.002
 """The share of all examples that Square may break after other attacks, before it is a sign."""
 
 _FAB_MASKING = 0.02  # FAB uses gradients too, and often adds a little to APGD under l1 and l2.
+_FEWEST_FOR_CHANCE = 20
+
+_RIVALS = {"random": ("gradient", "boundary"), "boundary": ("gradient",)}
+_LIMITS = {"random": MASKING, "boundary": _FAB_MASKING}
 
 
-def of_model(traits: Traits) -> list[str]:
-    warnings = []
-    if traits.dynamic:
-        warnings.append(
-            "The model is a dynamic defence: its forward pass takes gradients. These attacks "
-            "overrate such models, which need an adaptive attack."
-        )
-    return warnings
-
-
-def of_accuracy(correct: int, n: int, classes: int) -> list[str]:
-    chance = 1 / classes
-    if n < 20 or correct / n > chance + min(chance, 0.1):
+def of_model(model: InspectedModel) -> list[str]:
+    if not model.dynamic:
         return []
     return [
-        f"Clean accuracy is {correct / n:.1%}, near the {chance:.1%} of chance. Check the "
+        "The model is a dynamic defence: its forward pass takes gradients. These attacks "
+        "overrate such models, which need an adaptive attack."
+    ]
+
+
+def of_accuracy(result: Result) -> list[str]:
+    accuracy, chance = result.top_k_accuracy(1), 1 / result.classes
+    if accuracy is None or result.n < _FEWEST_FOR_CHANCE or accuracy > chance + min(chance, 0.1):
+        return []
+    return [
+        f"Clean accuracy is {accuracy:.1%}, near the {chance:.1%} of chance. Check the "
         "weights, the normalisation, the preprocessing and the order of the classes."
     ]
 
@@ -72,12 +75,14 @@ def of_stages(
     stages: Sequence[StageResult], families: Sequence[str], n: int, individual: bool
 ) -> list[str]:
     """Compare Square and FAB with the attacks that should have left them nothing."""
-    warnings, both = [], list(zip(stages, families, strict=True))
-    for i, (stage, family) in enumerate(both):
-        rivals = ("gradient", "boundary") if family == "random" else ("gradient",)
-        others = [s.robust_correct for s, f in (both if individual else both[:i]) if f in rivals]
-        limit = {"random": MASKING, "boundary": _FAB_MASKING}.get(family)
-        if limit and others and (gain := min(others) - stage.robust_correct) > limit * n:
+    warnings = []
+    for place, (stage, family) in enumerate(zip(stages, families, strict=True)):
+        compared = range(len(stages) if individual else place)
+        rivals = [stages[i] for i in compared if families[i] in _RIVALS.get(family, ())]
+        if not rivals:
+            continue
+        gain = min(rival.robust_correct for rival in rivals) - stage.robust_correct
+        if gain > _LIMITS[family] * n:
             warnings.append(
                 f"Gradient masking is possible: {stage.name} lowered the accuracy by "
                 f"{gain / n:.2%} ({gain} of {n}) beyond the attacks that follow a loss's "

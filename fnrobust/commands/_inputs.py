@@ -1,0 +1,145 @@
+"""Opening a model together with its test images, since each decides something of the other."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import data, models
+from ..data.limit import limited_rows
+from ..data.options import ReadOptions
+from ..data.source import read_lines
+from ..data.transforms.preprocess import sample_shapes, usual_size
+from ..errors import InputError
+from ..evaluation.inputs.outputs import check_single_output
+from ..opening import ModelSource, OpenedModel, imagenet_outputs, open_model
+from ..report import results
+from ..report.images import as_floats
+from ..threats import UNIT
+from ._choices import DataChoice
+from ._images import Split, choose_images, is_pair, open_for_test
+from ._numbering import check_numbering
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """What the model is tested on.
+
+    Attributes:
+        x: A tensor, or images that are read on demand.
+        classes: The name of each output, if the data has names.
+        identities: A hash of each image, as the report has them.
+    """
+
+    x: Any
+    y: Tensor
+    classes: Sequence[str] | None
+    data: results.Data
+    preprocessing: results.Preprocessing
+    identities: list[int] | None = None
+    warnings: Sequence[str] = ()
+
+
+def is_raw(given: Any, box: Sequence[float | Tensor]) -> bool:
+    """Whether the data is a pair of tensors that are not grey or colour images in [0, 1]."""
+    if not is_pair(given) or not given[0].is_floating_point():
+        return False
+    if any(isinstance(end, Tensor) for end in box) or tuple(box) != UNIT:
+        return True
+    x = given[0]
+    has_channels = x.ndim == 4 and (x.shape[1] in (1, 3) or x.shape[3] in (1, 3))
+    return x.ndim != 3 and not has_channels
+
+
+def open_with_raw_inputs(source: ModelSource, choice: DataChoice) -> tuple[OpenedModel, Inputs]:
+    """For a pair of tensors that reach the model as they are."""
+    if source.size or choice.crop_fraction or choice.files or choice.read_entries:
+        raise InputError("These inputs are not images in [0, 1], so they are taken as they are.")
+    x, y = choice.data
+    rows: slice | Tensor = slice(choice.limit)
+    if choice.limit is not None and choice.limit < len(x) and y.shape == x.shape[:1]:
+        rows = torch.from_numpy(limited_rows(y.double().numpy(force=True), choice.limit))
+    model = open_model(source, data.Preprocess())
+    return model, Inputs(
+        x=x[rows],
+        y=y[rows],
+        classes=model.classes,
+        data=results.Data(name=results.IN_MEMORY, split="all"),
+        preprocessing=results.Preprocessing(description="none"),
+    )
+
+
+def open_with_images(
+    source: ModelSource, choice: DataChoice, options: ReadOptions, device: torch.device
+) -> tuple[OpenedModel, Inputs]:
+    """The images are prepared as the model expects, and their classes matched to its outputs."""
+    split = open_for_test(choice.data, choice.limit, options)
+    chosen = choose_images(split, source, choice.limit, choice.files)
+    as_they_come = _as_they_come(split, source.size)
+    model = open_model(
+        source, as_they_come, chosen.source.classes, device=device, resize=choice.preprocess
+    )
+    preprocess, warnings = _preprocess_for(model.preprocess or as_they_come, chosen.source, choice)
+    x = data.LazyImages(chosen.source, preprocess)
+    outputs = imagenet_outputs(_outputs_of(model, x, device), chosen.source.classes)
+    test = data.match_classes(chosen.source, outputs)
+    if split.path is not None:
+        check_numbering(model.module, x, chosen.source, test, device)
+    list_hash = None
+    if choice.files is not None:
+        list_hash = hashlib.sha256(repr(read_lines(str(choice.files))).encode()).hexdigest()
+    return model, Inputs(
+        x=x,
+        y=torch.from_numpy(test.labels).long(),
+        classes=test.classes,
+        data=results.Data(name=split.path or test.name, split=test.split, list_hash=list_hash),
+        preprocessing=results.Preprocessing(description=str(preprocess), **asdict(preprocess)),
+        identities=(chosen.identities >> 32).tolist(),  # Any reader of JSON keeps 32 bits.
+        warnings=[*chosen.warnings, *warnings],
+    )
+
+
+def _as_they_come(split: Split, size: tuple[int, int] | None) -> data.Preprocess:
+    """The preprocessing for a model that has none. What a user's own pipeline gives is final."""
+    usual = data.default_preprocess(split.whole)
+    if size is None and split.path is None:
+        size = usual_size(sample_shapes(split.whole))
+    return usual if size is None else data.Preprocess(size=size, channels=usual.channels)
+
+
+def _preprocess_for(
+    preprocess: data.Preprocess, images: data.Source, choice: DataChoice
+) -> tuple[data.Preprocess, list[str]]:
+    """What the images need of the model's preprocessing, with any warning."""
+    if choice.crop_fraction is not None:
+        preprocess = replace(preprocess, crop_fraction=choice.crop_fraction)
+    at_size = usual_size(sample_shapes(images)) == preprocess.size
+    crops = preprocess.crop_fraction != 1
+    # Only in an array is every image known to have the size of those in the sample.
+    is_ready = at_size and not crops and images.take is not None
+    if is_ready or not choice.preprocess:
+        return data.Preprocess(channels=preprocess.channels), []
+    if at_size and crops and preprocess.size is not None:
+        return preprocess, [
+            "The images already have the model's size, and were resized and cropped again. "
+            "To take them as they are, use --no-preprocess."
+        ]
+    return preprocess, []
+
+
+def _outputs_of(model: OpenedModel, x: Any, device: torch.device) -> Sequence[str] | int:
+    """The names of the model's outputs, or else their number."""
+    few = as_floats(x[:8]).to(device)
+    if isinstance(model.module, torch.nn.Module):
+        count = models.count_outputs(model.module, tuple(x.shape[1:]))
+    else:
+        count = models.check_model(model.module, few[:2]).classes
+    if count == 2:  # It may be one number for each image, which is no logit.
+        check_single_output(models.check_model(model.module, few), few)
+    if model.classes is not None and len(model.classes) != count:
+        named = "1 class is" if len(model.classes) == 1 else f"{len(model.classes)} classes are"
+        raise InputError(f"{named} named, but the model has {count}.")
+    return model.classes or count

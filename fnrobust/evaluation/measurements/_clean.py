@@ -1,0 +1,141 @@
+"""The pass over the clean images, which decides what is attacked and at which targets."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+from ...goals import Goal
+from ...migrate.evaluation import clean_margins
+from ...probe import Probe
+from ..engine.batching import concatenated, in_groups
+from ..engine.engine import Engine
+from ..engine.journal import Journal, Record
+from ..inputs.examples import Examples
+from ..result import Progress
+from ..search.context import Clean
+from ..search.verdicts import Verdicts
+
+_ROUNDING = 2e-4  # How far a logit may move on another device, as a share of the logits' size.
+
+
+@dataclass(frozen=True)
+class CleanPass:
+    """What the model says of each clean image.
+
+    Attributes:
+        logits: Its largest outputs, in falling order.
+        classes: Their classes.
+        losses: As in `Verdict`.
+        margins: What the goal makes of the outputs.
+    """
+
+    logits: Tensor
+    classes: Tensor
+    losses: Tensor
+    margins: Clean
+
+
+def clean_pass(
+    engine: Engine, examples: Examples, goal: Goal, journal: Journal, probe: Probe, *, targets: int
+) -> CleanPass:
+    """Classify the clean images, and check by them and by `probe` that the model is the same.
+
+    On resuming, the recorded values are used, since rounding must not change what is attacked.
+
+    Args:
+        targets: The most targets that any attack aims at.
+    """
+    world = engine.world
+    with world.together():
+        resuming = journal.first("clean") is not None
+    columns = _classify(engine, examples, goal, targets, shown=not world.first(resuming))
+    ranked = {name: columns[name] for name in ("logits", "classes")}
+    margins = {name: columns[name] for name in Clean._fields}
+    with world.together():
+        stored = None if engine.model.randomised else journal.first("clean")
+        if stored is not None and _differ(stored["logits"], ranked["logits"]):
+            journal.reject_model()
+    engine.check_model(probe)
+    with world.together():
+        _overwrite(margins, _recorded_margins(engine, examples, journal, margins))
+        stored = journal.first("clean")
+        if stored is None:
+            journal.add("clean", ranked)
+        else:
+            _overwrite(ranked, stored)
+    return world.first(CleanPass(**ranked, losses=columns["losses"], margins=Clean(**margins)))
+
+
+def _recorded_margins(
+    engine: Engine, examples: Examples, journal: Journal, computed: Record
+) -> Record:
+    """The margins that the journal has. If it has none yet, it gets the computed ones."""
+    margins, ranked = journal.first("clean margins"), journal.first("clean")
+    if margins is not None:
+        return margins
+    if ranked is not None:
+        logits = engine.model.outputs.as_logits(ranked["logits"])
+        return clean_margins(logits, ranked["classes"], examples.y)
+    journal.add("clean margins", computed)
+    return computed
+
+
+def _classify(
+    engine: Engine, examples: Examples, goal: Goal, targets: int, *, shown: bool
+) -> Record:
+    verdicts, n = Verdicts(engine, goal), examples.n
+    groups: list[Record] = []
+
+    def classify(rows: Tensor, x: Tensor) -> Record:
+        outputs, y = engine.logits(x), examples.y[rows].to(x.device)
+        not_finite = ~outputs.isfinite().all(1).cpu()
+        if not_finite.any():
+            raise InputError(
+                f"The model's logits are not finite, first for image {int(rows[not_finite][0])}. "
+                "If it ends in the logarithm of a softmax, have it return the logits instead."
+            )
+        verdict = verdicts.of_outputs(outputs, y)
+        _check_verdict(goal, verdict.broken, len(x))
+        margins = Clean.of(goal, engine.model.outputs.as_logits(outputs), y, targets)
+        logits, classes = outputs.sort(dim=1, descending=True, stable=True)
+        columns = {
+            "logits": logits[:, : 1 + targets],
+            "classes": classes[:, : 1 + targets],
+            "losses": verdict.loss,
+            **margins._replace(unbroken=~verdict.broken)._asdict(),
+        }
+        return {name: values.to("cpu", copy=True) for name, values in columns.items()}
+
+    def finished(group: Record, done: int) -> None:
+        groups.append(group)
+        if shown:
+            engine.report(Progress(0.0, "clean", done / n, n, n))
+
+    in_groups(classify, examples, engine.batching, start=0, finished=finished)
+    return concatenated(groups)
+
+
+def _check_verdict(goal: Goal, broken: Tensor, count: int) -> None:
+    if broken.shape != (count,) or broken.dtype != torch.bool:
+        raise InputError(
+            f"The goal {goal.name} must give one margin and one truth value for each image. For "
+            f"{count} images it gave {broken.dtype} of shape {tuple(broken.shape)}."
+        )
+
+
+def _differ(stored: Tensor, logits: Tensor) -> bool:
+    """Whether any one logit has changed. A stored record may rank fewer classes."""
+    logits = logits[:, : stored.shape[1]]
+    size = float(stored.square().mean().sqrt())
+    if stored.shape != logits.shape:
+        return True
+    return not torch.allclose(stored, logits, rtol=_ROUNDING, atol=_ROUNDING * size)
+
+
+def _overwrite(computed: Record, stored: Record) -> None:
+    """Put stored values in place of computed ones, of which a table may have more columns."""
+    for name, values in stored.items():
+        leading_part = tuple(slice(length) for length in values.shape)
+        computed[name][leading_part] = values

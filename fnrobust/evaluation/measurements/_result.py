@@ -1,0 +1,59 @@
+"""From the attacks at one radius to their `Result`."""
+
+from dataclasses import replace
+
+from ...report.results import ADDED, THEN
+from ..engine.engine import Engine
+from ..result import Audit, Result
+from ..suites import checks
+from ..suites.cascade import Cascade
+from ..suites.suite import Suite
+from ._clean import CleanPass
+
+
+def result_of(
+    cascade: Cascade, engine: Engine, suite: Suite, clean: CleanPass, warnings: list[str]
+) -> Result:
+    """The result, with `warnings` and those that its own counts give."""
+    context, finds = cascade.context, cascade.finds.values()
+    examples = context.examples
+    predictions, losses = clean.classes[:, 0].clone(), clean.losses.clone()
+    predictions[list(cascade.finds)] = predictions.new_tensor([find.prediction for find in finds])
+    losses[list(cascade.finds)] = losses.new_tensor([find.loss for find in finds])
+    added = dict.fromkeys(stage.name for stage in cascade.stages if ADDED in stage.budget)
+    result = Result(
+        suite=suite.name,
+        title=f"{suite.title}{THEN}{' and '.join(added)}" if added else suite.title,
+        autoattack=suite.autoattack and not added,
+        threat=cascade.threat,
+        goal=context.goal,
+        classes=engine.model.classes,
+        labels=examples.y,
+        clean_top5=clean.classes[:, :5],
+        correct=clean.margins.unbroken,
+        clean_losses=clean.losses,
+        losses=losses,
+        predictions=predictions,
+        broken_by=cascade.broken_by,
+        stages=tuple(cascade.stages),
+        adversarial=context.store.images(cascade.finds),
+        warnings=(),
+        audit=Audit(
+            largest_norm=max((find.norm for find in finds), default=0.0),
+            nan_count=sum(find.prediction < 0 for find in finds),
+            min_pixel=min([examples.low, *(find.low for find in finds)]),
+            max_pixel=max([examples.high, *(find.high for find in finds)]),
+        ),
+        seed=engine.options.seed,
+        precision=engine.options.precision,
+        flip=engine.model.flip,
+        individual=cascade.individual,
+        weights_hash=engine.model.weights_hash,
+        data_hash=examples.hash,
+        budget=float(context.budget),
+    )
+    every = [*checks.of_accuracy(result), *warnings, *cascade.warnings]
+    every += checks.of_logits(result.audit.nan_count)
+    if not cascade.threat.chooses_positions:  # There random search leads even on ordinary models.
+        every += checks.of_stages(cascade.stages, cascade.families, examples.n, cascade.individual)
+    return replace(result, warnings=tuple(dict.fromkeys(every)))
