@@ -34,6 +34,8 @@ class AttackKind(NamedTuple):
         targets: How many wrong classes it aims at in evaluation, by default.
         detail: What a report adds to its budget.
         large_radii: Whether it has the schedule of that name.
+        softens: Whether its moves ask for softened gradients.
+        minimal: Whether it seeks the nearest point that fools, at any radius.
         bounded: Whether it keeps to the threat model. If not, it is for training alone.
     """
 
@@ -47,6 +49,8 @@ class AttackKind(NamedTuple):
     targets: int = 0
     detail: str = ""
     large_radii: bool = False
+    softens: bool = False
+    minimal: bool = False
     bounded: bool = True
 
     @property
@@ -76,6 +80,7 @@ ATTACKS = {
     "anneal": AttackKind(
         "Gradient steps at each likely class, with noise and a softening that fade",
         search=anneal_for_evaluation,
+        softens=True,
         loss="margin",
         targets=9,
     ),
@@ -99,6 +104,10 @@ ATTACKS = {
 """The attacks by name, for training and for evaluation."""
 
 NEAREST = AttackKind(
-    "A search for each minimum radius", search=nearest_for_evaluation, loss="margin"
+    "A search for each minimum radius",
+    search=nearest_for_evaluation,
+    loss="margin",
+    softens=True,
+    minimal=True,
 )
 """It has no name in `ATTACKS`, as it does not keep to the threat model's radius."""

@@ -37,6 +37,11 @@ class Goal(ABC):
         A goal with `targets` takes a third argument, `target=None`, with one for each example.
         """
 
+    def margin_toward(self, outputs: Tensor, y: Tensor, target: Tensor | None) -> Tensor:
+        """`margin`, toward these targets if there are any. A subclass need not override this."""
+        margin: Loss = self.margin
+        return margin(outputs, y) if target is None else margin(outputs, y, target)
+
     def broken(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Whether each example is broken. A margin that is not a number counts as broken."""
         return ~(self.margin(outputs, y) <= 0)

@@ -4,9 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fnrobust import attacks, evaluation, random
-from fnrobust.attacks._square import square_for_evaluation
 from fnrobust.attacks.budget import Budget
-from fnrobust.evaluation.search.runner import Batch, Runner, Task
+from fnrobust.evaluation.search.runner import RunBatch, Runner, Task
 
 THREATS = {"linf": 0.02, "l2": 0.2, "l1": 1.0, "l0": 1, "patch": 2}
 WEIGHTS = random.normal(random.key(0), (4, 192)).double()
@@ -28,10 +27,12 @@ class Counted:
 @given(count=st.integers(1, 5), queries=st.integers(1, 60), room=st.integers(1, 40))
 def test_looking_ahead_makes_the_search_that_single_steps_make(norm, count, queries, room):
     x, eps = random.uniform(random.key(1), (count, 3, 8, 8)), THREATS[norm]
-    search = square_for_evaluation(attacks.threat_model(norm, eps), Budget(x, queries, 4))
+    search = attacks.ATTACKS["square"].search(
+        attacks.threat_model(norm, eps), Budget(x, queries, 4)
+    )
     state = search.start(x, random.split(random.key(2), count))
-    start = Batch(Counted()(x).argmax(1), None, state, torch.zeros(count))
-    task, model = Task(search, attacks.margin, 1, lasting=True), Counted()
+    start = RunBatch(Counted()(x).argmax(1), None, state, torch.zeros(count))
+    task, model = Task(search, attacks.margin), Counted()
     single = Runner(Counted()).advance(task, start, search.iterations, room)
     ahead = Runner(model, looks_ahead=True).advance(task, start, search.iterations, room)
     torch.testing.assert_close(ahead, single, rtol=0, atol=1e-6)

@@ -1,135 +1,110 @@
-"""Running an attack over many examples, in full batches, on all processes.
+"""Running a stage over many examples, in full batches, on all processes.
 
-A run is the attack on one example, with one target and one restart. A stage takes its runs in
-order, a group at a time, and passes over those whose example has fallen. Draws are keyed by example
-and attempt, and where two runs break one example the earlier counts. So the outcome is that of
-making each run alone, in order. Each finished group is recorded in the journal.
+A stage takes its runs in order, a group at a time, and passes over those whose example has fallen.
+Draws are keyed by example and attempt, and where two runs break one example the earlier counts. So
+the outcome is that of making each run alone, in order. Each finished group is recorded in the
+journal.
 """
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from ..engine.batching import GROUP, Batching
-from ..engine.journal import Journal, Record
-from ..inputs.examples import Examples
-from ..inputs.outputs import Outputs
-from .group import Group, Tally, Work
-from .runner import Runner
-from .verdicts import Find, Judge, Store
+from ..engine.batching import GROUP
+from ..engine.journal import Record
+from .attacking import attack_group
+from .finds import Find, as_record, from_record
+from .group import Group
+from .work import Tally, Work
 
 Report = Callable[[float, int], None]
 """Hears the finished share of a stage, and how many examples have fallen to it."""
 
 
-@dataclass(kw_only=True)
-class Engine:
-    """Runs stages. Every process must make the same calls.
+def finish(work: Work, report: Report) -> None:
+    """Restore what the journal has of a stage, and run the rest. Every process must call this."""
+    _restore(work)
+    total = len(work.example)
+    while work.cursor < total:
+        start, began = work.cursor, time.perf_counter()
+        group, stop = work.context.batching.retry(lambda: _run_next_group(work, report))
+        group.tally[Tally.SECONDS] += time.perf_counter() - began
+        record = {"span": torch.tensor([start, stop]), "tally": group.tally}
+        if work.measured is not None:
+            work.measured[group.runs] = group.measured
+            record["margin"] = work.measured[start:stop]
+        _accept(work, record, list(group.finds.values()))
+        _save(work, record, [work.finds[example] for example in group.finds])
+        report(stop / total, len(work.finds))
 
-    Attributes:
-        exact: Runs the model as given, in true float32.
-        quick: Runs the form that is searched first. A claim that the judge does not confirm
-            sends its run to `exact`, to be made again.
-        keep: How many adversarial images of a stage to hold, lowest example numbers first.
-        clean: The largest logits of each clean image, in falling order.
-        ranked: Their classes.
-        suspect: The model is known to mask its gradients, or to be random.
-        outputs: What the judge's outputs are. The runners and `clean` have them as logits.
-        refusal: What to say to a function of the user's that asks for a gradient, if there is none.
-        budget: Scales the passes of the suites that choose how to spend them.
-    """
 
-    examples: Examples
-    judge: Judge
-    exact: Runner
-    quick: Runner
-    classes: int
-    batching: Batching
-    seed: int
-    journal: Journal
-    store: Store
-    keep: int | None
-    clean: Tensor = field(repr=False)
-    ranked: Tensor = field(repr=False)
-    suspect: bool
-    outputs: Outputs
-    refusal: str | None
-    budget: float
+def _run_next_group(work: Work, report: Report) -> tuple[Group, int]:
+    """Make the next runs. Also returns the run at which the group after them begins."""
+    start, total = work.cursor, len(work.example)
+    runs, stop = _next_runs(work)
+    group = Group(work, runs)
 
-    def finish(self, work: Work, report: Report) -> None:
-        """Restore what the journal has of a stage, and run the rest."""
-        self._restore(work)
-        total = len(work.example)
-        while (start := work.cursor) < total:
-            began = time.perf_counter()
-            group, stop = self.batching.retry(lambda: self._next_group(work, report))
-            group.tally[Tally.SECONDS] += time.perf_counter() - began
-            record = {"span": torch.tensor([start, stop]), "tally": group.tally}
-            if work.margin is not None:
-                work.margin[group.runs] = group.margin
-                record["margin"] = work.margin[start:stop]
-            self._accept(work, record, list(group.finds.values()))
-            self._save(work, record, [work.finds[example] for example in group.finds])
-            report(stop / total, len(work.finds))
+    def report_share(share: float) -> None:
+        if work.plan.minimal:  # Its finds come after its last step.
+            share *= 0.99
+        report((start + share * (stop - start)) / total, len(work.finds) + len(group.finds))
 
-    def _next_group(self, work: Work, report: Report) -> tuple[Group, int]:
-        """Make the next runs. Also returns the run at which the group after them begins."""
-        start, total = work.cursor, len(work.example)
-        room = GROUP * self.batching.size * self.batching.world.size
-        runs, end = torch.arange(0), start
-        while len(runs) <= room and end < total:
-            ahead = torch.arange(end, end := min(end + 2 * room, total))
-            runs = torch.cat([runs, ahead[~work.fallen[work.example[ahead]]]])
-        # The runs of a group share a search, and FAB's first run starts unlike its restarts.
-        restart = work.attempt[runs] % work.plan.restarts > 0
-        restart &= work.plan.kind.family == "boundary"
-        count = min(int((restart == restart[:1]).cumprod(0).sum()), room)
-        stop = int(runs[count]) if count < len(runs) else total
-        group = Group(self, work, runs[:count], bool(restart[:1].any()))
+    if len(runs):
+        attack_group(group, report_share)
+    return group, stop
 
-        def reached(share: float) -> None:
-            share *= 0.99 if work.plan.minimal else 1  # Its finds come after its last step.
-            report((start + share * (stop - start)) / total, len(work.finds) + len(group.finds))
 
-        if count:
-            group.run(reached)
-        return group, stop
+def _next_runs(work: Work) -> tuple[Tensor, int]:
+    """As many of the next runs as fill a group, and the run at which the group after begins."""
+    batching, total = work.context.batching, len(work.example)
+    room = GROUP * batching.size * batching.world.size
+    # Read only a little ahead, so that the time does not grow with the square of the runs.
+    runs, end = torch.arange(0), work.cursor
+    while len(runs) <= room and end < total:
+        ahead = torch.arange(end, min(end + 2 * room, total))
+        runs = torch.cat([runs, ahead[~work.fallen[work.example[ahead]]]])
+        end += len(ahead)
+    # The runs of a group share a search, so it ends where their kind of start changes.
+    random_start = work.needs_random_start(runs)
+    changes = (random_start != random_start[:1]).nonzero().flatten()
+    alike = int(changes[0]) if len(changes) else len(runs)
+    count = min(alike, room)
+    stop = int(runs[count]) if count < len(runs) else total
+    return runs[:count], stop
 
-    def _accept(self, work: Work, record: Record, finds: list[Find]) -> None:
-        start, work.cursor = record["span"].tolist()
-        work.tally[: len(record["tally"])] += record["tally"]
-        if work.margin is not None:
-            work.margin[start : work.cursor] = record["margin"]
-        work.fallen[[find.example for find in finds]] = not work.plan.minimal
-        for find in sorted(finds, key=lambda find: find.example):
-            if work.prefers(work.finds, find):
-                work.finds.add(find)
 
-    def _save(self, work: Work, record: Record, finds: list[Find]) -> None:
-        with self.batching.world.together():
-            if self.journal.active:
-                table = torch.tensor([find[:-1] for find in finds], dtype=torch.float64)
-                kept = [(find.example, find.image) for find in finds if find.image is not None]
-                images = {f"image {i}": self.store.get(image) for i, image in kept}
-                self.journal.add(work.name, {**record, "finds": table, **images})
+def _accept(work: Work, record: Record, finds: list[Find]) -> None:
+    """Add a finished group to the work."""
+    start, stop = record["span"].tolist()
+    work.cursor = stop
+    work.tally[: len(record["tally"])] += record["tally"]
+    if work.measured is not None:
+        work.measured[start:stop] = record["margin"]
+    if not work.plan.minimal:
+        work.fallen[[find.example for find in finds]] = True
+    for find in sorted(finds, key=lambda find: find.example):
+        if work.prefers(work.finds, find):
+            work.finds.add(find)
 
-    def _restore(self, work: Work) -> None:
-        world, shared = self.batching.world, []
 
-        def accept(record: Record) -> None:
-            finds = [
-                Find(int(run), int(i), int(label), norm, low, high, record.get(f"image {int(i)}"))
-                for run, i, label, norm, low, high in record["finds"].tolist()
-            ]
-            self._accept(work, record, finds)
+def _save(work: Work, record: Record, finds: list[Find]) -> None:
+    context = work.context
+    with context.batching.world.together():
+        if context.journal.active:
+            context.journal.add(work.name, {**record, **as_record(finds, context.store)})
 
-        with world.together():
-            for record in self.journal.records(work.name):
-                accept(record)
-                shared.append({k: t for k, t in record.items() if not k.startswith("image")})
-        shared = world.first(shared)
-        for record in shared if world.rank else ():
-            accept(record)
+
+def _restore(work: Work) -> None:
+    """The first process reads the journal, and sends the others all of it but the images."""
+    world = work.context.batching.world
+    without_images = []
+    with world.together():
+        for record in work.context.journal.records(work.name):
+            _accept(work, record, from_record(record))
+            without_images.append({k: v for k, v in record.items() if not k.startswith("image")})
+    without_images = world.first(without_images)
+    if world.rank > 0:
+        for record in without_images:
+            _accept(work, record, from_record(record))

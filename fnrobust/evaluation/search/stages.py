@@ -1,25 +1,17 @@
-"""One attack of a suite, and its budget."""
+"""One attack of a suite, as a user writes it."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from torch import Tensor
-
-from ...attacks import ATTACKS, LOSSES, Attack, Search, ThreatModel
-from ...attacks.builtin import BuiltinAttack as Built
-from ...attacks.builtin import with_threat as rebuilt
-from ...attacks.score import Loss
-from ...attacks.search import Budget, completed
-from ...attacks.shrinking import shrinking
-from ...attacks.table import NEAREST, AttackKind
+from ...attacks.table import ATTACKS, AttackKind
 from ...errors import InputError, check_range, choose
-from ...plugins import call_factory, is_factory
-from ...words import counted, plural
+from ...goals import LOSSES, Loss
+from ...plugins import is_factory
+from ...searches import Attack, Search
+from ...threats import ThreatModel
 
 _OWN = AttackKind("An attack of the user's own", family="", steps=0)
-_PACKAGED = "attack"
 
 
 @dataclass(frozen=True)
@@ -32,7 +24,8 @@ class Stage:
             `attack(score, x, key)`, which gets an `attacks.ModelScore` and a key for each example.
         steps: Iterations, or Square's queries.
         restarts: Runs from different random starts, for each target.
-        targets: How many of the likeliest wrong classes to aim at in turn; 0 for none.
+        targets: How many of the goal's targets, as a rule the likeliest wrong classes, to aim at in
+            turn; 0 for none.
         loss: "ce", "dlr", "margin", or a function `loss(logits, y)` that gives a number for each
             example. With targets it is called as `loss(logits, y, target)`.
         eot: Passes to average over, for a randomised model.
@@ -64,7 +57,7 @@ class Stage:
             return  # The rest is checked once it is built.
         if not (isinstance(self.attack, str) or callable(self.attack)):
             raise InputError(f"An attack must be a name or a function, but is {self.attack!r}.")
-        kind = _kind(self.attack)
+        kind = kind_of(self.attack)
         if kind is _OWN and self.steps is not None:
             raise InputError("steps cannot act on an attack of your own. Set them in it.")
         if kind is _OWN and self.eot != 1 and not isinstance(self.attack, Search):
@@ -75,140 +68,11 @@ class Stage:
             raise InputError("large_radii is a schedule of APGD, and acts on no other attack.")
 
 
-def searches() -> dict[str, AttackKind]:
+def named_searches() -> dict[str, AttackKind]:
     """The named attacks that an evaluation can run."""
     return {name: kind for name, kind in ATTACKS.items() if kind.search is not None}
 
 
-def _kind(attack: Any) -> AttackKind:
-    return choose("attack", attack, searches()) if isinstance(attack, str) else _OWN
-
-
-class Plan(NamedTuple):
-    """A stage with nothing left unset.
-
-    Attributes:
-        own: From a threat model to the user's attack or search. None for a named attack.
-        follows: Whether the attack keeps to whichever threat model it is given.
-        stream: Tells its random draws from those of other stages.
-        shrinks: Whenever the attack fools the model, it goes on at a smaller radius.
-    """
-
-    name: str
-    kind: AttackKind
-    own: Callable[[ThreatModel], Attack] | None
-    follows: bool
-    loss: str | Loss
-    steps: int
-    restarts: int
-    targets: int
-    eot: int
-    large_radii: bool
-    stream: str
-    shrinks: bool = False
-
-    @property
-    def loss_function(self) -> Loss:
-        return LOSSES[self.loss] if isinstance(self.loss, str) else self.loss
-
-    @property
-    def minimal(self) -> bool:
-        """Whether it seeks the nearest point that fools, at any radius, and so runs to its end."""
-        return self.shrinks or self.kind.search is NEAREST.search
-
-    @property
-    def packaged(self) -> bool:
-        """Whether the user built it with a function of this package, such as `attacks.pgd`."""
-        return self.stream.rpartition("/")[0] == _PACKAGED
-
-    @property
-    def softens(self) -> bool:
-        return self.kind.search in (NEAREST.search, ATTACKS["anneal"].search)
-
-    @property
-    def budget(self) -> str:
-        counts = (self.restarts, "restarts"), (self.eot, "EOT passes")
-        loss = self.loss if isinstance(self.loss, str) else "its own"
-        unit = "query" if self.kind.family == "random" else "step"
-        parts = [
-            self.steps and f"{self.steps} {plural(self.steps, unit)}",
-            self.kind.detail or None,
-            self.targets and counted(self.targets, "target"),
-            *(f"{count} {what}" for count, what in counts if count > 1),
-            self.large_radii and "large-radius schedule",
-            (self.own or self.loss != self.kind.loss) and f"{loss} loss",
-        ]
-        return ", ".join(part for part in parts if isinstance(part, str))
-
-    @property
-    def passes(self) -> int:
-        """Roughly the forward and backward passes that one robust example costs."""
-        each = {"random": 1, "boundary": 3}.get(self.kind.family, 2)
-        return each * self.steps * self.restarts * max(self.targets, 1) * self.eot
-
-    def attack(self, threat: ThreatModel, like: Tensor, classes: int, restart: bool) -> Attack:
-        """The user's function, or else a search that keeps its best point."""
-        if self.own is not None:
-            attack = self.own(threat)
-        else:
-            assert self.kind.search is not None
-            budget = Budget(like, self.steps, classes, self.targets > 0, restart, self.large_radii)
-            attack = self.kind.search(threat, budget)
-        if not isinstance(attack, Search):
-            return attack
-        return shrinking(completed(attack)) if self.shrinks else completed(attack)
-
-
-def plan_of(stage: Stage, threat: ThreatModel) -> Plan:
-    """Build a stage's attack, and fill in its defaults."""
-    if isinstance(stage.attack, str) and is_factory(stage.attack):
-        build = partial(call_factory, stage.attack)
-        stage = replace(stage, attack=None, name=stage.name or stage.attack, build=build)
-    given, stage = stage, _built(stage, threat)
-    attack: Any = stage.attack
-    kind, own, follows = _kind(attack), None, True
-    if kind is not _OWN:
-        name = stream = attack.lower()
-    else:
-        name = getattr(attack, "__name__", type(attack).__name__)
-        # Stored evaluations keyed the draws of every attack of this package by one name.
-        stream = _PACKAGED if isinstance(attack, Built) else name
-        follows = given.build is not None or rebuilt(attack, threat, threat) is not None
-
-        def own(other: ThreatModel) -> Any:
-            if other is threat or not follows:
-                return attack
-            return _built(given, other).attack if given.build else rebuilt(attack, threat, other)
-
-    if stage.large_radii and not threat.sparse:
-        raise InputError(f"large_radii is a schedule for l1, but the norm is {threat.norm}.")
-    searched = isinstance(attack, Search)
-    loss = stage.loss or (attack.loss if searched else None) or kind.loss
-    return Plan(
-        name=stage.name or name,
-        kind=kind,
-        own=own,
-        follows=follows,
-        loss=loss.lower() if isinstance(loss, str) else loss,
-        steps=len(attack.iterations) if searched else stage.steps or kind.steps,
-        restarts=stage.restarts or kind.restarts,
-        targets=kind.targets if stage.targets is None else stage.targets,
-        eot=stage.eot,
-        large_radii=stage.large_radii,
-        stream=stream,
-    )
-
-
-def _built(stage: Stage, threat: ThreatModel) -> Stage:
-    """The stage with its attack in place of `build`. Its settings win over a built stage's."""
-    if stage.build is None:
-        return stage
-    made = stage.build(threat)
-    if not (isinstance(made, Stage) or callable(made)):
-        raise InputError(
-            f"{stage.name or 'build'} must return an attack, a Search or a Stage, but returned "
-            f"{type(made).__name__}."
-        )
-    inner, unset = made if isinstance(made, Stage) else Stage(made), vars(Stage(build=stage.build))
-    settings = {name: value for name, value in vars(stage).items() if value != unset[name]}
-    return _built(replace(inner, **{k: v for k, v in settings.items() if k != "build"}), threat)
+def kind_of(attack: Any) -> AttackKind:
+    """The row of a named attack, or the one that stands for any attack of the user's own."""
+    return choose("attack", attack, named_searches()) if isinstance(attack, str) else _OWN

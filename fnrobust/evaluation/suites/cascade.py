@@ -1,24 +1,40 @@
-"""The attacks of a suite at one radius, and what they have broken so far."""
+"""The stages of a suite at one radius, and what they have broken so far.
+
+A suite is a plain function of a cascade. It runs a stage with `attack`, `run` or `measure`, looks
+at the `survivors` and at the margins that came back, and chooses its next stage. It stores nothing
+to resume: the journal gives back each finished stage, so the suite makes the same choices again.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ...attacks import ThreatModel
-from ...attacks.call import NOT_FINITE
+from ...searches import NOT_FINITE
+from ...threats import ThreatModel
 from ..inputs.examples import digest
-from ..inputs.threats import for_examples, largest_radius, on_device
+from ..inputs.threats import for_first, largest_radius, on_device
 from ..result import Progress, StageResult
+from ..search.context import Context
+from ..search.finds import Find, Finds
 from ..search.gradients import Gradients, survey
-from ..search.group import Tally, Work
 from ..search.identity import attack_digest
-from ..search.scheduler import Engine
-from ..search.stages import Plan
-from ..search.verdicts import Find, Finds
+from ..search.plans import Plan, plan_of
+from ..search.scheduler import finish
+from ..search.stages import Stage
+from ..search.work import Tally, Work
 from . import checks
 
 INHERITED = "smaller radii"
+"""The name of the stage that stands for what was found at smaller radii."""
+
+
+def all_runs(plan: Plan, examples: Tensor) -> tuple[Tensor, Tensor]:
+    """The example and attempt of every run of a plan, with all the first attempts first."""
+    attempts = torch.arange(plan.attempts)
+    return examples.repeat(len(attempts)), attempts.repeat_interleave(len(examples))
 
 
 class Cascade:
@@ -29,139 +45,193 @@ class Cascade:
         individual: Run each stage on all the correct examples.
 
     Attributes:
-        families: That of each stage's attack, if it is to be compared with the others.
+        correct: Whether each example is unbroken before any attack.
+        finds: What broke each example within this radius.
         nearest: The smallest find of each example at any radius, shared by a curve's cascades.
-        lineage: A digest of what the suite's description leaves open so far, such as the user's own
-            attacks and losses. It is part of the name under which a stage is recorded, so a change
-            in one repeats its stage and all after it.
+        broken_by: The place in `stages` of the stage that broke each example, or −1.
+        families: That of each stage's attack, if it is to be compared with the others.
+        dependencies: A digest of what the suite's description leaves open so far, such as the
+            user's own attacks and losses. It is part of the name under which a stage is recorded,
+            so a change in one repeats its stage and all after it.
     """
 
     def __init__(
         self,
-        engine: Engine,
+        context: Context,
         threat: ThreatModel,
-        earlier: "Cascade | None",
+        earlier: Cascade | None,
         individual: bool,
         progress: Callable[[Progress], None],
     ) -> None:
-        self.engine, self.threat, self.radius = engine, threat, largest_radius(threat)
-        self.individual, self.progress = individual, progress
-        self.correct = engine.ranked[:, 0] == engine.examples.y
-        self.nearest: dict[int, Find] = {} if earlier is None else earlier.nearest
-        self.finds: dict[int, Find] = {} if earlier is None else dict(earlier.finds)
-        self.finds = self._within(self.nearest) | self.finds
-        self.lineage: str = _first_lineage(engine) if earlier is None else earlier.lineage
-        self.broken_by = torch.full((engine.examples.n,), -1)
-        self.broken_by[list(self.finds)] = 0
+        self.context = context
+        self.threat = threat
+        self.radius = largest_radius(threat)
+        self.individual = individual
+        self.progress = progress
+        self.correct = context.clean.unbroken
+        self.finds: dict[int, Find] = {}
+        self.nearest: dict[int, Find] = {}
+        self.broken_by = torch.full((context.examples.n,), -1)
         self.stages: list[StageResult] = []
         self.families: list[str] = []
         self.warnings: list[str] = []
+        self.dependencies = _adaptations(context)
         if earlier is not None:
-            budget = f"found up to {earlier.radius:.6g}"
-            self.stages.append(StageResult(INHERITED, budget, len(self.survivors()), 0.0, 0, 0))
-            self.families.append("")
+            self._inherit(earlier)
+
+    def _inherit(self, earlier: Cascade) -> None:
+        self.nearest = earlier.nearest
+        self.dependencies = earlier.dependencies
+        self.finds = self._within_radius(earlier.nearest) | earlier.finds
+        self.broken_by[list(self.finds)] = 0
+        budget = f"found up to {earlier.radius:.6g}"
+        self.stages.append(StageResult(INHERITED, budget, len(self.survivors()), 0.0, 0, 0))
+        self.families.append("")
+
+    def correct_examples(self) -> Tensor:
+        return self.correct.nonzero().flatten()
 
     def survivors(self) -> Tensor:
+        """The correct examples that no stage has broken."""
         return (self.correct & (self.broken_by < 0)).nonzero().flatten()
+
+    def stands(self, examples: Tensor) -> Tensor:
+        """Whether each of these examples is a survivor."""
+        return torch.isin(examples, self.survivors())
 
     def gradients(self, examples: Tensor, threat: ThreatModel | None = None) -> Gradients:
         """What is wrong with the gradients of these examples, by default at this radius."""
-        engine = self.engine
+        context = self.context
         threat = threat or self.threat
-        return survey(engine.exact, engine.examples, examples, threat, engine.batching)
+        return survey(
+            context.exact, context.examples, examples, threat, context.batching, context.goal
+        )
+
+    def plan(self, stage: Stage) -> Plan:
+        """The plan of a stage that a suite adds on the way, fitted to the goal and the model."""
+        context = self.context
+        plan = plan_of(stage, self.threat)
+        return plan.fitted(context.goal, context.classes, context.clean.target_count)
 
     def depend_on(self, examples: Tensor) -> None:
         """Have the records of the stages from here on hold only for this choice of examples."""
-        self.lineage = digest(self.lineage, [examples])
+        self.dependencies = digest(self.dependencies, [examples])
 
-    def _within(self, finds: dict[int, Find]) -> dict[int, Find]:
-        return {i: find for i, find in finds.items() if find.norm <= self.radius}
+    def attack(self, plan: Plan) -> None:
+        """Make every run of a plan, as one stage."""
+        self.run(plan, *all_runs(plan, self._to_attack()), budget=plan.budget)
 
-    def attack(self, plan: Plan, *, measure: bool = False) -> Work:
-        """Every run of a plan on the survivors."""
-        examples = self.correct.nonzero().flatten() if self.individual else self.survivors()
-        attempts = torch.arange(max(plan.targets, 1) * plan.restarts)
-        runs = examples.repeat(len(attempts)), attempts.repeat_interleave(len(examples))
-        return self.run(plan, *runs, measure=measure)
+    def run(self, plan: Plan, example: Tensor, attempt: Tensor, *, budget: str) -> None:
+        """Make some runs of a plan, in this order, as one stage. `budget` is for the report."""
+        self._run_stage(self._work(plan, example, attempt, self.threat), budget)
 
-    def run(
+    def measure(
         self,
         plan: Plan,
         example: Tensor,
         attempt: Tensor,
         *,
-        measure: bool = False,
-        budget: str = "",
+        budget: str,
         threat: ThreatModel | None = None,
-    ) -> Work:
-        """Some runs of a plan, in this order, as one stage.
+    ) -> Tensor:
+        """As `run`, and return the margin that each run reached, or NaN if its example fell.
 
         Args:
-            measure: Record the margin that each run reaches.
-            threat: For a search for minimum radii, the radii from which it starts.
+            threat: For a search for minimum radii, the radii from which it starts. Such a search
+                returns the radius that each run found.
         """
-        engine, world = self.engine, self.engine.batching.world
+        work = self._work(plan, example, attempt, threat or self.threat)
+        work.measured = torch.full((len(work.example),), torch.nan)
+        self._run_stage(work, budget)
+        return work.measured
+
+    def _to_attack(self) -> Tensor:
+        return self.correct_examples() if self.individual else self.survivors()
+
+    def _within_radius(self, finds: dict[int, Find]) -> dict[int, Find]:
+        return {i: find for i, find in finds.items() if find.norm <= self.radius}
+
+    def _work(self, plan: Plan, example: Tensor, attempt: Tensor, threat: ThreatModel) -> Work:
+        context, world = self.context, self.context.batching.world
         if self.radius == 0 and not plan.minimal:
             example, attempt = example[:0], attempt[:0]
-        threat = on_device(threat or self.threat, world.device)
-        work = Work(
-            name=self._name(plan, threat),
+        threat = on_device(threat, world.device)
+        if plan.own or not isinstance(plan.loss, str):
+            self._depend_on_code(plan, threat)
+        name = f"{self.radius!r}/{len(self.stages)}/{plan.name}"
+        return Work(
+            context=context,
+            name=f"{name}/{self.dependencies}" if self.dependencies else name,
             plan=plan,
             threat=threat,
             example=example,
             attempt=attempt,
-            finds=Finds(engine.store, engine.keep if world.rank == 0 else 0),
+            finds=Finds(context.store, context.keep if world.rank == 0 else 0),
             fallen=torch.zeros_like(self.correct),
-            margin=torch.full((len(example),), torch.nan) if measure else None,
         )
-        standing = int(self.correct.sum()) if self.individual else len(self.survivors())
+
+    def _depend_on_code(self, plan: Plan, threat: ThreatModel) -> None:
+        """Have the records from here on hold only for this attack or loss of the user's."""
+        context, examples, world = self.context, self.context.examples, self.context.batching.world
+        with world.together():
+            if context.journal.active:
+                x = examples.images(torch.arange(min(examples.n, 2)), world.device)
+                code = attack_digest(plan, for_first(threat, x, examples.shape), x, context.classes)
+                self.dependencies = digest(self.dependencies + code, [])
+
+    def _run_stage(self, work: Work, budget: str) -> None:
+        plan, standing = work.plan, len(self._to_attack())
 
         def report(done: float, fallen: int) -> None:
-            if plan.minimal:  # Its finds may lie past the radius, or be of fallen examples.
-                fallen = len(self._within(work.finds).keys() - self.finds.keys())
-            now = Progress(self.radius, plan.name, done, standing - fallen, len(self.correct))
-            self.progress(now)
+            if plan.minimal:
+                fallen = len(self._newly_broken(work))
+            self.progress(
+                Progress(self.radius, plan.name, done, standing - fallen, len(self.correct))
+            )
 
-        engine.finish(work, report)
-        self.nearest |= {
-            i: f
-            for i, f in work.finds.items()
-            if f.norm < self.nearest.get(i, f).norm or i not in self.nearest
-        }
-        fallen = self._within(work.finds) if plan.minimal else work.finds
-        new = {i: find for i, find in fallen.items() if i not in self.finds}
+        finish(work, report)
+        for example, find in work.finds.items():
+            if example not in self.nearest or find.norm < self.nearest[example].norm:
+                self.nearest[example] = find
+        new = self._newly_broken(work)
         self.finds.update(new)
         self.broken_by[list(new)] = len(self.stages)
-        tally = work.tally.tolist()
-        costs = tally[Tally.SECONDS], int(tally[Tally.FORWARD]), int(tally[Tally.BACKWARD])
-        left = standing - len(new if plan.minimal else work.finds)
-        self.stages.append(StageResult(plan.name, budget or plan.budget, left, *costs))
+        # In individual mode, a stage also gets the credit for what others broke before it.
+        fallen = len(new) if plan.minimal else len(work.finds)
+        result = StageResult(
+            name=plan.name,
+            budget=budget,
+            robust_correct=standing - fallen,
+            seconds=float(work.tally[Tally.SECONDS]),
+            forward_passes=int(work.tally[Tally.FORWARD]),
+            backward_passes=int(work.tally[Tally.BACKWARD]),
+        )
+        self.stages.append(result)
         self.families.append("" if plan.shrinks else plan.kind.family)
-        if tally[Tally.REFUSED] and plan.own:
-            self.warnings.append(checks.of_refusals(plan.name, int(tally[Tally.REFUSED])))
-        if plan.own and len(example) and not (tally[Tally.MOVED] or work.finds):
-            self.warnings.append(checks.of_idleness(plan.name))
-        if tally[Tally.NOT_FINITE]:
-            self.warnings.append(NOT_FINITE)
-        return work
+        self.warnings += _warnings_of(work)
 
-    def _name(self, plan: Plan, threat: ThreatModel) -> str:
-        engine, examples = self.engine, self.engine.examples
-        if plan.own or not isinstance(plan.loss, str):
-            with engine.batching.world.together():
-                if engine.journal.active:
-                    rows = torch.arange(min(examples.n, 2))
-                    x = examples.images(rows, engine.batching.world.device)
-                    threat = for_examples(threat, rows, examples.shape)
-                    found = attack_digest(plan, threat, x, engine.classes)
-                    self.lineage = digest(self.lineage + found, [])
-        name = f"{self.radius!r}/{len(self.stages)}/{plan.name}"
-        return f"{name}/{self.lineage}" if self.lineage else name
+    def _newly_broken(self, work: Work) -> dict[int, Find]:
+        """A stage's finds, but for fallen examples and for minimum radii that lie past this one."""
+        finds = self._within_radius(work.finds) if work.plan.minimal else work.finds
+        return {i: find for i, find in finds.items() if i not in self.finds}
 
 
-def _first_lineage(engine: Engine) -> str:
+def _warnings_of(work: Work) -> list[str]:
+    plan, tally = work.plan, work.tally
+    warnings = []
+    if plan.own and tally[Tally.REFUSED]:
+        warnings.append(checks.of_refusals(plan.name, int(tally[Tally.REFUSED])))
+    did_nothing = not tally[Tally.MOVED] and not work.finds
+    if plan.own and len(work.example) and did_nothing:
+        warnings.append(checks.of_idleness(plan.name))
+    if tally[Tally.NOT_FINITE]:
+        warnings.append(NOT_FINITE)
+    return warnings
+
+
+def _adaptations(context: Context) -> str:
     """How the searches were adapted to the model. What was recorded without that is done again."""
-    adaptations = ["votes"] if engine.judge.randomised else []
-    if engine.outputs.squashed_by is not None:
-        adaptations.append(engine.outputs.squashed_by)
+    adaptations = ["votes"] if context.verdicts.randomised else []
+    if context.outputs.squashed_by is not None:
+        adaptations.append(context.outputs.squashed_by)
     return ",".join(adaptations)

@@ -1,48 +1,21 @@
-"""The suites: which attacks to run, and in what order."""
+"""The suites that have names, and reading a user's choice of suites and attacks."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ...attacks import Attack, ThreatModel
-from ...attacks.pixels import Pixels
 from ...errors import InputError, unknown
 from ...plugins import is_factory
-from ..search.stages import Plan, Stage, plan_of, searches
+from ...searches import Attack
+from ...threats import ThreatModel
+from ..search.plans import Plan, plan_of
+from ..search.stages import Stage, named_searches
 from . import minimum
-from .cascade import Cascade
 from .fast import run_fast
 from .strong import run_strong
-
-Choice = str | Stage | Attack | Sequence[str | Stage | Attack]
-
-
-def _in_turn(cascade: Cascade, plans: list[Plan]) -> None:
-    for plan in plans:
-        cascade.attack(plan)
-
-
-class SuiteKind(NamedTuple):
-    """A row of `SUITES`.
-
-    Attributes:
-        title: What a report calls its figure.
-        summary: What it runs, for the help.
-        stages: Its stages under a threat model.
-        published: Whether it is a published version of AutoAttack.
-        run: Runs the stages' plans, by default each in turn on the examples that still stand.
-        share: Roughly how much of its plans' budget it spends.
-    """
-
-    title: str
-    summary: str
-    stages: Callable[[ThreatModel], list[Stage]]
-    published: bool = False
-    run: Callable[[Cascade, list[Plan]], None] = _in_turn
-    share: float = 1.0
+from .suite import Choice, Suite, SuiteKind, qualified
 
 
 def _apgd_pair(threat: ThreatModel) -> list[Stage]:
@@ -91,6 +64,7 @@ SUITES = {
         _strong,
         run=run_strong,
         share=0.15,
+        budgeted=True,
     ),
     "plus": SuiteKind("AutoAttack (plus)", "AutoAttack with more restarts", _plus, published=True),
     "rand": SuiteKind("AutoAttack (rand)", "For randomised models", _rand, published=True),
@@ -98,57 +72,34 @@ SUITES = {
 """The suites by name."""
 
 
-def _on_pixels(title: str, restarts: int, queries: int) -> SuiteKind:
-    stages = [Stage("greedy", loss="ce", targets=0, restarts=restarts)]
-    stages.append(Stage("greedy", restarts=restarts))
-    stages += [Stage("square", steps=queries)] if queries else []
+def _greedy_suite(title: str, *, restarts: int = 1, queries: int = 0) -> SuiteKind:
+    stages = [
+        Stage("greedy", loss="ce", targets=0, restarts=restarts),
+        Stage("greedy", restarts=restarts),
+    ]
+    if queries:
+        stages.append(Stage("square", steps=queries))
     return SuiteKind(title, "", lambda threat: stages)
 
 
 PIXEL_QUERIES = 1000
-"""Of the short random search under L0 and patches."""
+"""Of the short random search under a threat model that chooses positions."""
 
-_ON_PIXELS = {
-    "short": _on_pixels("Greedy attack", 1, 0),
-    "fast": _on_pixels("Greedy attack and a short random search", 1, PIXEL_QUERIES),
-    "standard": _on_pixels("Greedy attack and random search", 1, 5000),
-    **dict.fromkeys(
-        ("plus", "strong"), _on_pixels("Restarted greedy attack and random search", 5, 10000)
-    ),
+_RESTARTED = _greedy_suite("Restarted greedy attack and random search", restarts=5, queries=10000)
+_FOR_POSITIONS = {
+    **SUITES,
+    "short": _greedy_suite("Greedy attack"),
+    "fast": _greedy_suite("Greedy attack and a short random search", queries=PIXEL_QUERIES),
+    "standard": _greedy_suite("Greedy attack and random search", queries=5000),
+    "plus": _RESTARTED,
+    "strong": _RESTARTED,
 }
-"""What these suites are under L0 and patches, for which AutoAttack has no version."""
-
-
-def _suites_under(threat: ThreatModel) -> dict[str, SuiteKind]:
-    return {**SUITES, **_ON_PIXELS} if isinstance(threat, Pixels) else SUITES
-
+"""The suites under a threat model that chooses positions, for which AutoAttack has no version."""
 
 _CUSTOM = SuiteKind("Custom suite", "", lambda threat: [])
-_MINIMUM = SuiteKind("Minimum radius", "", lambda threat: [], run=minimum.run_minimum)
-
-
-class Suite(NamedTuple):
-    """What was asked for, as plans. Each part is a named suite or a single attack."""
-
-    name: str
-    title: str
-    autoattack: bool
-    parts: list[tuple[SuiteKind, list[Plan]]]
-    warnings: list[str]
-
-    @property
-    def plans(self) -> list[Plan]:
-        return [plan for _, plans in self.parts for plan in plans]
-
-    @property
-    def budgeted(self) -> bool:
-        """Whether a budget scales any of its parts."""
-        return any(kind.run in (run_strong, minimum.run_minimum) for kind, _ in self.parts)
-
-    @property
-    def adaptive(self) -> list[int]:
-        """The places of the parts that decide as they go what to attack."""
-        return [i for i, (kind, _) in enumerate(self.parts) if kind.run is not _in_turn]
+_MINIMUM = SuiteKind(
+    "Minimum radius", "", lambda threat: [], run=minimum.run_minimum, budgeted=True
+)
 
 
 def check_suite(suite: Choice, threat: ThreatModel) -> None:
@@ -160,29 +111,41 @@ def check_suite(suite: Choice, threat: ThreatModel) -> None:
 
 
 def check_abilities(suite: Suite, threat: ThreatModel, like: Tensor) -> None:
+    """Build each named attack for images like these, which refuses one that cannot run."""
     for plan in suite.plans:
         if plan.own is None:
-            plan._replace(steps=1).attack(threat, like, 2, False)
+            plan._replace(steps=1).attack(threat, like, boundaries=2, restart=False)
 
 
 def suite_of(choice: Choice, threat: ThreatModel) -> Suite:
     """The plans of a suite, given by name or as a list of suites and attacks."""
     if isinstance(choice, Suite):
         return choice
-    name, parts = _parts(choice, threat)
-    seen: Counter[str] = Counter()
+    suites = _FOR_POSITIONS if threat.chooses_positions else SUITES
+    entries = _entries(choice)
+    names = [_suite_name(entry, in_list=not isinstance(choice, str)) for entry in entries]
+    uses: Counter[str] = Counter()
 
     def planned(stage: Stage) -> Plan:
+        """Its plan, with random draws unlike those of an earlier use of the same attack."""
         plan = plan_of(stage, threat)
-        seen[plan.stream] += 1
-        return plan._replace(stream=f"{plan.stream}/{seen[plan.stream] - 1}")
+        number = uses[plan.stream]
+        uses[plan.stream] += 1
+        return plan._replace(stream=f"{plan.stream}/{number}")
 
-    whole = _suites_under(threat).get(name, _CUSTOM)
-    plans = [(kind, [planned(stage) for stage in stages]) for kind, stages in parts]
-    return Suite(name, whole.title, whole.published, plans, [])
+    parts = []
+    for entry, name in zip(entries, names, strict=True):
+        if name is None:
+            parts.append((_CUSTOM, [planned(_stage_of(entry))]))
+        else:
+            parts.append((suites[name], [planned(stage) for stage in suites[name].stages(threat)]))
+    if len(names) > 1 or names[0] is None:
+        return Suite("custom", _CUSTOM.title, autoattack=False, parts=parts, warnings=[])
+    kind = suites[names[0]]
+    return Suite(names[0], kind.title, autoattack=kind.published, parts=parts, warnings=[])
 
 
-def _parts(choice: Choice, threat: ThreatModel) -> tuple[str, list[tuple[SuiteKind, list[Stage]]]]:
+def _entries(choice: Choice) -> Sequence[str | Stage | Attack]:
     entries: Sequence[str | Stage | Attack]
     if isinstance(choice, str):
         entries = [entry for entry in choice.split(",") if entry.strip()]
@@ -192,21 +155,28 @@ def _parts(choice: Choice, threat: ThreatModel) -> tuple[str, list[tuple[SuiteKi
         entries = choice
     if not isinstance(entries, Sequence) or not entries:
         raise InputError("The suite must be a name, or a list of at least one attack.")
-    parts, name = [], "custom"
-    for entry in entries:
-        word = entry.strip().lower() if isinstance(entry, str) else ""
-        # In a list, a name that both an attack and a suite have is the attack's.
-        if word in SUITES and (isinstance(choice, str) or word not in searches()):
-            kind = _suites_under(threat)[word]
-            parts.append((kind, kind.stages(threat)))
-            name = word
-        elif isinstance(entry, str):
-            if not (word in searches() or is_factory(entry)):
-                raise unknown("suite or attack", entry.strip(), {*SUITES, *searches()})
-            parts.append((_CUSTOM, [Stage(entry.strip())]))
-        else:
-            parts.append((_CUSTOM, [entry if isinstance(entry, Stage) else Stage(entry)]))
-    return name if len(parts) == 1 else "custom", parts
+    return entries
+
+
+def _suite_name(entry: str | Stage | Attack, *, in_list: bool) -> str | None:
+    """The suite that an entry names. In a list, a name that an attack has too is the attack's."""
+    if not isinstance(entry, str):
+        return None
+    word = entry.strip().lower()
+    if word not in SUITES or (in_list and word in named_searches()):
+        return None
+    return word
+
+
+def _stage_of(entry: str | Stage | Attack) -> Stage:
+    if isinstance(entry, Stage):
+        return entry
+    if not isinstance(entry, str):
+        return Stage(entry)
+    name = entry.strip()
+    if name.lower() not in named_searches() and not is_factory(entry):
+        raise unknown("suite or attack", name, {*SUITES, *named_searches()})
+    return Stage(name)
 
 
 def with_minimum(suite: Suite) -> Suite:
@@ -215,28 +185,3 @@ def with_minimum(suite: Suite) -> Suite:
     if suite.plans:
         return qualified(suite._replace(parts=parts), "after a search for minimum radii")
     return suite._replace(name="minimum", title=_MINIMUM.title, parts=parts)
-
-
-def fit(suite: Suite, classes: int) -> Suite:
-    """Fit a suite to the number of classes, and say what that changed."""
-    warnings = []
-
-    def fitted(plan: Plan) -> Plan:
-        targets, loss = min(plan.targets, classes - 1), plan.loss
-        if loss == "dlr" and classes < (4 if targets else 3):
-            loss = "margin"
-            warnings.append(
-                f"With {classes} classes the DLR loss is undefined, so {plan.name} used the "
-                "margin. The result is non-standard."
-            )
-        return plan._replace(targets=targets, loss=loss)
-
-    parts = [(kind, [fitted(plan) for plan in plans]) for kind, plans in suite.parts]
-    suite = suite._replace(parts=parts, warnings=[*warnings, *suite.warnings])
-    return qualified(suite, "non-standard") if warnings else suite
-
-
-def qualified(suite: Suite, how: str) -> Suite:
-    """A suite that is not run as it was published, and so is not to be called AutoAttack."""
-    title = f"{suite.name.capitalize()} suite" if suite.autoattack else suite.title
-    return suite._replace(title=f"{title}, {how}", autoattack=False)
