@@ -11,9 +11,9 @@ from torch import nn
 
 from fnrobust import RunError, attacks, tree
 from fnrobust.evaluation import Stage, evaluate
-from fnrobust.evaluation.engine import batching as _batching
-from fnrobust.evaluation.search import runner as _runner
 from fnrobust.evaluation.search import setup as _setup
+from fnrobust.evaluation.search.runner import _compiling, _packing
+from fnrobust.speed import memory
 
 THREAT = attacks.linf(0.03)
 SUITE = [Stage("square", steps=10), attacks.fgsm(THREAT), Stage("apgd-t", steps=10, targets=4)]
@@ -64,21 +64,21 @@ def test_the_batch_follows_the_memory_that_a_pass_keeps(monkeypatch):
     def net(width):
         return nn.Sequential(nn.Flatten(), nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 2))
 
-    monkeypatch.setattr(_batching, "_CPU_BYTES", 2**22)
-    small, large = (_batching.fitting_batch_size(net(n), torch.rand(2, 4)) for n in (8, 2**16))
+    monkeypatch.setattr(memory, "_CPU_BATCH_BYTES", 2**22)
+    small, large = (memory.fitting_batch_size(net(n), torch.rand(2, 4)) for n in (8, 2**16))
     assert small == 256 and 2**22 / 4 < large * 4 * 2**16 <= 2**22
 
 
 def broken(function, kind):
     def call(*arguments):
-        raise RuntimeError("no kernel\nand a long trace")
+        raise RuntimeError("no kernel\n" + "frame\n" * 100 + "of a long trace")
 
     return call
 
 
 def wrong(which):
     def compiled(function, kind):
-        if (function is _runner._call) != (which == "model"):
+        if (function is _compiling._call) != (which == "model"):
             return function
         flip = lambda t: 1 - t if t.is_floating_point() else t  # noqa: E731
         return lambda *arguments: tree.map(flip, function(*arguments))
@@ -89,8 +89,8 @@ def wrong(which):
 @pytest.mark.parametrize("compiler", [broken, wrong("model"), wrong("update")])
 def test_compiling_that_fails_is_dropped_unless_it_was_asked_for(monkeypatch, caplog, compiler):
     expected = evaluate(*linear(), THREAT, SUITE, compile=False)
-    monkeypatch.setattr(_runner, "_compiled", compiler)
-    monkeypatch.setattr(_runner, "_any_size", lambda rows: None)
+    monkeypatch.setattr(_compiling, "_compiled", compiler)
+    monkeypatch.setattr(_compiling, "_allow_any_size", lambda rows: None)
     monkeypatch.setattr(_setup, "_repays", lambda *_: True)
     monkeypatch.setattr(_setup, "cannot_compile", lambda device: None)
     monkeypatch.setattr("fnrobust.evaluation.engine.engine.cannot_compile", lambda device: None)
@@ -101,8 +101,8 @@ def test_compiling_that_fails_is_dropped_unless_it_was_asked_for(monkeypatch, ca
 
 
 def test_padding_adds_less_than_half():
-    assert [_runner.padded_size(n) for n in (1, 2, 3, 5, 12, 13, 97)] == [1, 2, 3, 6, 12, 16, 128]
-    assert all(n <= _runner.padded_size(n) < 1.5 * n for n in range(1, 600))
+    assert [_packing.padded_size(n) for n in (1, 2, 3, 5, 12, 13, 97)] == [1, 2, 3, 6, 12, 16, 128]
+    assert all(n <= _packing.padded_size(n) < 1.5 * n for n in range(1, 600))
 
 
 def test_a_model_may_set_cudnns_flags_and_the_callers_precision_survives():

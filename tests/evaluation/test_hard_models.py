@@ -12,9 +12,10 @@ from fnrobust import InputError, attacks
 from fnrobust.compat import AutoAttack
 from fnrobust.evaluation import Stage, evaluate
 from fnrobust.evaluation.engine import votes as _votes
-from fnrobust.evaluation.engine.batching import Batching
+from fnrobust.evaluation.inputs.model import inspect_model
 from fnrobust.parallel import World
 from fnrobust.report import images as _images
+from fnrobust.speed.memory import Batching
 
 EPS = 0.03
 THREAT, TARGETED = attacks.linf(EPS), Stage("apgd-t", steps=3, loss="margin")
@@ -201,11 +202,15 @@ def test_a_class_that_wins_just_over_half_the_votes_is_never_outvoted(shared):
     def coin(z):
         return one_hot((torch.rand(1 if shared else len(z)) < z[:, 0]).long(), 2).float()
 
-    voter, y = _votes.Voter(coin, Batching(256, World())), torch.zeros(20).long()
-    for chance, verdict in ((0.48, 0), (0.8, 1)):
-        for rows in y.split(4):
-            found = voter.verdicts(torch.full((4, 1), chance), rows, _votes.QUICK_VOTES)
-            assert (found == verdict).all()
+    def is_broken(outputs, rows):
+        return outputs.argmax(1) != 0
+
+    model = inspect_model(coin, torch.full((4, 1), 0.5), 4, flip=False)
+    voter = _votes.Voter(model, Batching(256, World()))
+    for chance, verdict in ((0.48, False), (0.8, True)):
+        for _ in range(5):
+            broken, _ = voter.verdicts(torch.full((4, 1), chance), is_broken, _votes.QUICK_VOTES)
+            assert (broken == verdict).all()
 
 
 def test_compare_has_the_default_of_evaluate():
