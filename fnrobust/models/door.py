@@ -1,5 +1,4 @@
 """Former names, until their users have moved."""
 
-from ._counts import OtherChannels  # noqa: F401
 from .checked import NO_INPUT_GRADIENT as CUT  # noqa: F401
 from .checked import input_gradient  # noqa: F401

@@ -1,1 +1,0 @@
-"""Former names, until their users have moved."""

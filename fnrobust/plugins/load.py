@@ -1,3 +1,0 @@
-"""Former names, until their users have moved."""
-
-from ._factories import absolute  # noqa: F401
