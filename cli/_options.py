@@ -18,8 +18,12 @@ Read = Annotated[
     typer.Option(
         metavar="KEY=VALUE",
         help="How to read data that could be read in two ways: image=COLUMN, label=COLUMN, "
-        "first_label=0|1, label_names=true, pixel_max=N or shape=HxWxC.",
+        "first_label=0|1, label_names=true, pixel_max=N or shape=HxWxC. train_split=NAME, "
+        "val_split=NAME and test_split=NAME choose a split.",
     ),
+]
+Split = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The split of the data to evaluate on.")
 ]
 Model = Annotated[
     str | None,
@@ -65,6 +69,14 @@ TransferFrom = Annotated[
 Corruptions = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Also test on CIFAR-10-C, ImageNet-C or the like."),
+]
+Goal = Annotated[
+    str | None,
+    typer.Option(metavar=FACTORY, help="What counts as broken. By default any wrong class."),
+]
+Measure = Annotated[
+    list[str] | None,
+    typer.Option(metavar=FACTORY, help="A measurement of your own, to add to the report."),
 ]
 Figure = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write accuracy by radius as .pdf or .svg.")

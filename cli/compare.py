@@ -22,6 +22,7 @@ def compare(
     ],
     data: option.Data = None,
     read: option.Read = None,
+    split: option.Split = None,
     suite: Annotated[
         str | None, typer.Option(metavar="NAME", help="As for evaluate. [standard]")
     ] = None,
@@ -33,6 +34,8 @@ def compare(
     budget: option.Budget = 1.0,
     transfer_from: option.TransferFrom = None,
     corruptions: option.Corruptions = None,
+    goal: option.Goal = None,
+    measure: option.Measure = None,
     limit: option.Limit = None,
     names: Annotated[
         str | None,

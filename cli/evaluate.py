@@ -18,6 +18,7 @@ def evaluate(
     weights: option.Weights = None,
     data: option.Data = None,
     read: option.Read = None,
+    split: option.Split = None,
     suite: option.Suite = "standard",
     norm: option.Norm = None,
     eps: option.Eps = None,
@@ -27,6 +28,8 @@ def evaluate(
     budget: option.Budget = 1.0,
     transfer_from: option.TransferFrom = None,
     corruptions: option.Corruptions = None,
+    goal: option.Goal = None,
+    measure: option.Measure = None,
     limit: option.Limit = None,
     files: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A list of the images to take, by line.")

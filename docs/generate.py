@@ -9,12 +9,12 @@ from pathlib import Path
 
 from fnrobust import config
 from fnrobust.config.sections.schema import (
+    OPTIONS_OF,
     PARTS,
     SECTIONS,
     all_options,
     classes_of,
     has_option,
-    options_of,
 )
 from fnrobust.config.sections.values import describe
 
@@ -47,7 +47,7 @@ decay = "none"  # TOML has no null.
 - Where an option takes `FILE.py:FACTORY`, it takes `package.module:FACTORY` too. You can set one
   entry of a table, as in `--set objective.options.temperature=4`.
 - A run's `config.toml` has every option that acts, with each `auto` settled.
-- `--resume` takes the settings from there. [Training](training.md#stopping-and-resuming) says which
+- `--resume` takes the settings from there. [Training](training.md#resume-a-run) says which
   of them may change.
 - Files are UTF-8, of at most 1 MiB. Relative paths start at the working directory.
 """
@@ -71,14 +71,14 @@ def field_docstrings(cls: type) -> dict[str, str]:
 
 def option_row(key: str) -> str:
     section, _, name = key.partition(".")
-    owners = [cls for cls in classes_of(section) if key in options_of(section, cls)]
+    owners = [cls for cls in classes_of(section) if key in OPTIONS_OF[cls]]
     sentences = list(dict.fromkeys(field_docstrings(cls)[name] for cls in owners))
     conditions = []
     if len(owners) < len(classes_of(section)):
         conditions.append(has_option(key))
     conditions += [each for each in owners[0].conditions(name) if all_have(owners, name, each)]
     if conditions:
-        sentences.append(f"Acts when {' and '.join(each.wording for each in conditions)}.")
+        sentences.append(f"Acts when {', and '.join(each.wording for each in conditions)}.")
     option = all_options()[key]
     default = json.dumps("none" if option.default is None else option.default)
     return f"| `{name}` | {describe(option.kind)} | `{default}` | {' '.join(sentences)} |"

@@ -1,3 +1,4 @@
+import inspect
 import runpy
 import sys
 import tomllib
@@ -5,6 +6,10 @@ from pathlib import Path
 
 import pytest
 import toys
+import typer
+
+import fnrobust
+from fnrobust.cli import app
 
 ROOT = Path(__file__).parents[2]
 
@@ -13,6 +18,14 @@ def test_the_help_has_the_names_in_the_tables(cli):
     choices = runpy.run_path(str(ROOT / "docs" / "choices.py"))
     assert choices["PATH"].read_text("utf-8") == choices["text"](), "Run python docs/choices.py."
     assert "square" in cli("evaluate", "--help").out and "trades" in cli("train", "--help").out
+
+
+@pytest.mark.parametrize("name", ["train", "sweep", "evaluate", "compare", "export", "info"])
+def test_the_flags_are_the_keywords_of_the_function(name):
+    parameters = typer.main.get_command(app).commands[name].params
+    flags = [each.opts[0] for each in parameters if each.param_type_name == "option"]
+    _, *keywords = inspect.signature(getattr(fnrobust, name)).parameters
+    assert {flag[2:].replace("-", "_") for flag in flags} == set(keywords) - {"keep_images"}
 
 
 def test_help_does_not_import_torch():

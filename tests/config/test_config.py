@@ -12,7 +12,7 @@ from fnrobust import InputError, attacks, config, data
 from fnrobust.config.loading.files import read_layers
 from fnrobust.config.loading.keys import assignment
 from fnrobust.config.loading.merge import merge
-from fnrobust.config.sections.schema import PARTS, all_options, options_of
+from fnrobust.config.sections.schema import OPTIONS_OF, PARTS, all_options
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_a_part_has_exactly_the_options_that_it_accepts_and_agrees_on_their_type
     for part in PARTS[section]:
         name = part.names()[0].replace("NAME", "adagrad")
         assert type(getattr(config.load(None, {selector: name}), section)) is part
-        for key, option in options_of(section, part).items():
+        for key, option in OPTIONS_OF[part].items():
             assert key == selector or option.kind == all_options()[key].kind
 
 

@@ -1,7 +1,6 @@
 """`train` and `sweep` from Python, and parts of the user's own."""
 
 import copy
-import inspect
 import json
 import shutil
 import sys
@@ -13,14 +12,13 @@ import numpy as np
 import pytest
 import torch
 import toys
-import typer
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from toys import assert_same_run, interrupted_at, rows
 
 from fnrobust import InputError, config, data, models, runs
-from fnrobust.cli import app
+from fnrobust.models.origins import SmallCnn
 from fnrobust.parallel import World
 
 PIXELS, LABELS = toys.images(60)
@@ -31,13 +29,6 @@ ON_CPU = {"execution.device": "cpu"}
 def network():
     torch.manual_seed(0)
     return nn.Sequential(nn.Flatten(), nn.Linear(192, 8), nn.Tanh(), nn.Linear(8, 3))
-
-
-@pytest.mark.parametrize("name", ["train", "sweep"])
-def test_the_keywords_are_the_flags(name):
-    flags = typer.main.get_command(app).commands[name].params
-    names = {flag.opts[0].lstrip("-").replace("-", "_") for flag in flags}
-    assert names == set(inspect.signature(getattr(config, name)).parameters)
 
 
 def test_the_function_and_the_command_make_the_same_run(trained, toy, tmp_path, capsys):
@@ -287,7 +278,7 @@ def test_a_named_model_brings_its_crop_mode(tmp_path, monkeypatch):
     own = models.model_defaults("resnet10t")
     for mode in ("center", "squash", "border"):
         defaults = own._replace(size=(16, 16), crop_mode=mode)
-        monkeypatch.setattr(models, "model_defaults", lambda name, found=defaults: found)
+        monkeypatch.setattr(SmallCnn, "defaults", lambda self, found=defaults: found)
         built = config.build(config.load(None, {"data.source": tmp_path}))
         preprocess = built.loader.preprocess
         assert (preprocess.squash, preprocess.border) == (mode == "squash", mode == "border")

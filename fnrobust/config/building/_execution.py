@@ -16,7 +16,7 @@ from ...runs.experiment import is_object
 from ...speed.compile import cannot_compile
 from ...speed.quick import Survey
 from ...torch_internals.hardware import cpu_has_bfloat16
-from ..sections.execution import Execution
+from ..sections.run import Execution
 from ..sections.schema import Config, own_parts
 
 log = logging.getLogger("fnrobust")

@@ -11,7 +11,7 @@ from ...parallel import World
 from ...training.objectives.memory import replays_of
 from ..sections.base import Settings, Timing
 from ..sections.objective import AttackOptions, ObjectiveContext
-from ..sections.optimizer import OptimizerContext
+from ..sections.optimizer_base import OptimizerContext
 from ..sections.schema import Config, to_values
 
 MakeMethod = Callable[..., training.Method]

@@ -22,6 +22,7 @@ from ...runs.storage.folder import LAST
 from ...runs.storage.remote import is_remote, joined, local_path
 from ...tree.types import Weights
 from ...words import counted
+from ..sections.model import Model
 from ..sections.schema import Config
 
 _BUILD_OPTIONS = ("pretrained", "options", "blurpool", "split_bn", "bn_momentum", "bn_eps")
@@ -120,18 +121,16 @@ def initial_model(
     splits: data.Splits,
     preprocess: data.Preprocess,
     *,
-    labelled: bool,
     fresh: bool,
 ) -> InitialModel:
     """Open the model for this data, add its adapters, and freeze what is not to train.
 
     Args:
-        labelled: Whether the objective reads labels. If not, the classifier is frozen.
         fresh: Download published weights, which a run that resumes does not need.
     """
     section, origin = config.model, source.origin
     assert origin is not None and preprocess.size is not None
-    _check_options(config, source, origin, labelled)
+    _check_options(config, source, origin)
     source, notes = _with_resizing(config, source, preprocess)
     if section.normalization.lower() == "data":
         measured = data.channel_stats(splits.train, preprocess)
@@ -148,7 +147,7 @@ def initial_model(
 
     # Each group of parts is frozen by itself, so that an exception in one does not undo another.
     frozen_parts = [section.freeze] if section.freeze else []
-    if not labelled:
+    if not config.objective.reads_labels:  # With no labels, the classifier cannot learn.
         frozen_parts.append(("classifier",))
     updates_statistics = section.frozen_statistics == "update"
     is_changed = section.lora or frozen_parts or (updates_statistics and frozen_norms(module))
@@ -198,12 +197,12 @@ def _has_published_head(source: ModelSource, labels: tuple[str, ...]) -> bool:
     return source.checkpoint is None and source.weights is None
 
 
-def _check_options(config: Config, source: ModelSource, origin: Origin, labelled: bool) -> None:
+def _check_options(config: Config, source: ModelSource, origin: Origin) -> None:
     section = config.model
     if section.lora and "features" in section.freeze:
         raise InputError("model.freeze=features would freeze LoRA's adapters too. Choose one.")
     if source.python_model is not None:
-        unset = type(section)()
+        unset = Model()
         idle = [name for name in _BUILD_OPTIONS if getattr(section, name) != getattr(unset, name)]
         if section.normalization.lower() not in ("auto", "none"):
             idle.append("normalization")
@@ -215,8 +214,8 @@ def _check_options(config: Config, source: ModelSource, origin: Origin, labelled
     if section.split_bn and config.augment.splits < 2:
         raise InputError("model.split_bn needs augment.splits of 2 or more.")
     is_trained = origin.is_trained or section.pretrained or section.weights
-    if not is_trained and (section.lora or not labelled):
-        method = "LoRA" if section.lora else config.objective.name.upper()
+    if not is_trained and (section.lora or not config.objective.reads_labels):
+        method = "LoRA" if section.lora else f"The objective {config.objective.name}"
         raise InputError(
             f"{method} adapts a model that is already trained. Add --pretrained or --weights, or "
             "name an hf: model."

@@ -101,12 +101,12 @@ def loader_of(
     # The loader counts passes over the data, where the configuration counts epochs.
     passes = config.perturbation.batches_per_step
     first, last = config.augment.ramp_epochs
-    options = asdict(config.augment) | {"ramp_epochs": (passes * first, passes * last)}
+    augment = data.Augment(**asdict(config.augment))
     return data.Loader(
         source,
         config.train.batch_size,
         preprocess,
-        data.Augment(**options),
+        replace(augment, ramp_epochs=(passes * first, passes * last)),
         seed=config.train.seed,
         workers=section.workers,
         second=second,

@@ -119,7 +119,7 @@ def _open(
     splits = with_own_labels(source, shared.splits(config), labelled=labelled)
     preprocess = preprocess_of(config.data, splits.train, source.defaults)
     try:
-        model = initial_model(config, source, splits, preprocess, labelled=labelled, fresh=fresh)
+        model = initial_model(config, source, splits, preprocess, fresh=fresh)
     except models.OtherChannels as error:
         if config.data.channels != "auto":
             raise

@@ -17,7 +17,7 @@ from ...runs.architecture import architecture
 from ...runs.experiment import Record
 from ...runs.storage.folder import CONFIG
 from ..loading.files import as_written, to_toml
-from ..sections.execution import STEP_OPTIONS, Output
+from ..sections.run import STEP_OPTIONS, Output
 from ..sections.schema import Config, own_parts, to_values
 
 _FREE_SECTIONS = ("execution", "output")

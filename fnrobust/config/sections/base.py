@@ -16,6 +16,7 @@ from .conditions import Condition, where
 from .values import Table, find_name, read_value
 
 T = TypeVar("T")
+P = TypeVar("P", bound="Part")
 
 Settings = dict[str, Any]
 """The numbers that enter the step as tensors, such as the rate, by name. Before the run each is a
@@ -49,7 +50,7 @@ class StoredCode(NamedTuple):
 def section(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass whose fields pydantic validates."""
     config = pydantic.ConfigDict(extra="forbid")
-    return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=config)  # type: ignore[call-overload]
+    return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=config)  # type: ignore[return-value]
 
 
 @section
@@ -157,11 +158,17 @@ def entries(table: str, **kinds: Any) -> pydantic.AfterValidator:
     return pydantic.AfterValidator(read)
 
 
-def chooses(key: str, parts: Sequence[type[Part]]) -> Condition:
-    """The option `key` names one of these parts."""
-    names = ["a factory" if name == FACTORY else name for part in parts for name in part.names()]
+def chooses(key: str, parts: Sequence[type[P]], test: Callable[[type[P]], bool]) -> Condition:
+    """The option `key` names one of those parts that pass the test."""
+    passing = [part for part in parts if test(part)]
+    failing = [part for part in parts if not test(part)]
+    wording = f"is {_either(passing)}"
+    if 2 * len(failing) < len(passing):  # The exceptions are much quicker to read.
+        wording = f"is not {_either(failing)}"
+    return where(key, lambda name: any(part.match(name) for part in passing), wording)
 
-    def test(name: str) -> bool:
-        return any(part.match(name) for part in parts)
 
-    return where(key, test, f"is {' or '.join(names)}")
+def _either(parts: Sequence[type[Part]]) -> str:
+    return " or ".join(name for part in parts for name in part.names()).replace(
+        FACTORY, "a factory"
+    )

@@ -293,7 +293,7 @@ OBJECTIVES = (Adversarial, Trades, Mart, FgsmPgi, Nuat, Free, Fare, OwnObjective
 
 def objective_that(test: Callable[[type[Objective]], bool]) -> Condition:
     """The chosen objective is one whose class passes the test."""
-    return chooses("objective.name", [part for part in OBJECTIVES if test(part)])
+    return chooses("objective.name", OBJECTIVES, test)
 
 
 def _reads_labels(name: str, own_reads_labels: bool) -> bool:

@@ -13,15 +13,15 @@ from .attack import ATTACKS, Apgd, Attack, NoAttack
 from .base import MayNameCode, Part, Section, chooses
 from .conditions import Condition
 from .data import Augment, Data
-from .execution import Execution, Output
 from .model import Model
 from .objective import OBJECTIVES, Adversarial, Objective
-from .optimizer import OPTIMIZERS, Muon, Optimizer
+from .optimizer import OPTIMIZERS, Muon
+from .optimizer_base import Optimizer
 from .perturbation import PERTURBATIONS, NoPerturbation, Perturbation
 from .preconditioner import PRECONDITIONERS, NoPreconditioner, Preconditioner
+from .run import Execution, Output, Train
 from .schedule import Ema, Schedule
 from .threat import THREATS, NamedThreat, Threat
-from .train import Train
 from .validation import METRICS, VALIDATIONS, AnnealValidation, Metrics, NoMetrics, Validation
 from .values import Names, Table
 
@@ -101,13 +101,12 @@ SECTIONS_WITH_CODE = [
 """Those whose selector may name a factory. Its keywords are in the section's `options`."""
 
 
-@cache
-def options_of(section: str, cls: type[Section]) -> dict[str, Option]:
+def _options_of(section: str, cls: type[Section]) -> dict[str, Option]:
     """The options of one class, by their dotted names."""
     kinds = get_type_hints(cls)
     found = {}
     for each in fields(cls):
-        if each.name != "stored":
+        if each.name != "stored":  # That of `MayNameCode`, which no user sets.
             found[f"{section}.{each.name}"] = Option(kinds[each.name], _default_of(each))
     return found
 
@@ -116,13 +115,17 @@ def _default_of(field: Field[Any]) -> Any:
     return field.default if field.default_factory is MISSING else field.default_factory()
 
 
+OPTIONS_OF = {cls: _options_of(section, cls) for section in SECTIONS for cls in classes_of(section)}
+"""The options of each section's or part's class."""
+
+
 @cache
 def all_options() -> dict[str, Option]:
     """Every option of every part. Parts that share an option agree on its type."""
-    found = {}
+    found: dict[str, Option] = {}
     for section, default in SECTIONS.items():
         for cls in [default, *classes_of(section)]:
-            for key, option in options_of(section, cls).items():
+            for key, option in OPTIONS_OF[cls].items():
                 found.setdefault(key, option)
         if section in PARTS:
             key = selector_key(section)
@@ -132,7 +135,10 @@ def all_options() -> dict[str, Option]:
 
 def _names_in(parts: Sequence[type[Part]]) -> Names:
     def match(text: str) -> str | None:
-        return next(filter(None, (part.match(text) for part in parts)), None)
+        for part in parts:
+            if name := part.match(text):
+                return name
+        return None
 
     return Names(tuple(name for part in parts for name in part.names()), match)
 
@@ -149,8 +155,7 @@ def chosen_class(section: str, values: Mapping[str, Any]) -> type[Section]:
 def has_option(key: str) -> Condition:
     """The chosen part is one of those that have this option."""
     section = key.partition(".")[0]
-    parts = [part for part in PARTS[section] if key in options_of(section, part)]
-    return chooses(selector_key(section), parts)
+    return chooses(selector_key(section), PARTS[section], lambda part: key in OPTIONS_OF[part])
 
 
 class Resolved(NamedTuple):
@@ -186,7 +191,7 @@ def resolve(given: Mapping[str, Any]) -> Resolved:
     classes = {section: chosen_class(section, values) for section in SECTIONS}
     for key in options:
         section, _, name = key.partition(".")
-        own = options_of(section, classes[section])
+        own = OPTIONS_OF[classes[section]]
         if key not in own:
             check(key, [has_option(key)])
         elif key not in selectors:
@@ -201,9 +206,7 @@ def from_values(given: Mapping[str, Any]) -> Config:
     sections = {}
     for section in SECTIONS:
         cls = chosen_class(section, acting)
-        own = {
-            key.partition(".")[2]: acting[key] for key in options_of(section, cls) if key in acting
-        }
+        own = {key.partition(".")[2]: acting[key] for key in OPTIONS_OF[cls] if key in acting}
         sections[section] = _construct(cls, own)
     return Config(**sections)
 

@@ -1,4 +1,4 @@
-"""The sections [execution] and [output], which a run may change when it resumes."""
+"""The sections [train], [execution] and [output], which concern the run as a whole."""
 
 from dataclasses import fields
 from typing import Literal
@@ -10,6 +10,21 @@ from .objective import objective_that
 from .schedule import AVERAGED
 from .validation import VALIDATED
 from .values import Auto
+
+
+@section
+class Train(Section):
+    """The run as a whole."""
+
+    epochs: int = 8
+    """The length of the run. m-RWP makes two passes over the data in each epoch."""
+    batch_size: int = 64
+    """Examples in a step, over all devices."""
+    seed: int = 0
+    """Decides the initial weights, the order of the data and every random draw."""
+
+    def stackable(self) -> tuple[str, ...]:
+        return ("seed",)
 
 
 @section
