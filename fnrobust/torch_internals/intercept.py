@@ -1,16 +1,28 @@
-"""Standing between a model's code and torch: what `_quick` needs of torch's private names."""
+"""Standing between a model's code and torch: catching its calls, and making calls unseen."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .tracing import is_transformed
+
+
+class Intercept(TorchFunctionMode):
+    """Inside, each call of a torch function is `handler(func, args, kwargs)`, which makes it."""
+
+    def __init__(self, handler: Callable[[Callable[..., Any], Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(func, args, kwargs or {})
 
 
 class NativeCalls(TorchDispatchMode):
@@ -80,20 +92,35 @@ def as_plain_tensors() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-@contextmanager
-def values_only() -> Iterator[None]:
-    """Compute with no gradient, autocast, transform or override, whichever the caller has on."""
-    inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
-    with without_overrides(), torch._C._DisableAutocast(), torch._C._DisableFuncTorch(), inference:
-        recording = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)  # `no_grad` takes as long as a small layer.
-        try:
-            yield
-        finally:
-            torch._C._set_grad_enabled(recording)
+class ValuesOnly:
+    """Compute with no gradient, autocast, transform or override, whichever the caller has on.
+
+    It is entered for each layer of a pass. `no_grad` and `contextmanager` would take as long as a
+    small layer.
+    """
+
+    def __enter__(self) -> None:
+        self._contexts: list[AbstractContextManager[Any]] = []
+        # Some of these act as soon as they are made, so each is entered at once.
+        self._enter(without_overrides())
+        self._enter(torch._C._DisableAutocast())
+        self._enter(torch._C._DisableFuncTorch())
+        if torch.is_inference_mode_enabled():
+            self._enter(torch.inference_mode(False))
+        self._grad_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._set_grad_enabled(self._grad_enabled)
+        for context in reversed(self._contexts):
+            context.__exit__(None, None, None)
+
+    def _enter(self, context: AbstractContextManager[Any]) -> None:
+        context.__enter__()
+        self._contexts.append(context)
 
 
-def move_to(tensor: Tensor, memory: Tensor) -> None:
+def replace_memory(tensor: Tensor, memory: Tensor) -> None:
     """`tensor.data = memory`, also for the alias of its result that a ReLU or the like keeps."""
     tensor.data = memory
     saved = getattr(tensor.grad_fn, "_raw_saved_result", None)

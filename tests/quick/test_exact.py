@@ -21,9 +21,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fnrobust import attacks, evaluation, models, optim, random, training
 from fnrobust.speed import quick
-from fnrobust.speed.quick import _batch_norm, _kernels, _winograd
+from fnrobust.speed.check import contrast
+from fnrobust.speed.quick.kernels import library, winograd
+from fnrobust.speed.quick.layers import normalization
 
-pytestmark = pytest.mark.skipif(not _kernels.cpp_compiler(), reason="needs a C++ compiler")
+pytestmark = pytest.mark.skipif(not library.cpp_compiler(), reason="needs a C++ compiler")
 
 WIDTH = 16
 DARK = random.uniform(random.key(0), (2, 3, 4, 4)) / 4
@@ -264,10 +266,10 @@ def calls():
 
     def counted(name, *arguments):
         counts[name] += 1
-        return _kernels.call(name, *arguments)
+        return library.call(name, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in (_winograd, _batch_norm):
+        for module in (winograd, normalization):
             patch.setattr(module, "call", counted)
         yield counts
 
@@ -278,7 +280,7 @@ def outcome(form, net, x):
     with random.forked(random.key(4)):
         for number in range(2):
             found[f"logits {number}"] = logits = form(net, x)
-            quick.contrast(logits).backward()
+            contrast(logits).backward()
     if net.training:
         found.update({f"gradient of {name}": p.grad for name, p in net.named_parameters()})
     found = {**found, **net.state_dict(), "gradient": x.grad}

@@ -11,9 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from fnrobust import attacks, evaluation, models, optim, random, training, tree
 from fnrobust.speed import quick
-from fnrobust.speed.quick import _batch_norm, _form, _kernels, _winograd
+from fnrobust.speed.quick import _form
+from fnrobust.speed.quick.kernels import library, winograd
+from fnrobust.speed.quick.layers import normalization
 
-pytestmark = pytest.mark.skipif(not _kernels.cpp_compiler(), reason="needs a C++ compiler")
+pytestmark = pytest.mark.skipif(not library.cpp_compiler(), reason="needs a C++ compiler")
 
 WIDTH = 40
 X, Y = random.uniform(random.key(0), (6, 3, 12, 12)), torch.arange(6) % 4
@@ -122,9 +124,9 @@ def calls(monkeypatch):
 
     def counted(name, *arguments):
         counts[name + " relu" * (name == "forward" and bool(arguments[4]))] += 1
-        return _kernels.call(name, *arguments)
+        return library.call(name, *arguments)
 
-    for module in (_winograd, _batch_norm):
+    for module in (winograd, normalization):
         monkeypatch.setattr(module, "call", counted)
     return counts
 
@@ -190,7 +192,7 @@ def test_silu_and_pooling_have_second_derivatives():
 def test_a_form_that_disagrees_is_not_used(monkeypatch):
     net = Net(preactivation).eval()
     monkeypatch.setattr(
-        _winograd, "conv3x3", lambda x, weight, *_: F.conv2d(x, weight.mT, padding=1)
+        winograd, "conv3x3", lambda x, weight, *_: F.conv2d(x, weight.mT, padding=1)
     )
     assert quick.for_attacks(net, X) is net
 
@@ -303,13 +305,13 @@ def test_the_attacks_precision_lowers_its_passes_alone():
 def test_verdicts_come_from_the_unmodified_model(monkeypatch):
     """A form that lies after it was checked can claim what it likes."""
     net, threat = Net(smooth).eval(), attacks.linf(1e-4)
-    labels, real, used = net(X).argmax(1), _winograd.conv3x3, []
+    labels, real, used = net(X).argmax(1), winograd.conv3x3, []
 
     def lying(x, *rest):
         used.append(len(x))
         return real(x, *rest) * (-30 if len(x) > 4 else 1)
 
     expected = evaluation.evaluate(net, X, labels, threat, "pgd").robust_correct
-    monkeypatch.setattr(_winograd, "conv3x3", lying)
+    monkeypatch.setattr(winograd, "conv3x3", lying)
     assert evaluation.evaluate(net, X, labels, threat, "pgd").robust_correct == expected == len(X)
     assert len(X) in used

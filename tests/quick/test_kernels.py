@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from fnrobust import tree
-from fnrobust.speed.quick import _kernels
-from fnrobust.speed.quick._batch_norm import Normalization, batch_statistics
-from fnrobust.speed.quick._layout import channels_last, is_channels_last
-from fnrobust.speed.quick._winograd import conv3x3
+from fnrobust.speed.quick.kernels import library
+from fnrobust.speed.quick.kernels.layout import channels_last, is_channels_last
+from fnrobust.speed.quick.kernels.winograd import conv3x3
+from fnrobust.speed.quick.layers.normalization import Normalization, batch_statistics
 
-pytestmark = pytest.mark.skipif(not _kernels.cpp_compiler(), reason="needs a C++ compiler")
+pytestmark = pytest.mark.skipif(not library.cpp_compiler(), reason="needs a C++ compiler")
 
 CHANNELS = st.integers(1, 40) | st.sampled_from([48, 64, 65, 96, 131])
 SHAPES = st.tuples(
@@ -175,16 +175,16 @@ def test_batch_norm_matches_float64(shape, train, activation, pooled, affine):
 
     statistics = batch_statistics(x, *running, 0.1) if train else running
     layer = Normalization(*inputs, *statistics, 1e-5, train, activation, pooled)
-    y = layer.compute(None)
+    y = layer.compute()
     truth = F.batch_norm(doubled[0], *moved, *doubled[1:], train, 0.1, 1e-5)
     if activation == "relu":  # Rounding decides the side of the kink.
-        truth = truth * (layer._replace(activation=None, pooled=False).compute(None) > 0)
+        truth = truth * (layer._replace(activation=None, pooled=False).compute() > 0)
     truth = F.silu(truth) if activation == "silu" else truth
     truth = F.avg_pool2d(truth, 2) if pooled else truth
     assert_near([y, *running], [truth, *moved])
     grad = x.detach().flip(0).cos()[..., : y.shape[2], : y.shape[3]]
     names = ["x", "weight", "bias"] if affine else ["x"]
-    found = layer.gradients(grad, None, set(names), None)
+    found = layer.gradients(grad, None, set(names))
     expected = torch.autograd.grad(truth, leaves, grad.double())
     assert_near([found[name] for name in names], expected, 3e-4)
 
@@ -194,23 +194,23 @@ def test_silu_is_as_exact_as_float32_and_passes_on_what_is_no_number():
     x = torch.cat([torch.linspace(-100, 100, 19994), ends]).view(-1, 1, 1, 10).permute(0, 3, 1, 2)
     plain = None, None, torch.zeros(10), torch.ones(10), 0.0, False
     layer = Normalization(x, *plain, "silu")
-    y, truth = layer.compute(None), F.silu(x.requires_grad_().double())
+    y, truth = layer.compute(), F.silu(x.requires_grad_().double())
     torch.testing.assert_close(y.double(), truth, rtol=6e-7, atol=1e-29, equal_nan=True)
-    slope = layer.gradients(torch.ones_like(y), None, {"x"}, None)["x"]
+    slope = layer.gradients(torch.ones_like(y), None, {"x"})["x"]
     (expected,) = torch.autograd.grad(truth.sum(), x)
     torch.testing.assert_close(slope, expected, rtol=0, atol=3e-6, equal_nan=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", _kernels.VARIANTS)
+@pytest.mark.parametrize("name", library.VARIANTS)
 def test_each_variant_is_right(name, monkeypatch):
     """A processor that lacks a variant's instructions runs its tiling on narrower vectors."""
-    names, compiler = list(_kernels.VARIANTS), _kernels.cpp_compiler()
-    flags = _kernels.VARIANTS[name]
-    if names.index(name) < names.index(_kernels.variant()):
+    names, compiler = list(library.VARIANTS), library.cpp_compiler()
+    flags = library.VARIANTS[name]
+    if names.index(name) < names.index(library.variant()):
         flags = flags[:1]
-    built = _kernels.load(compiler, flags)
-    monkeypatch.setattr(_kernels, "library", lambda: built)
+    built = library.load(compiler, flags)
+    monkeypatch.setattr(library, "library", lambda: built)
     for shape in [*LARGE, (2, 3, 17, 9, 5, 1), (1, 67, 3, 11, 6, 2), (5, 33, 49, 3, 3, 1)]:
         check(shape)
     test_batch_norm_matches_float64()
@@ -222,7 +222,7 @@ def test_processes_build_at_once_and_a_damaged_or_unwritable_cache_is_bypassed(
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     code = (
-        "import torch; from fnrobust.speed.quick._winograd import conv3x3;"
+        "import torch; from fnrobust.speed.quick.kernels.winograd import conv3x3;"
         "assert abs(conv3x3(torch.ones(1, 2, 3, 3), torch.ones(1, 2, 3, 3)).max() - 18) < 1e-4"
     )
     processes = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(2)]
@@ -242,5 +242,5 @@ def test_processes_build_at_once_and_a_damaged_or_unwritable_cache_is_bypassed(
 @pytest.mark.parametrize(("compiler", "warnings"), [("no-such-compiler", 0), ("false", 1)])
 def test_without_a_working_compiler_there_are_no_kernels(compiler, warnings, monkeypatch, caplog):
     monkeypatch.setenv("CXX", compiler)
-    assert _kernels.library.__wrapped__() is None
+    assert library.library.__wrapped__() is None
     assert caplog.text.count("oneDNN") == warnings

@@ -2,7 +2,7 @@ import numpy as np
 import toys
 from toys import assert_same_run, interrupted_at
 
-from fnrobust.speed.quick import _winograd
+from fnrobust.speed.quick.kernels import winograd
 
 
 def test_a_recipe_takes_the_tuned_path_unasked_and_resumes_to_the_same_bits(
@@ -10,8 +10,8 @@ def test_a_recipe_takes_the_tuned_path_unasked_and_resumes_to_the_same_bits(
 ):
     images, labels = toys.images(24, side=16)
     np.savez(tmp_path / "toy.npz", images=images, labels=labels)
-    kernels, call = set(), _winograd.call
-    monkeypatch.setattr(_winograd, "call", lambda name, *a: kernels.add(name) or call(name, *a))
+    kernels, call = set(), winograd.call
+    monkeypatch.setattr(winograd, "call", lambda name, *a: kernels.add(name) or call(name, *a))
 
     def train(out, *more):
         small = {"model__name": "wrn_16_4", "model__options": "{width=1}", "attack__steps": 2}

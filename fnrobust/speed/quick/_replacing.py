@@ -1,4 +1,4 @@
-"""Quicker convolutions one at a time, which compile, and work under torch.func."""
+"""Quicker convolutions with no fusion, for passes that are compiled or run under torch.func."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +9,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ...torch_internals.intercept import packs_saved_tensors
-from . import _stem, _winograd
-from ._calls import convolution
-from ._convolution import Convolution
-from ._layout import is_channels_last, laid_out
+from .kernels import stem, winograd
+from .kernels.layout import is_channels_last, permuted_to_channels_last
+from .layers.convolution import Convolution, from_conv2d
 
 
 class Replacing(TorchFunctionMode):
@@ -26,22 +25,22 @@ class Replacing(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        layer = convolution(self.kernels, *args, **kwargs) if func is F.conv2d else None
+        layer = from_conv2d(*args, **kwargs, kernels=self.kernels) if func is F.conv2d else None
         if layer is None or not _can_be_replaced(layer):
             return func(*args, **kwargs)
-        x, weight, bias = layer.x, layer.weight, layer.bias
-        if layer.tuned:
-            y = _winograd.conv3x3(x, laid_out(weight), layer.stride[0], bias)
-            return (
-                laid_out(y) if is_channels_last(x) or is_channels_last(weight) else y.contiguous()
-            )
-        if _stem.suits(x, weight, bias):
-            return _stem.stem(x, weight, bias, layer.stride, layer.padding)
+        x, weight, bias, geometry = layer.x, layer.weight, layer.bias, layer.geometry
+        if layer.uses_winograd:
+            y = winograd.conv3x3(x, permuted_to_channels_last(weight), geometry.stride[0], bias)
+            if is_channels_last(x) or is_channels_last(weight):
+                return permuted_to_channels_last(y)
+            return y.contiguous()
+        if stem.suits(x, weight, bias):
+            return stem.stem(x, weight, bias, geometry.stride, geometry.padding)
         return func(*args, **kwargs)
 
 
 def _can_be_replaced(layer: Convolution) -> bool:
-    if not layer.dense or torch.is_autocast_enabled("cpu"):
+    if not layer.is_dense or torch.is_autocast_enabled("cpu"):
         return False
     if torch.compiler.is_compiling():
         return True

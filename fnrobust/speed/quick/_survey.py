@@ -1,4 +1,4 @@
-"""How much of a model's work the tuned operations would take."""
+"""Counting a model's multiplications, to tell whether the kernels or the compiler would pay."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,30 +6,35 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
-from ._calls import convolution
+from ...torch_internals.intercept import Intercept
+from .layers import convolution
 
-_WORTHWHILE = 2**20  # Multiplications for each image. A smaller model waits on Python instead.
-_LEAST_SHARE = 0.15
-_RATE = 6e10  # Multiplications in a second, on one core.
-_SAVED = 0.1  # The least share of the time that compiling was seen to save.
+_FEWEST_MULTIPLICATIONS = 2**20  # For each image. A smaller model waits on Python instead.
+_LEAST_WINOGRAD_SHARE = 0.15
+_MULTIPLICATIONS_PER_SECOND = 6e10  # On one core.
+_SECONDS_PER_PIXEL = 1e-8  # For an attack's own arithmetic.
+_SHARE_SAVED = 0.1  # The least share of the time that compiling was seen to save.
 _COMPILE_SECONDS = 200
 
 
-class Survey(TorchFunctionMode):
-    """Counts the multiplications of convolutions and linear layers, for each image of a pass."""
+class Survey:
+    """The multiplications for each image, counted in one pass of `model` over `x`.
+
+    Attributes:
+        total: Those of all convolutions and linear layers.
+        winograd: Those of the convolutions that the Winograd kernel would run.
+    """
 
     def __init__(self, model: Callable[[Tensor], object], x: Tensor) -> None:
-        super().__init__()
         self.total = self.winograd = 0.0
         self._images, self._pixels = len(x), x[0].numel()
-        with torch.no_grad(), self:
+        with torch.no_grad(), Intercept(self._count):
             model(x)
 
     @property
     def wants_kernels(self) -> bool:
-        return self.winograd >= max(_WORTHWHILE, _LEAST_SHARE * self.total)
+        return self.winograd >= max(_FEWEST_MULTIPLICATIONS, _LEAST_WINOGRAD_SHARE * self.total)
 
     def repays_compiling(self, passes: float) -> bool:
         """Whether inductor would save a CPU more time than it takes, over this many passes.
@@ -39,17 +44,19 @@ class Survey(TorchFunctionMode):
         """
         if self.wants_kernels:
             return False  # The quick form then fuses more than the compiler would.
-        seconds = passes * (self.total / (_RATE * torch.get_num_threads()) + self._pixels * 1e-8)
-        return seconds * _SAVED > _COMPILE_SECONDS
+        rate = _MULTIPLICATIONS_PER_SECOND * torch.get_num_threads()
+        seconds = passes * (self.total / rate + self._pixels * _SECONDS_PER_PIXEL)
+        return seconds * _SHARE_SAVED > _COMPILE_SECONDS
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def _count(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        output = func(*args, **kwargs)
         if func is F.linear and len(args) > 1:
-            self.total += result.numel() * args[1].shape[-1] / self._images
-        elif func is F.conv2d and (layer := convolution(True, *args, **(kwargs or {}))):
-            count = result.numel() * layer.weight[0].numel() / self._images
-            self.total += count
-            self.winograd += count * layer.tuned
-        return result
+            self.total += output.numel() * args[1].shape[-1] / self._images
+        elif func is F.conv2d:
+            layer = convolution.from_conv2d(*args, **kwargs, kernels=True)
+            if layer is not None:
+                count = output.numel() * layer.weight[0].numel() / self._images
+                self.total += count
+                if layer.uses_winograd:
+                    self.winograd += count
+        return output

@@ -8,7 +8,7 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def laid_out(x: Tensor) -> Tensor:
+def permuted_to_channels_last(x: Tensor) -> Tensor:
     """`channels_last` for a tensor that may be under vmap, which takes no memory format."""
     return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
@@ -36,6 +36,6 @@ def is_channels_last(x: Tensor) -> bool:
     return True
 
 
-def usual(x: Tensor) -> Tensor:
-    """`x.contiguous()`, with the usual strides on axes of length one too."""
+def strictly_contiguous(x: Tensor) -> Tensor:
+    """`x.contiguous()`, which also gives axes of length one their usual strides."""
     return x.contiguous().view(-1).view(x.shape)

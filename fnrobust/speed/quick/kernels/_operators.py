@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...torch_internals.tracing import is_plain_eager
+from ....torch_internals.tracing import is_plain_eager
 
 _LIBRARY = torch.library.Library("fnrobust", "FRAGMENT")
 
@@ -25,15 +25,12 @@ def operator(shape: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], 
         _LIBRARY.impl(name, function, "CPU")
         registered = getattr(torch.ops.fnrobust, name).default
 
-        def each(info: Any, axes: Any, *arguments: Any) -> tuple[Tensor, int]:
-            def member(i: int) -> Tensor:
-                pairs = zip(arguments, axes, strict=False)
-                return registered(*[a.select(d, i) if isinstance(d, int) else a for a, d in pairs])
-
-            return torch.stack([member(i) for i in range(info.batch_size)]), 0
+        def loop_over_members(info: Any, axes: Any, *arguments: Any) -> tuple[Tensor, int]:
+            outputs = [registered(*_member(arguments, axes, i)) for i in range(info.batch_size)]
+            return torch.stack(outputs), 0
 
         torch.library.register_fake(registered, shape, lib=_LIBRARY)
-        torch.library.register_vmap(registered, each, lib=_LIBRARY)
+        torch.library.register_vmap(registered, loop_over_members, lib=_LIBRARY)
 
         def call(first: Tensor, *more: Any) -> Tensor:
             direct = is_plain_eager() and type(first) is Tensor and not torch.is_grad_enabled()
@@ -42,3 +39,11 @@ def operator(shape: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], 
         return call
 
     return register
+
+
+def _member(arguments: tuple[Any, ...], axes: Any, index: int) -> list[Any]:
+    """One member's arguments. `vmap` gives an axis only for those that differ between members."""
+    return [
+        argument.select(axis, index) if isinstance(axis, int) else argument
+        for argument, axis in zip(arguments, axes, strict=False)
+    ]

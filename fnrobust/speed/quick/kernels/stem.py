@@ -21,17 +21,19 @@ def suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return frozen and x.requires_grad and x.shape[1] <= MOST_CHANNELS
 
 
-def _input(grad: Tensor, weight: Tensor, size: list[int], *_: list[int]) -> Tensor:
+def _empty_input(grad: Tensor, weight: Tensor, size: list[int], *_: list[int]) -> Tensor:
     return grad.new_empty(grad.shape[0], weight.shape[1], *size)
 
 
 # An operator of its own, because inductor would turn `fold` into a slow scatter.
-@operator(_input)
+@operator(_empty_input)
 def stem_input_gradient(
     grad: Tensor, weight: Tensor, size: list[int], stride: list[int], padding: list[int]
 ) -> Tensor:
     patches = weight.flatten(1).T @ grad.flatten(2)
-    return F.fold(patches, tuple(size), weight.shape[2:], 1, tuple(padding), tuple(stride))
+    return F.fold(
+        patches, tuple(size), weight.shape[2:], padding=tuple(padding), stride=tuple(stride)
+    )
 
 
 class _Convolution(torch.autograd.Function):
@@ -50,7 +52,7 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
         (weight,), geometry = ctx.saved_tensors, (ctx.stride, ctx.padding)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled():  # A higher derivative will be taken, which torch's allows.
             shape = (grad.shape[0], weight.shape[1], *ctx.size)
             dx = conv2d_input(shape, weight, grad, *geometry)
         else:

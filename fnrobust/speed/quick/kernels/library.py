@@ -15,8 +15,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...files import cache_folder
-from ..compile import cpp_compiler
+from ....files import cache_folder
+from ...compile import cpp_compiler
+from ._allocator import keep_freed_memory
 
 log = logging.getLogger("fnrobust")
 
@@ -39,14 +40,17 @@ def variant() -> str:
 @cache
 def library() -> ctypes.CDLL | None:
     """The kernels for this processor, built on first use. None if they cannot be."""
-    if (compiler := cpp_compiler()) is None:
+    compiler = cpp_compiler()
+    if compiler is None:
         return None
     try:
-        return load(compiler, VARIANTS[variant()])
+        kernels = load(compiler, VARIANTS[variant()])
     except (OSError, subprocess.CalledProcessError) as error:
         reason = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[0]
         log.warning("The tuned convolution could not be built, so oneDNN's is used: %s", reason)
         return None
+    keep_freed_memory()
+    return kernels
 
 
 def describe() -> str | None:
@@ -74,9 +78,9 @@ def load(compiler: str, flags: tuple[str, ...]) -> ctypes.CDLL:
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             # Writing to the final name would change a file that another process has mapped.
-            own = folder / f".{platform.node()}-{Path(scratch).name}"
-            shutil.copy(built, own)
-            own.replace(folder / f"{name}-{_digest(built.read_bytes())}.so")
+            partial = folder / f".{platform.node()}-{Path(scratch).name}"
+            shutil.copy(built, partial)
+            partial.replace(folder / f"{name}-{_digest(built.read_bytes())}.so")
         return ctypes.CDLL(str(built))
 
 
@@ -100,7 +104,8 @@ def call(name: str, *arguments: Tensor | float | None) -> bool:
     kernel = getattr(library(), name)
     kernel.restype = ctypes.c_int64
     values = [_for_c(each) for each in (*arguments, torch.get_num_threads())]
-    scratch = torch.empty(kernel(*values, None) + 1, dtype=torch.float32, device="cpu")
+    needed = kernel(*values, None)  # With no scratch memory, it only says how many floats it needs.
+    scratch = torch.empty(needed + 1, dtype=torch.float32, device="cpu")
     return bool(kernel(*values, _for_c(scratch)))
 
 

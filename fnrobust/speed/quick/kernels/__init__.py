@@ -1,0 +1,1 @@
+"""Kernels that beat those of torch on a CPU, and the Python that builds and calls them."""
