@@ -13,7 +13,7 @@ from ..opening import name_of
 from ..report.report import Report
 from ..runs import Checkpoint, Run, Sweep
 from ..runs.storage.remote import joined
-from ..runs.summary import read_settings
+from ..runs.sweeps.summary import read_settings
 
 
 class Entry(NamedTuple):

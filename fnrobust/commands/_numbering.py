@@ -11,7 +11,7 @@ from ..data.limit import spread
 from ..data.options import flag
 from ..data.source import stored_numbers
 from ..errors import InputError
-from ..report.page import as_floats
+from ..report.images import as_floats
 
 _LEAST_CLASSES = 10
 _IMAGES = 128

@@ -17,7 +17,7 @@ from ..opening import ModelSource, find_model, is_model_path, open_model
 from ..report.table import Table
 from ..report.text import Line, Printed, table_lines
 from ..runs import Checkpoint, Run
-from ..runs.history import summary
+from ..runs.epoch_text import summary
 from ..runs.storage.folder import BEST, LAST
 
 _MOST_CLASSES = 20

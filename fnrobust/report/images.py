@@ -79,12 +79,9 @@ class AttackedImages(NamedTuple):
 
 
 def attacked_images(
-    x: Any, adversarial: Mapping[int, Tensor], is_unchanged: Any = None
+    x: Any, adversarial: Mapping[int, Tensor], is_unchanged: Callable[[], bool]
 ) -> AttackedImages:
     """Copy a small tensor `x`, which its owner may change. Anything else is checked when used."""
-    if is_unchanged is None:  # BRIDGE
-        result: Any = adversarial
-        adversarial = result.nearest if result.suite == "minimum" else result.adversarial
     if isinstance(x, Tensor) and x.nbytes <= _COPIED_BYTES:
         return AttackedImages(x.detach().to("cpu", copy=True), adversarial)
     return AttackedImages(x, adversarial, is_unchanged)

@@ -84,15 +84,3 @@ def _training_charts(history: Epochs) -> list[str]:
         as_element(Panel(measured, "Epoch", "Held-out accuracy", percent=True)),
         as_element(Panel([line("Training loss", "train_loss", colour=2)], "Epoch", "Loss")),
     ]
-
-
-# BRIDGE
-from . import images as _images  # noqa: E402
-from .images import as_floats  # noqa: E402, F401
-from .results import Examples as _Examples  # noqa: E402
-
-SHOWN = 8
-
-
-def pictures_of(document: Any, *rest: Any) -> Any:
-    return _images.pictures_of(_Examples.model_construct(**document["examples"]), *rest)

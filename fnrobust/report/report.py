@@ -49,8 +49,6 @@ class Report(Printed):
         pictures: Sequence[Picture] = (),
         history: Epochs = (),
     ) -> None:
-        if isinstance(results, dict):  # BRIDGE
-            results = Results.model_validate(upgrade_report(results))
         self.results = results
         self._images = images
         self._pictures = pictures
@@ -163,10 +161,3 @@ class Report(Printed):
         else:
             arrays["predictions"] = results.examples.predictions
         self._require_images().write_npz(path, arrays)
-
-
-# BRIDGE
-WRITERS = {
-    kind: (lambda report, path, kind=kind: report.save(path, suffix=kind))
-    for kind in (".json", ".html", ".npz", ".pdf", ".svg")
-}

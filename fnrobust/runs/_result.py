@@ -12,8 +12,8 @@ from ..errors import choose
 from ..models import copy_module
 from ..report.table import Table, as_html
 from ..training import State
+from .epoch_text import verdict
 from .experiment import Row
-from .history import verdict
 from .storage.checkpoint import load_checkpoint
 from .storage.folder import BEST, LAST
 from .storage.remote import joined

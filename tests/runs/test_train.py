@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from toys import FNROBUST, assert_same_run, interrupted_at, rows
 
 from fnrobust import config, data, runs
-from fnrobust.runs.history import diagnose
 from fnrobust.runs.storage.writer import RunWriter
+from fnrobust.runs.training_warnings import diagnose
 
 
 def test_a_run_leaves_its_files_and_one_line_for_each_epoch(trained):

@@ -14,8 +14,9 @@ from ...training import Execution, State
 from ...words import counted
 from .._result import Run
 from .._setup import Setup
+from ..epoch_text import summary
 from ..experiment import Row
-from ..history import History, diagnose, summary
+from ..history import History
 from ..resuming.identity import (
     IdentityCache,
     identity_of,
@@ -28,6 +29,7 @@ from ..storage.retention import repair
 from ..storage.seen import Seen
 from ..storage.state_file import Identity, SavedState
 from ..storage.writer import RunWriter, Save
+from ..training_warnings import diagnose
 from ..validation.candidates import candidates_of
 from ..validation.closing import ClosingAttack, has_closing_attack
 from ..validation.validator import Validator

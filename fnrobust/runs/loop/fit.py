@@ -6,8 +6,8 @@ from ...errors import InputError
 from ...parallel import World, pick_device
 from .._result import Run
 from .._setup import Setup
+from ..epoch_text import verdict
 from ..experiment import Experiment, as_resumed
-from ..history import verdict
 from ..resuming.identity import IdentityCache
 from ..signals import stop_requests
 from ..storage.writer import Save

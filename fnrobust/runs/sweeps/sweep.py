@@ -21,9 +21,9 @@ from ..signals import Interrupted, StopRequest, stop_requests
 from ..storage.folder import holds_run
 from ..storage.remote import joined, read_file
 from ..storage.writer import Save
-from ..summary import summarise
 from .grid import points_of
 from .stacks import stacks_of
+from .summary import summarise
 
 _CRASH_EPOCHS = 2
 """How far apart a crash can leave the saved states of one stack."""

@@ -21,8 +21,9 @@ from ...speed.quick import for_attacks
 from ...training import Batch, State
 from .._setup import Setup
 from ..experiment import ROBUST_CRITERIA, Logits, Row, Validation
-from ..history import PREFIXES, UNATTACKED, scored
+from ..history import PREFIXES, scored
 from ..signals import Stopped, StopRequest
+from ..training_warnings import UNATTACKED
 from .attack import ValidationAttack
 from .weights import Tensors, logits_of, on_device, weights_of
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from pydantic import Field
 
-from ..errors import check_format, reading
-from ..report.charts import Panel, Series, as_element
-from ..report.record import Record
-from ..report.statistics import mean_interval
-from ..report.table import Cell, Table
-from ._result import Run
-from .history import PREFIXES
-from .storage.remote import is_remote, joined, local_path, reached, read_file
+from ...errors import check_format, reading
+from ...report.charts import Panel, Series, as_element
+from ...report.record import Record
+from ...report.statistics import mean_interval
+from ...report.table import Cell, Table
+from .._result import Run
+from ..history import PREFIXES
+from ..storage.remote import is_remote, joined, local_path, reached, read_file
 
 FORMAT_VERSION = 1
 

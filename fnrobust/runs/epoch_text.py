@@ -1,0 +1,43 @@
+"""An epoch's figures as one line of text."""
+
+from ..words import counted
+from .experiment import Row
+
+
+def summary(row: Row) -> str:
+    """An epoch's main figures, for the console."""
+
+    def accuracies(prefix: str) -> str:
+        clean, robust = row[f"{prefix}_accuracy"], row.get(f"{prefix}_robust_accuracy")
+        if robust is None:
+            return f"{clean:.1%} clean"
+        return f"{clean:.1%} clean, {robust:.1%} robust"
+
+    parts = [f"loss {row['train_loss']:.4f}"] if "train_loss" in row else []
+    is_whole_epoch = "images_per_second" in row
+    if not is_whole_epoch and row.get("train_robust_accuracy") is not None:
+        parts.append(f"{row['train_robust_accuracy']:.1%} under the training attack")
+    if row.get("val_accuracy") is not None:
+        parts.append(accuracies("val"))
+    if row.get("ema_val_accuracy") is not None:
+        parts.append(f"EMA {accuracies('ema_val')}")
+    if is_whole_epoch:
+        parts.append(f"{row['images_per_second']:,.0f} images/s, {row['data_wait']:.0%} data wait")
+    return " | ".join(parts)
+
+
+def verdict(best: Row, closing: Row | None) -> str:
+    """A run's last line: which weights are the best, and their figures."""
+    weights = "EMA" if best["best_weights"] == "ema" else "live"
+    chosen = f"Best: epoch {best['epoch']}, {weights} weights."
+    if closing is None:
+        figures = summary({name: value for name, value in best.items() if "val_" in name})
+        caveat = ", under its epoch's short attack" if "robust" in figures else ""
+        return f"{chosen} {figures}{caveat}"
+    low, high = (100 * end for end in closing["interval"])
+    images = counted(closing["n"], "held-out image")
+    clean, robust = closing["accuracy"], closing["robust_accuracy"]
+    return (
+        f"{chosen} Under the {closing['suite']} suite on {images}: {clean:.1%} clean, "
+        f"{robust:.1%} robust (95% interval {low:.1f} to {high:.1f})"
+    )
