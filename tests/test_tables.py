@@ -8,13 +8,6 @@ import pytest
 import toys
 
 ROOT = Path(__file__).parent.parent
-OPTIMISER = """
-from .. import tree
-from ._transform import Transform
-
-def signs(lr, *, weight_decay=0.0, mask=None):
-    return Transform(lambda p: (), lambda g, state, p: (tree.map(lambda t: -lr * t.sign(), g), ()))
-"""
 THREAT_MODEL = """
 import torch
 from ._norms import Linf
@@ -26,26 +19,16 @@ class Darker(Linf):
         return torch.minimum(super().project(z, x), x)
 """
 ATTACK = """
-from ._pgd import pgd, pgd_for_evaluation as search
-
-def twice(threat):
-    return pgd(threat, steps=2)
+from ._pgd import pgd_for_evaluation as search
 """
 ADDITIONS = [
-    ("optim/table.py", "OPTIMIZERS", "signs", OPTIMISER, "Optimizer(new.signs)"),
-    (
-        "attacks/tables.py",
-        "THREAT_MODELS",
-        "darker",
-        THREAT_MODEL,
-        "ThreatKind(new.Darker, '', (0.2, 0.2, 0.2))",
-    ),
-    ("attacks/tables.py", "ATTACKS", "twice", ATTACK, "AttackKind('', new.twice, new.search)"),
+    ("threats/_table.py", "THREAT_MODELS", "darker", THREAT_MODEL, "ThreatKind(new.Darker, '', (0.2, 0.2, 0.2))"),
+    ("attacks/table.py", "ATTACKS", "twice", ATTACK, "AttackKind('', new.search, steps=2)"),
 ]
 
 
 @pytest.mark.slow
-def test_an_optimiser_a_threat_model_and_an_attack_each_take_a_file_and_a_row(toy, tmp_path):
+def test_a_threat_model_and_an_attack_each_take_a_file_and_a_row(toy, tmp_path):
     package = shutil.copytree(ROOT / "fnrobust", tmp_path / "fnrobust")
     shutil.copytree(ROOT / "cli", package / "cli")
     for file, table, name, source, row in ADDITIONS:
@@ -58,8 +41,8 @@ def test_an_optimiser_a_threat_model_and_an_attack_each_take_a_file_and_a_row(to
     def command(*arguments):
         toys.run("env", "-C", tmp_path, *toys.FNROBUST, *arguments)
 
-    flags = toys.flags(toy, "run", optimizer__name="signs", train__epochs=4)
-    command("train", *flags, "--norm=darker", "--attack=twice")
+    flags = toys.flags(toy, "run", train__epochs=4)
+    command("train", *flags, "--norm=darker", "--attack=fgsm")
     command("evaluate", "run", "--suite=twice", "--json=report.json")
     report = json.loads((tmp_path / "report.json").read_text("utf-8"))
     assert (report["threat"]["norm"], report["threat"]["eps"]) == ("darker", 0.2)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from linear import spread_out, withstands
 
 from fnrobust import InputError, attacks, random
-from fnrobust.attacks.union import Alternating
+from fnrobust.threats import Alternating
 
 ATTACKS = {
     "fgsm": attacks.fgsm,

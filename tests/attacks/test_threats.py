@@ -48,44 +48,31 @@ class Masked(attacks.Linf):
         return x + (super().project(z, x) - x) * self.mask
 
 
-class Released(ThreatModel):
-    """As it had to be written for version 0.1."""
+class ByRegion(ThreatModel):
+    """It defines the quick forms of `project`, and all that FAB needs."""
 
     norm, order = "linf", math.inf
     ascend, size = Half.ascend, Half.size
 
-    def _region(self, x):
+    def region_of(self, x):
         return (x - self.eps * MASK).clamp(0, 1), (x + self.eps * MASK).clamp(0, 1)
 
-    def _confine(self, z, region):
+    def project_onto(self, z, region):
         return z.clamp(*region)
 
-    def _noise(self, key, x):
-        return super()._noise(key, x) * MASK
+    def noise_like(self, key, x):
+        return super().noise_like(key, x) * MASK
 
-    def _dual_size(self, grad):
+    def dual_size(self, grad):
         return grad.abs().flatten(1).sum(1)
 
-    def _shortest(self, weight, room, gap):
-        return linf(self.eps)._shortest(weight * MASK, room * MASK, gap)
+    def shortest(self, weight, room, gap):
+        return linf(self.eps).shortest(weight * MASK, room * MASK, gap)
 
 
-class ReleasedChild(type(linf(0.1))):
-    def _confine(self, z, region):
-        middle = self.clean
-        return middle + (super()._confine(z, region) - middle) * MASK
-
-    clean = 0.5
-
-
-class ReleasedCaller(type(linf(0.1))):
-    def project(self, z, x):
-        return x + (self._confine(z, self._region(x)) - x) * MASK
-
-
-class ReleasedL2(type(l2(0.1))):
-    def _confine(self, z, region):
-        return region[0] + (super()._confine(z, region) - region[0]) * MASK
+class QuickL2(attacks.L2):
+    def project_onto(self, z, region):
+        return region[0] + (super().project_onto(z, region) - region[0]) * MASK
 
 
 def curved(count):
@@ -157,7 +144,7 @@ def test_an_evaluation_in_another_box_is_exact():
         evaluate(model, x, y, linf(0.1, box=(-1, 1)))
 
 
-@pytest.mark.parametrize("threat", [Half(0.06), Masked(0.06, MASK), Released(0.06)], ids=type)
+@pytest.mark.parametrize("threat", [Half(0.06), Masked(0.06, MASK), ByRegion(0.06)], ids=type)
 def test_a_threat_model_of_ones_own_acts_in_every_attack_and_evaluation(threat):
     model, x, y = linear()
     able = not isinstance(threat, Half)
@@ -172,9 +159,9 @@ def test_a_threat_model_of_ones_own_acts_in_every_attack_and_evaluation(threat):
     assert not any(((z - x[i]) * (1 - MASK)).any() for i, z in result.adversarial.items())
 
 
-def test_a_released_subclass_of_a_norm_projects_as_it_says():
+def test_a_subclass_of_a_norm_projects_as_it_says_in_either_form():
     x = torch.full((2, 3, 4, 4), 0.5)
-    for threat in (ReleasedChild(0.1), ReleasedCaller(0.1), ReleasedL2(0.1 * 48**0.5)):
+    for threat in (Masked(0.1, MASK), QuickL2(0.1 * 48**0.5)):
         z = pgd(threat, steps=1, start="none")(lambda z: z.sum((1, 2, 3)), x, 0)
         torch.testing.assert_close(z, x + 0.1 * MASK)
         torch.testing.assert_close(threat.project(x + 1, x), z)

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fnrobust import InputError, attacks, random
-from fnrobust.attacks.soften import Softened, can_soften
 from fnrobust.evaluation import Stage, evaluate
+from fnrobust.searches import can_soften
 
 NORMS = {"linf": 0.03, "l2": 0.2, "l1": 0.8}
 SMALL = {"budget": 0.04}
@@ -153,7 +153,8 @@ def test_softening_keeps_the_logits_and_is_refused_where_the_backward_pass_recom
     with random.forked(random.key(0)):
         model = nn.Sequential(nn.Flatten(), nn.Linear(48, 9), nn.ReLU(), nn.Linear(9, 5))
     _, x, y = linear()
-    reading = Softened(0.3)(attacks.ModelScore(model, y, loss=attacks.margin, target=0 * y), x)
+    score = attacks.ModelScore(model, y, loss=attacks.margin, target=0 * y, soften=True)
+    reading = score.read(x, softening=0.3)
     inner = model[:2](x)
     gate = torch.sigmoid(inner / (0.3 * inner.square().mean(1, keepdim=True).sqrt()))
     expected = ((model[3].weight[0] - model[3].weight[y]) * gate) @ model[1].weight
