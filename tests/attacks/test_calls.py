@@ -119,7 +119,7 @@ def test_perturb_takes_any_model_and_refuses_to_do_nothing():
     blind = ATTACKS["square"](linf(EPS))
     found = perturb(blind, lambda z: model(z.detach()), x, y, seed=0)
     assert torch.equal(found, perturb(blind, model, x, y, seed=0))
-    with pytest.raises(InputError, match="below 5"):
+    with pytest.raises(InputError, match="has 5 classes"):
         perturb(attack, model, x, y + 1)
 
 
