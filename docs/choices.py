@@ -17,7 +17,7 @@ def text() -> str:
     lists = {
         "THREAT_MODELS": names_in("threat"),
         "TRAINING_ATTACKS": names_in("attack"),
-        "EVALUATION_ATTACKS": [name for name, row in attacks.ATTACKS.items() if row.search],
+        "EVALUATION_ATTACKS": list(attacks.ATTACKS),
         "SUITES": list(evaluation.SUITES),
         "OBJECTIVES": names_in("objective"),
         "OPTIMIZERS": names_in("optimizer"),

@@ -22,7 +22,13 @@ ATTACK = """
 from ._pgd import pgd_for_evaluation as search
 """
 ADDITIONS = [
-    ("threats/_table.py", "THREAT_MODELS", "darker", THREAT_MODEL, "ThreatKind(new.Darker, '', (0.2, 0.2, 0.2))"),
+    (
+        "threats/_table.py",
+        "THREAT_MODELS",
+        "darker",
+        THREAT_MODEL,
+        "ThreatKind(new.Darker, '', (0.2, 0.2, 0.2))",
+    ),
     ("attacks/table.py", "ATTACKS", "twice", ATTACK, "AttackKind('', new.search, steps=2)"),
 ]
 

@@ -56,10 +56,6 @@ def apgd(threat: ThreatModel, *, steps: int, random_start: bool = False, eot: in
     return BuiltinAttack(attack, apgd, threat, options, random_start=change)
 
 
-def apgd_for_training(threat: ThreatModel, *, steps: int = 2, start: str = "none") -> Attack:
-    return apgd(threat, steps=steps, random_start=start != "none")
-
-
 def apgd_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
     if budget.large_radii:
         return from_large_radii(threat, budget.steps)

@@ -129,25 +129,6 @@ def pgd(
     return BuiltinAttack(attack, pgd, threat, options, random_start=change)
 
 
-def fgsm_for_training(
-    threat: ThreatModel,
-    *,
-    step_size: Scalar | None = None,
-    start: str = "uniform",
-    noise: float = 1.0,
-    project: bool = True,
-    clip_start: bool = True,
-) -> Attack:
-    noise = 0.0 if start == "none" else noise
-    return fgsm(threat, step_size=step_size, noise=noise, project=project, clip_start=clip_start)
-
-
-def pgd_for_training(
-    threat: ThreatModel, *, steps: int = 10, step_size: Scalar | None = None, start: str = "uniform"
-) -> Attack:
-    return pgd(threat, steps=steps, step_size=step_size, start=start)
-
-
 @replaceable
 class _State(NamedTuple):
     region: Region

@@ -39,10 +39,6 @@ def square(
     return BuiltinAttack(attack, square, threat, options)
 
 
-def square_for_training(threat: ThreatModel, *, steps: int = 20) -> Attack:
-    return square(threat, queries=steps)
-
-
 def square_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
     return _search(threat, budget.like, budget.steps, area=0.8, rescale=False)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import random
 from ..errors import InputError
 from ..goals import MISCLASSIFICATION, Goal, Loss
-from ..models import Admitted, admit
+from ..models import CheckedModel, check_model
 from ..searches import (
     NOT_FINITE,
     RIGHT_CALL,
@@ -85,10 +85,10 @@ def perturb(
         return attack(score, x, ordinary(key)).detach()
 
 
-def attackable(model: Callable[[Tensor], Any], x: Tensor, *, copy: bool = True) -> Admitted:
-    """`admit`, which also takes a function that holds weights made in inference mode."""
-    checked = admit(model, x, copy=copy)
+def attackable(model: Callable[[Tensor], Any], x: Tensor, *, copy: bool = True) -> CheckedModel:
+    """`check_model`, which also takes a function that holds weights made in inference mode."""
+    checked = check_model(model, x, copy=copy)
     if checked.no_gradient and not isinstance(model, torch.nn.Module) and callable(model):
-        with_copies = admit(partial(with_ordinary_tensors, model), x)
+        with_copies = check_model(partial(with_ordinary_tensors, model), x)
         return checked if with_copies.no_gradient else with_copies
     return checked

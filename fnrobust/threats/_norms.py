@@ -37,6 +37,7 @@ class Linf(ThreatModel):
         return self.clamp_to_box(x - radius), self.clamp_to_box(x + radius)
 
     def project(self, z: Tensor, x: Tensor) -> Tensor:
+        # It names the class, since a subclass's `project_onto` may call its `project`.
         return Linf.project_onto(self, z, Linf.region_of(self, x))
 
     def project_onto(self, z: Tensor, region: Region) -> Tensor:

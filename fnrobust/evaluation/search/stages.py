@@ -68,11 +68,6 @@ class Stage:
             raise InputError("large_radii is a schedule of APGD, and acts on no other attack.")
 
 
-def named_searches() -> dict[str, AttackKind]:
-    """The named attacks that an evaluation can run."""
-    return {name: kind for name, kind in ATTACKS.items() if kind.search is not None}
-
-
 def kind_of(attack: Any) -> AttackKind:
     """The row of a named attack, or the one that stands for any attack of the user's own."""
-    return choose("attack", attack, named_searches()) if isinstance(attack, str) else _OWN
+    return choose("attack", attack, ATTACKS) if isinstance(attack, str) else _OWN

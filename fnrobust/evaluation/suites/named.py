@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...attacks import ATTACKS
 from ...errors import InputError, unknown
 from ...plugins import is_factory
 from ...searches import Attack
 from ...threats import ThreatModel
 from ..search.plans import Plan, plan_of
-from ..search.stages import Stage, named_searches
+from ..search.stages import Stage
 from . import minimum
 from .fast import run_fast
 from .strong import run_strong
@@ -163,7 +164,7 @@ def _suite_name(entry: str | Stage | Attack, *, in_list: bool) -> str | None:
     if not isinstance(entry, str):
         return None
     word = entry.strip().lower()
-    if word not in SUITES or (in_list and word in named_searches()):
+    if word not in SUITES or (in_list and word in ATTACKS):
         return None
     return word
 
@@ -174,8 +175,8 @@ def _stage_of(entry: str | Stage | Attack) -> Stage:
     if not isinstance(entry, str):
         return Stage(entry)
     name = entry.strip()
-    if name.lower() not in named_searches() and not is_factory(entry):
-        raise unknown("suite or attack", name, {*SUITES, *named_searches()})
+    if name.lower() not in ATTACKS and not is_factory(entry):
+        raise unknown("suite or attack", name, {*SUITES, *ATTACKS})
     return Stage(name)
 
 

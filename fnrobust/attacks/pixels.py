@@ -1,4 +1,0 @@
-"""Old import paths, until their last users have moved."""
-
-# ruff: noqa: F401
-from ..threats import Pixels
