@@ -1,3 +1,0 @@
-"""Former names, until their users have moved."""
-
-from ..opening import imagenet_outputs  # noqa: F401

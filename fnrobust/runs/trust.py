@@ -1,3 +1,0 @@
-"""Former names, until their users have moved."""
-
-from ..plugins import authorise  # noqa: F401
