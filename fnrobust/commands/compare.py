@@ -18,13 +18,13 @@ from ..report.record import read_json
 from ..report.report import Report
 from ..report.results import Results
 from ..report.rows import rows_of
-from ._case import Case, device_for, open_case
-from ._choices import DataChoice, MeasurementChoice, Norm, OwnMeasurements, Radius, Suite
 from ._compared import entries_of, is_report, subjects_by_row
-from ._images import shared_data
-from ._measure import measure_case
 from ._outputs import checked_paths, figure_suffix, refuse_overwriting_inputs, saving
-from ._progress import silenced
+from .cases.case import Case, device_for, open_case
+from .cases.choices import DataChoice, MeasurementChoice, Norm, OwnMeasurements, Radius, Suite
+from .cases.images import shared_data
+from .cases.measure import measure_case
+from .cases.progress import silenced
 
 _MOST_PAIRS = 15
 

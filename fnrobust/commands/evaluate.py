@@ -15,11 +15,11 @@ from ..goals import Goal
 from ..opening import Location, ModelSource, Subject, find_model
 from ..report.report import Report
 from ..runs.launch import must_spread, spread
-from ._case import Case, device_for, open_case
-from ._choices import DataChoice, MeasurementChoice, Norm, OwnMeasurements, Radius, Suite
-from ._measure import measure_case
 from ._outputs import checked_paths, figure_suffix, refuse_overwriting_inputs, saving
-from ._progress import silenced
+from .cases.case import Case, device_for, open_case
+from .cases.choices import DataChoice, MeasurementChoice, Norm, OwnMeasurements, Radius, Suite
+from .cases.measure import measure_case
+from .cases.progress import silenced
 
 
 @dataclass(frozen=True)

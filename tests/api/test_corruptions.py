@@ -12,7 +12,7 @@ from PIL import Image
 
 import fnrobust
 from fnrobust import InputError
-from fnrobust.commands import _corruptions
+from fnrobust.commands.cases import _corruptions
 
 PIXELS, LABELS = toys.images(12, 3)
 X, Y = channels.tensors(12)

@@ -313,7 +313,9 @@ def test_one_odd_file_changes_no_other_image(tmp_path, size, odd):
     def prepared():
         report = fnrobust.evaluate(lambda x: x.mean((2, 3)), folder, suite="clean", size=size)
         section = config.load(None, {"data.size": size or "auto"}).data
-        return report.x_adv, config.building.data.preprocess_of(section, data.open_source(folder), None)
+        return report.x_adv, config.building.data.preprocess_of(
+            section, data.open_source(folder), None
+        )
 
     before, of_training = prepared()
     path = next(folder.glob(f"*/{odd}"))

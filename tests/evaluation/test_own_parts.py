@@ -174,6 +174,11 @@ class Summed(evaluation.Measurement):
         return engine.map("sum", lambda x, y, key: {"sum": x.sum()})
 
 
+class Twice(evaluation.Measurement):
+    def run(self, engine):
+        return [engine.map("same", lambda x, y, key: {"y": y}) for _ in range(2)]
+
+
 class PerClass(goals.Goal):
     def margin(self, outputs, y):
         return outputs
@@ -183,6 +188,7 @@ class PerClass(goals.Goal):
     ("options", "message"),
     [
         ({"measure": Summed()}, "a row for each"),
+        ({"measure": Twice()}, "'same' is taken"),
         ({"measure": [NOISE, NoiseAccuracy(0.2)]}, "the name 'noise'"),
         ({"measure": TOP_K}, "takes a Measurement"),
         ({"measure": type("a/b", (Summed,), {})()}, "part of a file's name"),

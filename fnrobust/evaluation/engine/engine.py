@@ -5,7 +5,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -151,17 +151,20 @@ class Engine:
     voter: Voter
     _journals: Journals
     _measurement: Measurement[Any] | None = None
-    _journal: Journal | None = None
     _stage_prefix: str = ""
+    _journal: Journal | None = field(default=None, init=False)
+    _record_names: set[str] = field(default_factory=set, init=False)
 
     def run(self, measurement: Measurement[R], *, stage_prefix: str = "") -> R:
-        """Run a measurement, with a journal of its own. One measurement may run others.
+        """Run a measurement, with a journal of its own.
+
+        One measurement may run others. Its `check` should then call theirs.
 
         Args:
             stage_prefix: What progress shows before the names of its stages.
         """
         prefix = self._stage_prefix + stage_prefix
-        engine = replace(self, _measurement=measurement, _journal=None, _stage_prefix=prefix)
+        engine = replace(self, _measurement=measurement, _stage_prefix=prefix)
         key = random.fold(random.key(self.options.seed), self.world.rank)
         with random.forked(key, self.world.device):
             return measurement.run(engine)
@@ -198,6 +201,9 @@ class Engine:
         n = len(data.y)
         stream = random.fold(random.key(self.options.seed), zlib.crc32(name.encode()))
         journal = self._journal or self._open_default_journal()
+        if name in self._record_names:  # It would be given the other call's records.
+            raise InputError(f"The name {name!r} is taken. Give each call of engine.map its own.")
+        self._record_names.add(name)
         with self.world.together():
             records = list(journal.records(name))
         records = self.world.first(records)
@@ -242,6 +248,7 @@ class Engine:
         """Resume only if a probe of the model gives what it did, which the journal has by name."""
         journal, device = self._journal, self.world.device
         assert journal is not None
+        self._record_names.add(name)
         with self.world.together():
             stored = journal.first(name)
             if stored is not None and has_changed(stored, probe, device):

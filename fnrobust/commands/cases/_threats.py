@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..config.loading.files import as_written
-from ..errors import InputError, choose
-from ..opening import ModelSource
-from ..plugins import authorise, call_factory, is_factory, pin
-from ..threats import THREAT_MODELS, ThreatModel, split_threats, threat_model
-from ._choices import MeasurementChoice, Norm, Radius, parse_radius
+from ...config.loading.files import as_written
+from ...errors import InputError, choose
+from ...opening import ModelSource
+from ...plugins import authorise, call_factory, is_factory, pin
+from ...threats import THREAT_MODELS, ThreatModel, split_threats, threat_model
+from .choices import MeasurementChoice, Norm, Radius, parse_radius
 
 
 class Threat(NamedTuple):

@@ -4,15 +4,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .. import evaluation
-from ..errors import InputError
-from ..evaluation import Examples, Options, Result
-from ..files import cache_folder
-from ..report.images import SHOWN_PICTURES, attacked_images, pictures_of
-from ..report.report import Report
-from ._case import Case
-from ._progress import progress
+from ... import evaluation
+from ...errors import InputError
+from ...evaluation import Examples, Options, Result
+from ...files import cache_folder
+from ...report.images import SHOWN_PICTURES, attacked_images, pictures_of
+from ...report.report import Report
 from ._results import class_names, pooled_result, results_of
+from .case import Case
+from .progress import progress
 
 
 def measure_case(case: Case, options: Options, *, keep_images: bool, quiet: bool) -> Report:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from .. import evaluation
-from ..errors import printable
+from ... import evaluation
+from ...errors import printable
 
 
 @contextmanager

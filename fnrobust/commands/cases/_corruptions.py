@@ -7,16 +7,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .. import data
-from ..data.formats.corruptions import EXTRA, SEVERITIES, USUAL, Corrupted
-from ..data.source import listed
-from ..data.transforms.preprocess import sample_shapes
-from ..errors import InputError
-from ..evaluation.inputs.examples import as_float32
-from ..evaluation.measurements.corruptions import CorruptedSet, Corruptions
-from ..parallel import World
-from ._choices import DataChoice
+from ... import data
+from ...data.formats.corruptions import EXTRA, SEVERITIES, USUAL, Corrupted
+from ...data.source import listed
+from ...data.transforms.preprocess import sample_shapes
+from ...errors import InputError
+from ...evaluation.inputs.examples import as_float32
+from ...evaluation.measurements.corruptions import CorruptedSet, Corruptions
+from ...parallel import World
 from ._inputs import Inputs
+from .choices import DataChoice
 
 
 class _StreamedImages:

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import data, models
-from ..data.limit import limited_rows
-from ..data.options import ReadOptions
-from ..data.source import read_lines
-from ..data.transforms.preprocess import sample_shapes, usual_size
-from ..errors import InputError
-from ..evaluation.inputs.outputs import check_single_output
-from ..opening import ModelSource, OpenedModel, imagenet_outputs, open_model
-from ..report import results
-from ..report.images import as_floats
-from ..threats import UNIT
-from ._choices import DataChoice
-from ._images import Split, choose_images, is_pair, open_for_test
+from ... import data, models
+from ...data.limit import limited_rows
+from ...data.options import ReadOptions
+from ...data.source import read_lines
+from ...data.transforms.preprocess import sample_shapes, usual_size
+from ...errors import InputError
+from ...evaluation.inputs.outputs import check_single_output
+from ...opening import ModelSource, OpenedModel, imagenet_outputs, open_model
+from ...report import results
+from ...report.images import as_floats
+from ...threats import UNIT
 from ._numbering import check_numbering
+from .choices import DataChoice
+from .images import Split, choose_images, is_pair, open_for_test
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import evaluation
-from ..data.formats.corruptions import open_corruptions
-from ..errors import InputError
-from ..evaluation import Curve, Measurement, MinimumRadii, Result, Robustness, Transfer, Union
-from ..evaluation.measurements.corruptions import Corruptions
-from ..evaluation.suites.named import suite_of
-from ..goals import Goal
-from ..opening import ModelSource, OpenedModel
-from ..report.results import CORRUPTED
-from ..runs.experiment import is_object
-from ..threats import UNIT
-from ._choices import DataChoice, MeasurementChoice
+from ... import evaluation
+from ...data.formats.corruptions import open_corruptions
+from ...errors import InputError
+from ...evaluation import Curve, Measurement, MinimumRadii, Result, Robustness, Transfer, Union
+from ...evaluation.measurements.corruptions import Corruptions
+from ...evaluation.suites.named import suite_of
+from ...goals import Goal
+from ...opening import ModelSource, OpenedModel
+from ...report.results import CORRUPTED
+from ...runs.experiment import is_object
+from ...threats import UNIT
 from ._corruptions import corruptions_measurement, corruptions_warnings
-from ._images import Split, is_pair, options_for
 from ._inputs import Inputs, is_raw, open_with_images, open_with_raw_inputs
 from ._threats import Threat, threats_of, usual_threat
 from ._transfer import TransferSource, open_transfer_source
+from .choices import DataChoice, MeasurementChoice
+from .images import Split, is_pair, options_for
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from .. import data
-from ..data.labels import numerals
-from ..errors import InputError
-from ..opening import OpenedModel, Subject, find_model, open_model
+from ... import data
+from ...data.labels import numerals
+from ...errors import InputError
+from ...opening import OpenedModel, Subject, find_model, open_model
 from ._inputs import Inputs
 
 

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .. import data
-from ..data.layout import find_splits
-from ..data.open import split_to_test
-from ..data.options import NO_OPTIONS, Read, ReadOptions, checked_read
-from ..data.source import counted_from_one
-from ..errors import InputError
-from ..opening import Location, ModelSource
-from ..runs.storage.folder import CONFIG
-from ..runs.storage.remote import read_file
-from ..runs.storage.seen import Seen, beside, read_seen
-from ..words import counted
+from ... import data
+from ...data.layout import find_splits
+from ...data.open import split_to_test
+from ...data.options import NO_OPTIONS, Read, ReadOptions, checked_read
+from ...data.source import counted_from_one
+from ...errors import InputError
+from ...opening import Location, ModelSource
+from ...runs.storage.folder import CONFIG
+from ...runs.storage.remote import read_file
+from ...runs.storage.seen import Seen, beside, read_seen
+from ...words import counted
 
 _TOO_HIGH = "The model was trained on these images, so the figures are too high."
 _CHOSE = "that chose the best checkpoint. The figures may be a little optimistic."

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import data, models, random
-from ..data.limit import spread
-from ..data.options import flag
-from ..data.source import stored_numbers
-from ..errors import InputError
-from ..report.images import as_floats
+from ... import data, models, random
+from ...data.limit import spread
+from ...data.options import flag
+from ...data.source import stored_numbers
+from ...errors import InputError
+from ...report.images import as_floats
 
 _LEAST_CLASSES = 10
 _IMAGES = 128

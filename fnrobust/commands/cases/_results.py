@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from pydantic_core import to_jsonable_python
 
-from ..data.labels import numerals
-from ..evaluation import Audit, Options, Result
-from ..evaluation.inputs.examples import digest
-from ..evaluation.inputs.model import weights_hash
-from ..evaluation.measurements.corruptions import CorruptionsResult
-from ..evaluation.result import in_top_k
-from ..goals import MISCLASSIFICATION
-from ..opening import OpenedModel
-from ..report import results
-from ..threats import linf
-from ._case import Case
+from ...data.labels import numerals
+from ...evaluation import Audit, Options, Result
+from ...evaluation.inputs.examples import digest
+from ...evaluation.inputs.model import weights_hash
+from ...evaluation.measurements.corruptions import CorruptionsResult
+from ...evaluation.result import in_top_k
+from ...goals import MISCLASSIFICATION
+from ...opening import OpenedModel
+from ...report import results
+from ...threats import linf
 from ._threats import Threat
+from .case import Case
 
 
 def results_of(

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..data.options import Read, checked_read
-from ..errors import InputError, check_range
-from ..evaluation import Measurement, Stage
-from ..goals import MISCLASSIFICATION, Goal
-from ..opening import Location, Subject
-from ..plugins import call_factory, is_factory
-from ..threats import ThreatModel, parse_number
+from ...data.options import Read, checked_read
+from ...errors import InputError, check_range
+from ...evaluation import Measurement, Stage
+from ...goals import MISCLASSIFICATION, Goal
+from ...opening import Location, Subject
+from ...plugins import call_factory, is_factory
+from ...threats import ThreatModel, parse_number
 
 Norm = str | ThreatModel | Callable[[Any], ThreatModel]
 Radius = str | float | Tensor
