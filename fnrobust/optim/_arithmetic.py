@@ -4,6 +4,8 @@ Run eagerly, an optimiser's time goes on allocating and streaming tensors of the
 So these functions fuse what torch can fuse, and `reuse` lets one overwrite a temporary.
 """
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor
 

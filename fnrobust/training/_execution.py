@@ -41,7 +41,8 @@ class Execution:
     """With "bfloat16" the attack's passes alone are lowered, and the weights' gradient is not."""
     recompute: bool = False
     """Activation checkpointing: keep only the input of each block of the model, and compute the
-    rest again in the backward pass. The model's passes are then not compiled."""
+    rest again in the backward pass. A block is a compound item of a `Sequential` or a `ModuleList`.
+    This costs one more forward pass, and the model's passes are then not compiled."""
     ema_on_cpu: bool = False
     """Keep the averaged weights in the host's memory. Each step then waits for a copy of the
     weights, and `state.ema` is on the CPU."""

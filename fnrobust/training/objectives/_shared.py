@@ -1,5 +1,7 @@
 """What the built-in objectives have in common: smoothed labels, passes and accuracies."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 from torch import Tensor

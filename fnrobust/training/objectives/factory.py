@@ -5,6 +5,8 @@ when it loads a teacher, so it is called only once. It gets a proxy in place of 
 passes everything on to the attack of the step that is running.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Making, reading and writing what an objective keeps from step to step."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -3,6 +3,8 @@
 It runs at the unperturbed weights, and changes no running statistics.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import torch

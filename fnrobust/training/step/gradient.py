@@ -1,5 +1,7 @@
 """The gradient of a step's loss: of one part of a batch, of all parts, and of all processes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """The step of several stacked models, in which the attack's pass is compiled once."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial

@@ -1,5 +1,7 @@
 """Joining the stages into a step. They are kept apart so that each can be compiled or vmapped."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial

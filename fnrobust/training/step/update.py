@@ -1,5 +1,7 @@
 """The last stages of a step: from the attacked batch to the next state."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple
 
