@@ -14,7 +14,7 @@ from ..data.layout import is_named
 from ..data.open import every_split
 from ..errors import InputError, check_range, reading
 from ..opening import ModelSource, find_model, is_model_path, open_model
-from ..report.table import Table
+from ..report.table import Cell, Table
 from ..report.text import Line, Printed, table_lines
 from ..runs import Checkpoint, Run
 from ..runs.epoch_text import summary
@@ -166,7 +166,7 @@ def _operators_table(counts: models.ModelCounts) -> Table:
 
 
 def _splits_table(splits: Mapping[str, Mapping[str, Any]]) -> Table:
-    rows = []
+    rows: list[list[Cell]] = []
     for name, split in splits.items():
         smallest, largest = _shape_text(split["smallest"]), _shape_text(split["largest"])
         sizes = smallest if smallest == largest else f"{smallest} to {largest}"

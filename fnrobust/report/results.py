@@ -320,7 +320,7 @@ class Results(Attacked):
         """The figures under each threat model alone."""
         if not self.is_attacked:
             return []
-        return list(self.threats or [self])
+        return [self] if self.threats is None else list(self.threats)
 
     @property
     def threat_name(self) -> str:
