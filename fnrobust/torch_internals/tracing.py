@@ -48,9 +48,9 @@ def foreach(op: str) -> Callable[..., Any]:
     return getattr(torch, f"_foreach_{op}")
 
 
-def tensor_tables(layer: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Where a layer keeps its own parameters and buffers. Any tensor may be written there."""
-    return layer._parameters, layer._buffers
+def buffers_of(layer: nn.Module) -> dict[str, Any]:
+    """The dictionary in which a layer keeps its own buffers."""
+    return layer._buffers
 
 
 def active_modes() -> list[TorchFunctionMode]:

@@ -2,17 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from operator import is_
 from types import BuiltinMethodType, CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from ...torch_internals.tracing import tensor_tables
-
-Slot = tuple[dict[str, Any], str, str]
-"""A layer's table of parameters or buffers, a key in it, and the tensor's name in the module."""
+from ...torch_internals.intercept import Intercept
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -21,11 +18,22 @@ def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from module.named_buffers()
 
 
-def slots_of(module: nn.Module) -> list[Slot]:
-    """Every place that holds one of the module's tensors."""
+def places_of(module: nn.Module) -> dict[str, str]:
+    """The path of every place that holds a tensor, with that tensor's name in `named_tensors`."""
     names = {id(t): name for name, t in named_tensors(module)}
-    tables = [table for layer in module.modules() for table in tensor_tables(layer)]
-    return [(table, k, names[id(t)]) for table in tables for k, t in table.items() if t is not None]
+    places = {}
+    for path, layer in module.named_modules():
+        parameters = layer.named_parameters(path, recurse=False, remove_duplicate=False)
+        buffers = layer.named_buffers(path, recurse=False, remove_duplicate=False)
+        for place, tensor in (*parameters, *buffers):
+            places[place] = names[id(tensor)]
+    return places
+
+
+def empty_like_parameter(tensor: Tensor) -> Tensor:
+    """A tensor of the same type with no entries, which is a `Parameter` if this is."""
+    empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
 def copy_with(module: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> nn.Module:
@@ -35,33 +43,36 @@ def copy_with(module: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> nn
     """
     new = {name: replace(name, t) for name, t in named_tensors(module)}
     memo: dict[int, Any] = {id(t): new[name] for name, t in named_tensors(module)}
-    with _Detaching():
+    with Intercept(_copy_without_graph):
         copied = copy.deepcopy(module, memo)
-    made = [each for key, each in memo.items() if key != id(memo)]
-    for each in made:
-        _rebind_within(each, memo)
-    for table, key, name in slots_of(copied):  # TorchScript copies its tensors in its own way.
-        table[key] = new[name]
+    # Deepcopy keeps the originals alive in a list, under the identity of the memo itself.
+    for made in [each for key, each in memo.items() if key != id(memo)]:
+        _rebind_functions_in(made, memo)
+    for place, name in places_of(copied).items():
+        path, _, attribute = place.rpartition(".")
+        layer = copied.get_submodule(path)
+        if getattr(layer, attribute) is not new[name]:  # TorchScript copies in its own way.
+            setattr(layer, attribute, new[name])
     return copied
 
 
-class _Detaching(TorchFunctionMode):
-    """Lets a tensor with a graph be copied, such as a kept activation or a normalised weight."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return func(*args, **(kwargs or {}))
+def _copy_without_graph(func: Any, args: Any, kwargs: Any) -> Any:
+    """Deepcopy refuses a tensor with a graph, such as a kept activation or a normalised weight."""
+    if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+        return args[0].detach().clone()
+    return func(*args, **kwargs)
 
 
-def _rebind_within(holder: Any, memo: dict[int, Any]) -> None:
-    table = holder if isinstance(holder, (dict, list)) else getattr(holder, "__dict__", None)
-    if isinstance(table, (dict, list)):
-        for key, value in list(table.items() if isinstance(table, dict) else enumerate(table)):
-            if callable(value) and (rebound := _rebound(value, memo)) is not value:
-                table[key] = rebound
+def _rebind_functions_in(holder: Any, memo: dict[int, Any]) -> None:
+    """Deepcopy leaves functions as they are, so those of a copy would still use the original."""
+    table = holder if isinstance(holder, dict | list) else getattr(holder, "__dict__", None)
+    if not isinstance(table, dict | list):
+        return
+    entries = table.items() if isinstance(table, dict) else enumerate(table)
+    for key, value in list(entries):
+        rebound = _rebound(value, memo) if callable(value) else value
+        if rebound is not value:
+            table[key] = rebound
 
 
 def _rebound(value: Any, memo: dict[int, Any]) -> Any:
@@ -73,15 +84,21 @@ def _rebound(value: Any, memo: dict[int, Any]) -> Any:
     if not isinstance(value, FunctionType):
         return value
     memo[id(value)] = value  # A function may refer to itself.
-    cells = list(value.__closure__ or ())
-    for i, cell in enumerate(cells):
-        with suppress(ValueError):  # A cell may be empty.
-            if (content := _rebound(cell.cell_contents, memo)) is not cell.cell_contents:
-                cells[i] = CellType(content)
-    defaults = tuple(_rebound(default, memo) for default in value.__defaults__ or ())
-    before = (*(value.__closure__ or ()), *(value.__defaults__ or ()))
-    if any(new is not old for new, old in zip((*cells, *defaults), before, strict=True)):
-        new = FunctionType(value.__code__, value.__globals__, None, defaults, tuple(cells))
-        new.__kwdefaults__, new.__dict__ = value.__kwdefaults__, dict(value.__dict__)
-        memo[id(value)] = new
-    return memo[id(value)]
+    old_cells, old_defaults = value.__closure__ or (), value.__defaults__ or ()
+    cells = tuple(_rebound_cell(cell, memo) for cell in old_cells)
+    defaults = tuple(_rebound(default, memo) for default in old_defaults)
+    if all(map(is_, cells, old_cells)) and all(map(is_, defaults, old_defaults)):
+        return value
+    function = FunctionType(value.__code__, value.__globals__, argdefs=defaults, closure=cells)
+    function.__kwdefaults__, function.__dict__ = value.__kwdefaults__, dict(value.__dict__)
+    memo[id(value)] = function
+    return function
+
+
+def _rebound_cell(cell: CellType, memo: dict[int, Any]) -> CellType:
+    try:
+        content = cell.cell_contents
+    except ValueError:  # It is empty.
+        return cell
+    rebound = _rebound(content, memo)
+    return cell if rebound is content else CellType(rebound)

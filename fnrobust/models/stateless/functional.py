@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 from ... import random
 from ...errors import InputError, unknown
+from ...speed.memory import is_out_of_memory
 from ...torch_internals.tracing import never_compiled
-from ...tree.memory import is_out_of_memory
-from ...tree.types import Key, Weights
+from ...tree.types import Key, Tap, Weights
 from ..logits import logits_of
 from ..statistics import frozen_norms
+from ._copy_or_original import Copy, Original
+from ._layers import PassOptions
+from ._wrapper import PassResult, Wrapper
 from .copies import copy_with, named_tensors
-from .keyed import Tap
-from .shell import Borrowed, Copied, Request, Response, Shell
 
 
 class Apply(Protocol):
@@ -65,7 +66,7 @@ class Model(NamedTuple):
 def functional(module: nn.Module) -> Model:
     """Turn a module into `(params, buffers, apply)`. The module is left as it was.
 
-    `apply` returns what the module returns; `admit` also finds the logits in that, and checks
+    `apply` returns what the module returns; `check_model` also finds the logits in that, and checks
     the result. It depends on its arguments alone, in any thread: what the module caches or
     keeps during a pass is dropped after it.
 
@@ -73,10 +74,12 @@ def functional(module: nn.Module) -> Model:
     calls `torch.rand`, comes from the global generator: eager calls on the CPU fork and seed
     it from `key`, and elsewhere the caller does, with `random.forked`.
     """
-    return model_of(module, {k: t.detach().clone() for k, t in named_tensors(module)}, Run(module))
+    tensors = {name: t.detach().clone() for name, t in named_tensors(module)}
+    return model_of(module, tensors, ModuleApply(module))
 
 
 def model_of(module: nn.Module, tensors: Weights, apply: Apply) -> Model:
+    """A model whose `tensors` are split into those that the module trains, and the rest."""
     trainable = {name for name, p in module.named_parameters() if p.requires_grad}
     return Model(
         {name: t for name, t in tensors.items() if name in trainable},
@@ -96,7 +99,7 @@ def to_module(module: nn.Module, params: Weights, buffers: Weights) -> nn.Module
     return copy_with(module, replace)
 
 
-class Run:
+class ModuleApply:
     """The `Apply` of a module.
 
     Args:
@@ -113,11 +116,12 @@ class Run:
         logits: bool = False,
         checkpoint: bool = False,
     ) -> None:
-        self.module, self.copy, self.logits, self.checkpoint = module, copy, logits, checkpoint
-        self.lock, self.held = RLock(), frozen_norms(module)
+        self.module = module
+        self._copy, self._logits, self._checkpoint = copy, logits, checkpoint
+        self._lock, self._frozen = RLock(), frozen_norms(module)
         # One for each mode, because switching modes would be a side effect under compile.
-        self.inference, self.training = self._shell(train=False), self._shell(train=True)
-        self.proven: set[bool] = set()
+        self._inference, self._training = self._wrap(train=False), self._wrap(train=True)
+        self._modes_that_ran: set[bool] = set()
 
     def __call__(
         self,
@@ -133,83 +137,92 @@ class Run:
         """With `features`, a layer's name or True, the logits come in a pair with its input."""
         if key is not None:
             random.check_key(key)
-        weights, request = {**params, **buffers}, Request(key, tap if train else None, features)
-        shell = self.training if train else self.inference
-        if torch.compiler.is_compiling() and isinstance(shell, Copied) and _traceable(shell):
-            output, found, written = shell.traced(weights, x, request)
+        weights = {**params, **buffers}
+        options = PassOptions(key, tap if train else None, features)
+        wrapper = self._training if train else self._inference
+        if torch.compiler.is_compiling() and isinstance(wrapper, Copy) and wrapper.traceable:
+            result = wrapper.trace(weights, x, options)
         else:
-            output, found, written = _eagerly(self, train, weights, x, request)
-        output = logits_of(output, x) if self.logits else output
+            result = self._run_eagerly(train, weights, x, options)
+        output = logits_of(result.output, x) if self._logits else result.output
         if features is not False:
-            output = output, _checked(found, features, self.module)
-        return output, {**buffers, **written} if train else buffers
+            if result.features is None:
+                raise _no_features(self.module, features)
+            output = output, result.features
+        return output, ({**buffers, **result.buffers} if train else buffers)
 
-    def __deepcopy__(self, memo: Any) -> Run:
-        return self
+    def __deepcopy__(self, memo: Any) -> ModuleApply:
+        return self  # It is a function, and its lock cannot be copied.
 
     @property
     def compiles(self) -> bool:
         """Whether the compiler can follow a pass, as far as passes so far have shown."""
-        shells = self.inference, self.training
-        return all(isinstance(shell, Copied) and _traceable(shell) for shell in shells)
+        wrappers = self._inference, self._training
+        return all(isinstance(each, Copy) and each.traceable for each in wrappers)
 
     @property
     def recomputes(self) -> bool:
-        return bool(self.inference.recomputes or self.training.recomputes)
+        """Whether a pass has shown activation checkpointing."""
+        return bool(self._inference.recomputes or self._training.recomputes)
 
-    def with_logits(self) -> Run:
-        run = shallow_copy(self)
-        run.logits, run.proven = True, set(self.proven)
-        return run
+    def with_logits(self) -> ModuleApply:
+        other = shallow_copy(self)
+        other._logits, other._modes_that_ran = True, set(self._modes_that_ran)
+        return other
 
-    def checkpointed(self) -> Run:
-        return Run(self.module, copy=self.copy, logits=self.logits, checkpoint=True)
+    def checkpointed(self) -> ModuleApply:
+        return ModuleApply(self.module, copy=self._copy, logits=self._logits, checkpoint=True)
 
-    def _shell(self, *, train: bool) -> Shell:
-        if self.copy:
-            try:
-                return Copied(
-                    self.module, self.lock, train=train, checkpoint=self.checkpoint, held=self.held
-                )
-            except InputError:
-                raise
-            except Exception:  # It holds something that cannot be copied, such as a lock.
-                pass
-        return self.borrowed(train=train)
-
-    def borrowed(self, *, train: bool) -> Borrowed:
-        return Borrowed(self.module, train=train, checkpoint=self.checkpoint, held=self.held)
-
-
-def _traceable(shell: Copied) -> bool:
-    return not (shell.recomputes or shell.scripted)
-
-
-@never_compiled
-def _eagerly(run: Run, train: bool, weights: Weights, x: Tensor, request: Request) -> Response:
-    """If a copy fails in its first pass and the module itself does not, the module takes over."""
-    shell = run.training if train else run.inference
-    try:
-        response = shell.run(weights, x, request)
-    except Exception as error:
-        final = isinstance(error, InputError) or is_out_of_memory(error)
-        if final or train in run.proven or isinstance(shell, Borrowed):
-            raise
-        shell = run.borrowed(train=train)
+    def _wrap(self, *, train: bool) -> Wrapper:
+        if not self._copy:
+            return self._original(train=train)
         try:
-            response = shell.run(weights, x, request)
-        except Exception:
-            raise error from None
-        setattr(run, "training" if train else "inference", shell)
-    run.proven.add(train)
-    return response
+            return Copy(
+                self.module,
+                self._lock,
+                train=train,
+                checkpoint=self._checkpoint,
+                frozen=self._frozen,
+            )
+        except InputError:
+            raise
+        except Exception:  # It holds something that cannot be copied, such as a lock.
+            return self._original(train=train)
+
+    def _original(self, *, train: bool) -> Original:
+        return Original(self.module, train=train, checkpoint=self._checkpoint, frozen=self._frozen)
+
+    @never_compiled
+    def _run_eagerly(
+        self, train: bool, weights: Weights, x: Tensor, options: PassOptions
+    ) -> PassResult:
+        """If a copy fails in its first pass and the module itself does not, that takes over."""
+        wrapper = self._training if train else self._inference
+        try:
+            result = wrapper.run(weights, x, options)
+        except Exception as error:
+            is_new_copy = isinstance(wrapper, Copy) and train not in self._modes_that_ran
+            if not is_new_copy or isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+            original = self._original(train=train)
+            try:
+                result = original.run(weights, x, options)
+            except Exception:
+                raise error from None
+            if train:
+                self._training = original
+            else:
+                self._inference = original
+        self._modes_that_ran.add(train)
+        return result
 
 
-def _checked(features: Tensor | None, layer: str | bool, module: nn.Module) -> Tensor:
-    if features is not None:
-        return features
+Run = ModuleApply
+
+
+def _no_features(module: nn.Module, layer: str | bool) -> InputError:
     if layer is True:
-        raise InputError("The model has no linear or convolution layer to take features from.")
+        return InputError("The model has no linear or convolution layer to take features from.")
     kinds = (nn.Linear, nn.Conv2d)
     names = [k.removeprefix("model.") for k, m in module.named_modules() if isinstance(m, kinds)]
-    raise unknown("layer to take features from", str(layer), set(names) - {layer})
+    return unknown("layer to take features from", str(layer), set(names) - {layer})
