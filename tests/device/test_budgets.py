@@ -129,7 +129,7 @@ def test_an_iteration_of_an_evaluation_is_replayed_and_seldom_waits(simulated, n
 @pytest.mark.parametrize("resident", [True, False])
 def test_the_loop_adds_little_to_a_captured_step(simulated, train, tmp_path, monkeypatch, resident):
     if not resident:
-        monkeypatch.setattr("fnrobust.data.loading.loader._RESIDENT_GPU_SHARE", 0)
+        monkeypatch.setattr("fnrobust.data.loading.resident._GPU_SHARE", 0)
 
     def run(steps):
         images, labels = toys.images(4 * steps)

@@ -196,15 +196,15 @@ def test_labels_in_a_column_are_labels(dtype, name):
 
 
 @pytest.mark.parametrize("kind", [Plain, oddities.Squeezed], ids=name_of)
-@pytest.mark.parametrize("door", [False, True])
-def test_one_logit_trains_as_a_sigmoid(kind, door):
+@pytest.mark.parametrize("checked", [False, True])
+def test_one_logit_trains_as_a_sigmoid(kind, checked):
     def batch(i):
         return Batch(tiny.batch(i).x, tiny.batch(i).y % 2)
 
     def loss(logits, y):
         return F.binary_cross_entropy_with_logits(logits[:, 0], y.float())
 
-    model = models.admit(kind(1), batch(0).x).model if door else models.functional(kind(1))
+    model = models.check_model(kind(1), batch(0).x).model if checked else models.functional(kind(1))
     trainer = make_trainer(model, FGSM)
     state = trainer.init(random.key(0))
     for i in range(3):

@@ -83,7 +83,7 @@ def test_an_attack_and_a_step_match_plain_torch(name):
         found.append(attacks.fgsm(attacks.l2(EPS), noise=0)(score, x, key))
         return found[-1]
 
-    model = models.admit(module, x, train=True).model
+    model = models.check_model(module, x, train=True).model
     assert model.apply.compiles
     method = training.Method(training.adversarial(attack), optim.sgd(RATE))
     trainer = training.make_trainer(model, method, training.Execution(tuned=False))

@@ -48,11 +48,11 @@ def copy_with(module: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> nn
     # Deepcopy keeps the originals alive in a list, under the identity of the memo itself.
     for made in [each for key, each in memo.items() if key != id(memo)]:
         _rebind_functions_in(made, memo)
+    layers = dict(copied.named_modules())
     for place, name in places_of(copied).items():
         path, _, attribute = place.rpartition(".")
-        layer = copied.get_submodule(path)
-        if getattr(layer, attribute) is not new[name]:  # TorchScript copies in its own way.
-            setattr(layer, attribute, new[name])
+        if getattr(layers[path], attribute) is not new[name]:  # TorchScript copies in its own way.
+            setattr(layers[path], attribute, new[name])
     return copied
 
 
