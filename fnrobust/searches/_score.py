@@ -60,7 +60,7 @@ class ModelScore:
         loss: `loss(logits, y)`, or with targets `loss(logits, y, target)`. By default it is the
             goal's cross-entropy, or its margin if it has none.
         target: The class to aim at for each example, or None.
-        goal: What counts as broken.
+        goal: What counts as broken, by default a wrong class.
         soften: Whether a reading may soften the model's gradient. See `Move.softening`.
     """
 
@@ -71,9 +71,11 @@ class ModelScore:
         *,
         loss: Loss | None = None,
         target: Tensor | None = None,
-        goal: Goal = MISCLASSIFICATION,
+        goal: Goal | None = None,
         soften: bool = False,
     ) -> None:
+        if goal is None:  # The compiler cannot trace an object that is an argument's default.
+            goal = MISCLASSIFICATION
         self.model = model
         self.y = y
         self.loss = goal.loss("ce") if loss is None else loss
