@@ -43,3 +43,16 @@ def clean_margins(logits: Any, classes: Any, labels: Any) -> dict[str, Any]:
         "targets": classes[:, 1:],
         "target_margins": margins,
     }
+
+
+def earlier_descriptions(texts: list[str]) -> list[list[str]]:
+    """What a state may have digested of the threat model that these texts describe today.
+
+    A subclass that overrides `project` used to hold its parent's quick methods a second time, so
+    their names were listed again, if the parent had its own.
+    """
+    pair = ["region_of", "project_onto"]
+    for end in range(2, len(texts) + 1):
+        if texts[end - 2 : end] == pair:
+            return [[*texts[:end], *again, *texts[end:]] for again in (pair, pair[:1], pair[1:])]
+    return []

@@ -60,6 +60,20 @@ def test_a_released_journal_cannot_vouch_for_an_attack_of_ones_own(tmp_path):
     assert result.robust_correct == evaluate(model, x, y, THREAT, suite).robust_correct < 30
 
 
+def test_a_state_under_a_subclass_resumes_though_its_class_then_held_more_methods(tmp_path):
+    class TopHalf(attacks.Linf):
+        def project(self, z, x):
+            return torch.where(torch.arange(4)[:, None] < 2, super().project(z, x), x)
+
+    arguments, stretch = (*linear(), TopHalf(0.03), SUITE), TopHalf.stretch
+    del TopHalf.stretch
+    TopHalf._region, TopHalf._confine = attacks.Linf.region_of, attacks.Linf.project_onto
+    TopHalf.stretch = stretch
+    interrupt(*arguments, state=tmp_path / "state")
+    del TopHalf._region, TopHalf._confine
+    assert finish(*arguments, state=tmp_path / "state")[1] == "fab-t"
+
+
 CHANGES = {
     "rounding": lambda model, z: model((z * 255).round() / 255),
     "gradient": lambda model, z: model(2 * z.detach() - z),

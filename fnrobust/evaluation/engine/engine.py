@@ -24,7 +24,7 @@ from ..inputs.outputs import Logits
 from ..result import Progress
 from .batching import GROUP, concatenated, in_groups
 from .identity import PROBED_IMAGES, has_changed, model_probe, probe_record, settings_digest
-from .journal import Journal, Record
+from .journal import Earlier, Journal, Record
 from .options import Options
 from .state import Journals
 from .votes import Voter
@@ -228,12 +228,13 @@ class Engine:
         if self.options.progress is not None:
             self.options.progress(now._replace(stage=self._stage_prefix + now.stage))
 
-    def open_journal(self, identity: Mapping[str, Any]) -> Journal:
+    def open_journal(self, identity: Mapping[str, Any], earlier: Earlier | None = None) -> Journal:
         """For a measurement that keeps its own records. It must then call `check_model`.
 
         Args:
             identity: What must not change before resuming, beside the weights, the seed and the
                 options' code.
+            earlier: For some of its names, the values that earlier releases stored for the same.
         """
         assert self._measurement is not None
         common = {
@@ -241,7 +242,7 @@ class Engine:
             "code": list(self.options.code),
             "seed": self.options.seed,
         }
-        self._journal = self._journals.open(self._measurement.name, {**common, **identity})
+        self._journal = self._journals.open(self._measurement.name, {**common, **identity}, earlier)
         return self._journal
 
     def check_model(self, probe: Probe, name: str = "behaviour") -> None:

@@ -9,7 +9,7 @@ import functools
 import hashlib
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import probe, random, tree
+from ...migrate.evaluation import earlier_descriptions
 from ...rows import finite_part
 from ...threats import ThreatModel
 from ..inputs.examples import digest
@@ -79,13 +80,22 @@ def content_digest(thing: object) -> str:
     Lists, dictionaries and sets that functions name are left out, as they are often counters or
     logs. States hold these digests, so a change in what is digested keeps them from resuming.
     """
+    return _digest_of(_texts(thing, {}, 0))
+
+
+def earlier_digests(threat: ThreatModel) -> list[str]:
+    """What the states of earlier releases may have in place of `content_digest(threat)`."""
+    return [_digest_of(texts) for texts in earlier_descriptions(list(_texts(threat, {}, 0)))]
+
+
+def _digest_of(texts: Iterable[str]) -> str:
     whole = hashlib.sha256()
-    for text in _texts(thing, {}, 0):
+    for text in texts:
         whole.update(f"{text}\0".encode(errors="replace"))
     return whole.hexdigest()
 
 
-def _texts(thing: Any, visited: dict[int, Any], depth: int) -> Iterator[object]:
+def _texts(thing: Any, visited: dict[int, Any], depth: int) -> Iterator[str]:
     if isinstance(thing, (int, float, complex, str, bytes, type(None), np.generic)):
         yield repr(thing)
     elif isinstance(thing, Tensor):
@@ -94,7 +104,7 @@ def _texts(thing: Any, visited: dict[int, Any], depth: int) -> Iterator[object]:
         yield hashlib.sha256(thing.tobytes()).hexdigest()
     elif id(thing) not in visited and depth < _DEEPEST:
         visited[id(thing)] = thing  # Holding it keeps its id from being used again.
-        yield getattr(thing, "__name__", type(thing).__name__)
+        yield str(getattr(thing, "__name__", type(thing).__name__))
         for part in _parts(thing):
             yield from _texts(part, visited, depth + 1)
 

@@ -9,7 +9,7 @@ import json
 import logging
 import sqlite3
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
@@ -25,6 +25,7 @@ from ...migrate.evaluation import NEWEST_FORMAT, UNCHECKED_CODE, upgrade_state
 log = logging.getLogger("fnrobust")
 
 Record = dict[str, Tensor]
+Earlier = Mapping[str, Sequence[str]]
 
 _APPLICATION_ID = 0x666E7262  # "fnrb", in the header field that SQLite keeps for file types.
 _FAILURES = sqlite3.Error, OSError, safetensors.SafetensorError
@@ -39,10 +40,14 @@ class Journal:
     Args:
         path: None keeps nothing.
         identity: What must be the same for work to be resumed, by its name in messages.
+        earlier: For some of those names, the values that earlier releases stored for the same.
     """
 
-    def __init__(self, path: Path | None, identity: dict[str, Any]) -> None:
+    def __init__(
+        self, path: Path | None, identity: dict[str, Any], earlier: Earlier | None = None
+    ) -> None:
         self.path = path
+        self._earlier = earlier or {}
         self.identity = json.loads(json.dumps(identity))
         self.database: sqlite3.Connection | None = None
         if path is not None:
@@ -137,7 +142,11 @@ class Journal:
             raise InputError(f"{self.path} is damaged. Delete it to start again.")
         row = database.execute("SELECT json FROM identity").fetchone()
         stored = json.loads(row[0]) if row else {}
-        different = [name for name, value in self.identity.items() if stored.get(name) != value]
+        different = [
+            name
+            for name, value in self.identity.items()
+            if stored.get(name) not in (value, *self._earlier.get(name, ()))
+        ]
         if different:
             raise self._other_evaluation(different)
 

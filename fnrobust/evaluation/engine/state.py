@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...parallel import World
-from .journal import CachedJournal, Journal
+from .journal import CachedJournal, Earlier, Journal
 from .options import Options
 
 ROBUSTNESS = "robustness"
@@ -25,7 +25,7 @@ class Journals:
         self._opened: list[Journal] = []
         self._counts: Counter[str] = Counter()
 
-    def open(self, name: str, identity: dict[str, Any]) -> Journal:
+    def open(self, name: str, identity: dict[str, Any], earlier: Earlier | None) -> Journal:
         """The journal of the next measurement of this name. Every process must call this."""
         state, cache = self._options.state, self._options.cache
         self._counts[name] += 1
@@ -33,7 +33,7 @@ class Journals:
             if self._world.rank == 0 and cache is not None:
                 self._opened.append(CachedJournal(cache, identity))
             elif self._world.rank == 0 and state is not None:
-                self._opened.append(Journal(self._file(Path(state), name), identity))
+                self._opened.append(Journal(self._file(Path(state), name), identity, earlier))
             else:
                 self._opened.append(Journal(None, identity))
         return self._opened[-1]

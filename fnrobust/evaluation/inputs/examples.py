@@ -67,7 +67,7 @@ class Examples:
             )
         self._clamp_to: ThreatModel | None = None
         self._images_hash = hashlib.sha256(f"{dtype}{self.shape}".encode())
-        extremes = []
+        extremes: list[Tensor] = []
         for _, part in self._parts():
             self._images_hash.update(_bytes_of(part))
             extremes += as_float32(part).aminmax()

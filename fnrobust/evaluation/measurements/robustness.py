@@ -10,7 +10,13 @@ from ...errors import InputError, check_range
 from ...goals import MISCLASSIFICATION, Goal
 from ...threats import THREAT_MODELS, ThreatModel
 from ..engine.engine import INSPECTED_IMAGES, Engine, Measurement
-from ..engine.identity import PROBED_IMAGES, content_digest, model_probe, settings_digest
+from ..engine.identity import (
+    PROBED_IMAGES,
+    content_digest,
+    earlier_digests,
+    model_probe,
+    settings_digest,
+)
 from ..engine.options import Options
 from ..engine.state import ROBUSTNESS
 from ..inputs.examples import Examples
@@ -105,6 +111,7 @@ class Robustness(Measurement[Result]):
         model, options, batching = engine.model, engine.options, engine.batching
         examples = engine.examples.under(self.threat, self.goal)
         threats = at_radii(self.threat, radii, examples.shape)
+        (own_threat,) = at_radii(self.threat, (), examples.shape)
         self.goal.check_labels(examples.y, model.classes)
 
         # 1. Fit the suite to the model, and refuse it if it could not succeed.
@@ -119,7 +126,7 @@ class Robustness(Measurement[Result]):
         refusal = self._check_gradients(engine, examples, suite, threats[-1], exact)
 
         # 2. Classify the clean images, and see whether recorded work still holds.
-        journal = engine.open_journal(identity)
+        journal = engine.open_journal(identity, {"threat model": earlier_digests(own_threat)})
         x = examples.first(PROBED_IMAGES, engine.world.device)
         probe = model_probe(model, for_first(threats[-1], x, examples.shape), x)
         targets = max([_TARGETS, *(plan.targets for plan in suite.plans)])
@@ -130,7 +137,6 @@ class Robustness(Measurement[Result]):
         # 3. Look at the gradients of some correct examples.
         uses_gradients = any(plan.kind.family not in ("random", "transfer") for plan in suite.plans)
         sample = clean.margins.unbroken.nonzero().flatten()[: SAMPLE if uses_gradients else 0]
-        own_threat = at_radii(self.threat, (), examples.shape)[0]
         gradients = survey(exact, examples, sample, own_threat, batching, self.goal)
         faulty = gradients.flat | gradients.saturated | gradients.not_finite
 
@@ -218,7 +224,7 @@ class Robustness(Measurement[Result]):
     ) -> dict[str, Any]:
         """What must be the same for work to be resumed. Stored states hold these very values."""
         (threat,) = at_radii(self.threat, (), examples.shape)
-        identity = {
+        identity: dict[str, Any] = {
             "data": examples.hash,
             "norm": threat.norm,
             "radius": [largest_radius(each) for each in threats],
