@@ -13,8 +13,6 @@ from .weights.loading import FinetuneReport, finetune_from, load_weights
 from .weights.positions import resize_positions
 from .weights.read import read_weights
 
-admit, Admitted = check_model, CheckedModel  # Until their users have moved.
-
 __all__ = [
     "CheckedModel",
     "FinetuneReport",

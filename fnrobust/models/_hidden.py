@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from .. import random, tree
+from ..torch_internals.intercept import Intercept
 from ._counts import blank_images
 from .stateless.copies import named_tensors
 from .stateless.functional import Run
@@ -25,13 +25,8 @@ def hidden_weights(module: nn.Module, shape: tuple[int, ...]) -> list[str]:
     TorchScript, the order of the parameters stands in for the order of their use.
     """
     params = dict(module.named_parameters())
-    tensors = {name: t.detach() for name, t in named_tensors(module)}
     matrices = [k for k, p in params.items() if "weight" in k and p.shape[1:].numel() > 1]
-    uses = _Uses({id(tensors[name]): name for name in matrices})
-    apply, x = Run(module), blank_images(module, 2, shape)
-    with torch.no_grad(), random.forked(random.key(0), x.device), uses:
-        apply(tensors, {}, x)
-    order = uses.order or matrices
+    order = _order_of_use(module, matrices, shape) or matrices
     return [
         name
         for name in dict.fromkeys(order)
@@ -42,22 +37,22 @@ def hidden_weights(module: nn.Module, shape: tuple[int, ...]) -> list[str]:
     ]
 
 
-class _Uses(TorchFunctionMode):
-    """Notes the name of a watched tensor whenever something is computed from it.
+def _order_of_use(module: nn.Module, names: list[str], shape: tuple[int, ...]) -> list[str]:
+    """One of these names for each time that a pass computes something from its weight.
 
     Hooks on the layers would miss a weight that its owner reads without calling the layer.
     """
+    tensors = {name: t.detach() for name, t in named_tensors(module)}
+    watched = {id(tensors[name]): name for name in names}
+    order: list[str] = []
 
-    def __init__(self, names: dict[int, str]) -> None:
-        super().__init__()
-        self.names = names
-        self.order: list[str] = []
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def note(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
         if func not in _NO_PRODUCTS and any(isinstance(t, Tensor) for t in tree.leaves(result)):
-            given = map(id, tree.leaves((args, kwargs)))
-            self.order += [self.names[each] for each in given if each in self.names]
+            order.extend(watched[id(t)] for t in tree.leaves((args, kwargs)) if id(t) in watched)
         return result
+
+    apply, x = Run(module), blank_images(module, 2, shape)
+    with torch.no_grad(), random.forked(random.key(0), x.device), Intercept(note):
+        apply(tensors, {}, x)
+    return order

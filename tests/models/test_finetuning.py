@@ -8,7 +8,6 @@ import pytest
 import tiny
 import torch
 import toys
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torchvision.models import SwinTransformer, VisionTransformer
@@ -107,11 +106,6 @@ def test_a_state_that_updated_frozen_statistics_goes_on_doing_so(toy, tmp_path):
     models.freeze(updating := normed(), ["1", "!statistics"])
     frozen, network = network, updating
     assert batches_seen(1) == 2
-    with safe_open(tmp_path / "state.safetensors", "pt") as file:
-        description = json.loads(file.metadata()["fnrobust.state"])
-    del description["identity"]["holds_statistics"]  # Earlier states do not say.
-    tensors = {k: t.clone() for k, t in load_file(tmp_path / "state.safetensors").items()}
-    save_file(tensors, tmp_path / "state.safetensors", {"fnrobust.state": json.dumps(description)})
     network = frozen
     assert [batches_seen(2), batches_seen(3)] == [4, 6]
 
