@@ -12,9 +12,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..torch_internals.hardware import cpu_has_bfloat16  # noqa: F401
-from .switches import ieee_float32, tf32_products  # noqa: F401
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 

@@ -1,4 +1,4 @@
-"""Keeping a tree in fixed memory, for donated states and CUDA graphs, and running out of it."""
+"""Keeping a tree in fixed memory, for donated states and CUDA graphs."""
 
 from typing import Any
 
@@ -8,13 +8,6 @@ from torch import Tensor
 from .. import tree
 from ..torch_internals.tracing import foreach
 from .types import Tree
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = "out of memory", "can't allocate memory", "ALLOC_FAILED"
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )
 
 
 def overwrite(old: Tree, new: Tree) -> Tree:
@@ -31,20 +24,17 @@ def overwrite(old: Tree, new: Tree) -> Tree:
         for (target, _), value in zip(pairs, values, strict=True):
             target.copy_(value)
         return old
-    pairs = [(target, value) for target, value in pairs if not _is_view_of(value, target)]
+    pairs = [(target, value) for target, value in pairs if not _is_same_memory(target, value)]
     written = {target.data_ptr() for target, _ in pairs}
     # One kernel copies all the tensors of a type, unless some pair differs in layout.
-    groups: dict[Any, list[tuple[Tensor, Tensor]]] = {}
+    groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
     for target, value in pairs:
-        alike = (target.dtype, target.device, target.stride()) == (
-            value.dtype,
-            value.device,
-            value.stride(),
-        )
-        value = value.clone() if value.data_ptr() in written else value
-        groups.setdefault((target.dtype, target.device, alike), []).append((target, value))
-    for group in groups.values():
-        foreach("copy_")(*zip(*group, strict=True))
+        group = target.dtype, target.device, _layout(target) == _layout(value)
+        targets, sources = groups.setdefault(group, ([], []))
+        targets.append(target)
+        sources.append(value.clone() if value.data_ptr() in written else value)
+    for targets, sources in groups.values():
+        foreach("copy_")(targets, sources)
     return old
 
 
@@ -54,22 +44,28 @@ def with_strides_of(old: Tree, new: Tree) -> Tree:
     Arithmetic does not keep such strides, as they address nothing. But convolutions choose a
     layout by them, which changes rounding, and compiled code is built again when they change.
     """
-    before, (after, build) = tree.leaves(old), tree.flatten(new)
-    for i, (a, b) in enumerate(
-        zip(before, after, strict=True) if len(before) == len(after) else ()
-    ):
-        if isinstance(b, Tensor) and b.ndim > 1 and a.shape == b.shape and a.stride() != b.stride():
-            axes = zip(b.shape, a.stride(), b.stride(), strict=True)
-            if all(length == 1 or ours == theirs for length, ours, theirs in axes):
-                after[i] = b.as_strided(b.shape, a.stride())
-    return build(after)
+    old_leaves = tree.leaves(old)
+    new_leaves, build = tree.flatten(new)
+    if len(old_leaves) != len(new_leaves):
+        return new
+    return build([_restrided(a, b) for a, b in zip(old_leaves, new_leaves, strict=True)])
 
 
-def _is_view_of(a: Tensor, b: Tensor) -> bool:
-    """Whether they are the same memory, as a leaf is that has passed through `vmap` unchanged."""
-    return (a.data_ptr(), a.shape, a.stride(), a.dtype) == (
-        b.data_ptr(),
-        b.shape,
-        b.stride(),
-        b.dtype,
-    )
+def _restrided(old: Tensor, new: Tensor) -> Tensor:
+    if not isinstance(new, Tensor) or new.ndim < 2:
+        return new
+    if old.stride() == new.stride() or old.shape != new.shape:
+        return new
+    axes = zip(new.shape, old.stride(), new.stride(), strict=True)
+    if all(length == 1 or before == after for length, before, after in axes):
+        return new.as_strided(new.shape, old.stride())
+    return new
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, tensor.stride()
+
+
+def _is_same_memory(a: Tensor, b: Tensor) -> bool:
+    """As a leaf is that has passed through `vmap` unchanged."""
+    return a.data_ptr() == b.data_ptr() and a.shape == b.shape and _layout(a) == _layout(b)

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from fnrobust.speed import compile as _compile
-from fnrobust.speed.compile import cannot_compile, ieee_float32, tf32_products
+from fnrobust.speed.compile import cannot_compile
+from fnrobust.speed.switches import ieee_float32, tf32_products
 
 backends = torch.backends
 SWITCHES = [

@@ -12,7 +12,7 @@ from fnrobust import InputError, attacks, random, tree
 from fnrobust.attacks import Move, Search
 from fnrobust.evaluation import Stage, check_suite, evaluate
 from fnrobust.evaluation.search import setup as _setup
-from fnrobust.speed.compile import tf32_products
+from fnrobust.speed.switches import tf32_products
 
 THREAT = attacks.linf(0.03)
 

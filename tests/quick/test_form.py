@@ -123,7 +123,8 @@ def calls(monkeypatch):
     counts = Counter()
 
     def counted(name, *arguments):
-        counts[name + " relu" * (name == "forward" and bool(arguments[4]))] += 1
+        with_relu = name == "forward" and arguments[4]
+        counts["forward relu" if with_relu else name] += 1
         return library.call(name, *arguments)
 
     for module in (winograd, normalization):
@@ -234,6 +235,14 @@ def test_the_quick_first_layer_has_the_gradient_of_a_convolution(geometry):
         found = response(form)
     assert any("col2im" in event.key for event in profile.key_averages())
     assert_same_response(found, response(net))
+
+
+@pytest.mark.parametrize("stride", [2, (1, 5)])
+def test_a_strided_shortcut_has_the_gradient_of_a_convolution(stride):
+    net = nn.Sequential(nn.Conv2d(3, 6, 2), nn.Conv2d(6, 5, 1, stride), nn.Flatten())
+    form = quick.for_attacks(net, X)
+    assert form is not net
+    assert_same_response(response(form), response(net))
 
 
 def trained(execution, *, training_mode=False, body=smooth, stacked=False):

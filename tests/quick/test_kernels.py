@@ -1,5 +1,6 @@
 """The C++ kernels against torch in float64, and how they are built and cached."""
 
+import platform
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from fnrobust import tree
-from fnrobust.speed.quick.kernels import library
+from fnrobust.speed.quick.kernels import _allocator, library
 from fnrobust.speed.quick.kernels.layout import channels_last, is_channels_last
 from fnrobust.speed.quick.kernels.winograd import conv3x3
 from fnrobust.speed.quick.layers.normalization import Normalization, batch_statistics
@@ -244,3 +245,21 @@ def test_without_a_working_compiler_there_are_no_kernels(compiler, warnings, mon
     monkeypatch.setenv("CXX", compiler)
     assert library.library.__wrapped__() is None
     assert caplog.text.count("oneDNN") == warnings
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@pytest.mark.parametrize(
+    ("setting", "kept"), [({}, True), ({"MALLOC_TRIM_THRESHOLD_": "0"}, False)]
+)
+def test_freed_memory_is_kept_unless_the_user_has_tuned_malloc(setting, kept):
+    code = f"""
+import resource, runpy
+runpy.run_path({_allocator.__file__!r})["keep_freed_memory"]()
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    blocks = [b"x" * 2**23 for _ in range(12)]
+    del blocks
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    faults = int(subprocess.check_output([sys.executable, "-S", "-c", code], env=setting))
+    assert (faults < 24) == kept  # Even in huge pages, 96 MB take 48.

@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 
 from fnrobust import attacks, optim, random, training, tree
 from fnrobust.models import ModelSpec, create_model
-from fnrobust.speed.compile import tf32_products
+from fnrobust.speed.switches import tf32_products
 from fnrobust.training import Batch, Method
 
 slow, cuda = pytest.mark.slow, pytest.mark.cuda

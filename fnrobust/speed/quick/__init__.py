@@ -12,9 +12,8 @@ often a function in `forward`, and a model may branch on its data. A ResNet's st
 fast for it (benchmarks/step_throughput.py), and tests/quick/test_exact.py shows that it is exact.
 """
 
-from ..check import contrast
 from ._form import PLAIN, Form, Response, for_attacks, quicken
 from ._survey import Survey
 from .kernels.library import describe
 
-__all__ = ["PLAIN", "Form", "Response", "Survey", "contrast", "describe", "for_attacks", "quicken"]
+__all__ = ["PLAIN", "Form", "Response", "Survey", "describe", "for_attacks", "quicken"]
