@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from .. import tree
+from ..torch_internals.intercept import Intercept
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def outside_inference_mode() -> Iterator[None]:
     if not torch.is_inference_mode_enabled():
         yield
         return
-    with torch.inference_mode(False), torch.no_grad(), _OrdinaryTensors():
+    with torch.inference_mode(False), torch.no_grad(), Intercept(_call_with_copies):
         yield
 
 
@@ -33,16 +33,12 @@ def ordinary(value: Any) -> Any:
 
 def with_ordinary_tensors(function: Callable[[Tensor], Any], x: Tensor) -> Any:
     """`function(x)`, for a function that holds tensors made in inference mode."""
-    with _OrdinaryTensors():
+    with Intercept(_call_with_copies):
         return function(x)
 
 
-class _OrdinaryTensors(TorchFunctionMode):
-    """Copies the arguments of each operation. Nothing else can reach those that a closure holds."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if torch.is_grad_enabled():
-            args, kwargs = tree.map(ordinary, (args, kwargs))
-        return func(*args, **(kwargs or {}))
+def _call_with_copies(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Copy the arguments of each operation. Nothing else can reach those that a closure holds."""
+    if torch.is_grad_enabled():
+        args, kwargs = tree.map(ordinary, (args, kwargs))
+    return func(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 A ReLU's derivative is taken as sigmoid(a/w), where w is a share of the root mean square of the
 example's activations in that layer. Rounding's is taken as 1. Models call these as functions as
-often as through modules, so they are caught by a `TorchFunctionMode`.
+often as through modules, so the calls themselves are intercepted.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from .. import tree
 from ..rows import row_axes
 from ..speed.check import contrast
 from ..speed.memory import is_out_of_memory
+from ..torch_internals.intercept import Intercept
 
 _IN_PLACE_RELUS = {torch.relu_, Tensor.relu_}
 _RELUS = {F.relu, torch.relu, Tensor.relu, *_IN_PLACE_RELUS}
@@ -33,7 +33,7 @@ def softened(model: Callable[[Tensor], Tensor], width: float) -> Callable[[Tenso
     """The model, with its kinks softened over this share of their activations' size."""
 
     def forward(z: Tensor) -> Tensor:
-        with _Softening(width, len(z), through_rounding=True):
+        with Intercept(_Softening(width, len(z), through_rounding=True)):
             return model(z)
 
     return forward
@@ -45,13 +45,13 @@ def can_soften(model: Callable[[Tensor], Tensor], x: Tensor) -> bool:
     One that recomputes its activations in the backward pass may not.
     """
     x = x[:4].lerp(x[:4].mean(), 0.01)  # A blank patch can sit exactly on a kink.
-    mode = _Softening(1e-9, len(x), through_rounding=False)
+    softening = _Softening(1e-9, len(x), through_rounding=False)
 
     def plain(z: Tensor) -> tuple[Tensor, None]:
         return contrast(model(z)), None
 
     def barely_softened(z: Tensor) -> tuple[Tensor, None]:
-        with mode:
+        with Intercept(softening):
             return plain(z)
 
     try:
@@ -61,23 +61,19 @@ def can_soften(model: Callable[[Tensor], Tensor], x: Tensor) -> bool:
             raise
         return False
     _, _, expected = tree.value_and_grad(plain, x)
-    return mode.saw_kink and bool((found - expected).norm() <= 0.05 * expected.norm())
+    return softening.saw_kink and bool((found - expected).norm() <= 0.05 * expected.norm())
 
 
-class _Softening(TorchFunctionMode):
+class _Softening:
     """Replaces the derivatives of ReLUs, and if asked those of rounding, for a batch of `rows`."""
 
     def __init__(self, width: float, rows: int, *, through_rounding: bool) -> None:
-        super().__init__()
         self.width = width
         self.rows = rows
         self.through_rounding = through_rounding
         self.saw_kink = False
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def __call__(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         has_kink = func in _RELUS or func in _ROUNDINGS
         if not (has_kink and args and args[0].requires_grad):
             return func(*args, **kwargs)

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from fnrobust import attacks, evaluation, random
 from fnrobust.attacks.budget import Budget
 from fnrobust.evaluation.search.runner import RunBatch, Runner, Task
+from fnrobust.searches import completed
 
 THREATS = {"linf": 0.02, "l2": 0.2, "l1": 1.0, "l0": 1, "patch": 2}
 WEIGHTS = random.normal(random.key(0), (4, 192)).double()
@@ -45,3 +48,28 @@ def test_the_last_few_examples_take_fewer_passes_than_queries():
     result = evaluation.evaluate(model, x, model(x).argmax(1), attacks.linf(1e-4), square)
     assert result.robust_correct == 2 and result.stages[0].forward_passes == 2 * 601
     assert len(model.sizes) < 300
+
+
+@pytest.mark.slow
+def test_compiled_updates_make_the_search_that_plain_ones_make(monkeypatch):
+    """The compiler must take each update whole. Its code generation is left out, for speed."""
+
+    @functools.cache
+    def traced(function, kind):
+        return torch.compile(function, backend="eager", fullgraph=True)
+
+    monkeypatch.setattr("fnrobust.evaluation.search.runner._compiling._compiled", traced)
+    x = random.uniform(random.key(1), (3, 3, 8, 8))
+
+    def model(z):
+        return z.flatten(1) @ WEIGHTS.float().T
+
+    for name, norm in (("square", "l2"), ("square", "patch"), ("anneal", "linf"), ("greedy", "l0")):
+        torch.compiler.reset()
+        threat = attacks.threat_model(norm, THREATS[norm])
+        search = completed(attacks.ATTACKS[name].search(threat, Budget(x, 64, 4)))
+        state = search.start(x, random.split(random.key(2), 3))
+        start = RunBatch(model(x).argmax(1), None, state, torch.zeros(3))
+        task, iterations = Task(search, attacks.margin), search.iterations[:13]
+        found = Runner(model, compile=True, required=True).advance(task, start, iterations, 3)
+        torch.testing.assert_close(found, Runner(model).advance(task, start, iterations, 3))
