@@ -179,7 +179,7 @@ class Dispatcher:
         return self._tuned[shape]
 
 
-def _signature(batches: Batches) -> Hashable:
+def _signature(batches: Batches) -> tuple[object, ...]:
     """What a compiled or captured step is specific to."""
     tensors = [leaf for leaf in tree.leaves(batches) if isinstance(leaf, Tensor)]
     return type(batches), *((t.shape, t.dtype, t.device) for t in tensors)

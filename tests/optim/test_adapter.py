@@ -4,6 +4,7 @@ import pytest
 import timm.optim
 import tiny
 import torch
+import toys
 from safetensors.torch import load, save
 from tiny import assert_close, run, start
 
@@ -152,3 +153,13 @@ def test_an_adapted_optimiser_is_not_stacked_captured_or_differentiated():
     with pytest.raises(InputError, match="differentiated"):
         lr = torch.tensor(0.1, requires_grad=True)
         optim.from_torch(torch.optim.SGD, lr).update(params, state, params)
+
+
+def test_a_run_with_an_adapted_optimiser_resumes_exactly(train, tmp_path, monkeypatch):
+    settings = {"optimizer__name": "timm/adan", "attack__name": "fgsm"}
+    whole = train(out="whole", **settings)
+    assert whole.status == 0, whole.err
+    with toys.interrupted_at(monkeypatch, 8):
+        assert train(out="cut", **settings).status != 0
+    assert train("--resume", out="cut", **settings).status == 0
+    toys.assert_same_run(whole.path, tmp_path / "cut")

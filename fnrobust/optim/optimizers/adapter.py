@@ -168,6 +168,7 @@ class _Adapter:
         weights = {name: params[name].detach().clone() for name in sorted(params)}
         decayed = [w for name, w in weights.items() if self.mask is None or self.mask[name]]
         exempt = [w for name, w in weights.items() if self.mask and not self.mask[name]]
+        groups: list[dict[str, Any]]
         groups = [{"params": decayed}, {"params": exempt, "weight_decay": 0.0}]
         groups = [group for group in groups if group["params"]]
         options = {k: v.item() if isinstance(v, Tensor) else v for k, v in self.options.items()}

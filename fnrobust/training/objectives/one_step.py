@@ -25,6 +25,7 @@ from .criteria import Criterion, class_logits
 from .protocols import Forward, Memory, Metrics, Objective, Sizes
 
 _TINY = 1e-30
+"""Keeps a quotient finite where the gradient or the radius is zero."""
 
 
 def fgsm_pgi(
@@ -59,7 +60,8 @@ def fgsm_pgi(
     check_range("weight", weight, at_least=0)
     check_range("decay", decay, at_least=0, below=1)
     check_range("reset_every", reset_every, at_least=1, below=2**31)
-    loss_of, world = with_smoothing(criterion, smoothing), world or World()
+    loss_of = with_smoothing(criterion, smoothing)
+    world = world or World()
 
     def memory(sizes: Sizes) -> Memory:
         return {
@@ -123,7 +125,8 @@ def nuat(
     _check(threat, step_size)
     check_range("weight", weight, at_least=0)
     check_range("progress", progress, at_least=0, at_most=1)
-    loss_of, world = with_smoothing(criterion, smoothing), world or World()
+    loss_of = with_smoothing(criterion, smoothing)
+    world = world or World()
 
     def prepare(forward: Forward, batch: Batch, key: Key) -> Batch:
         x, model = batch.x, classifier(forward, train=attack_in_training_mode)
