@@ -118,7 +118,7 @@ def test_mistakes_in_an_evaluation_are_named(cli, trained, args, message):
 
 def test_truncated_foreign_and_later_checkpoints_are_named(cli, trained, tmp_path):
     content, path = (trained / "best.safetensors").read_bytes(), tmp_path / "c.safetensors"
-    later = content.replace(b'format_version\\": 1', b'format_version\\": 9', 1)
+    later = content.replace(b'format_version\\": 3', b'format_version\\": 9', 1)
     for changed, message in (
         (content[:-9], "truncated"),
         (b"", "not a checkpoint"),
@@ -277,7 +277,7 @@ def test_compare_tests_only_like_against_like(cli, report, trained, tmp_path):
 
 def test_damaged_and_foreign_json_is_named(cli, report, trained, tmp_path):
     found = report(trained)
-    del found["clean_accuracy"]
+    del found["clean_correct"]
     (tmp_path / "report.json").write_text(json.dumps(found))
     (tmp_path / "summary.json").write_text("[]")
     run = shutil.copytree(trained, tmp_path / "run")
