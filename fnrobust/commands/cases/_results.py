@@ -82,9 +82,9 @@ def class_names(case: Case, result: Result) -> Sequence[str]:
     return case.inputs.classes or numerals(result.classes)
 
 
-def pooled_result(case: Case, corrupted: Any, options: Options) -> Result:
+def pooled_result(case: Case, corrupted: CorruptionsResult | None, options: Options) -> Result:
     """Where there are no clean images: a result over all the corrupted sets of the mean."""
-    assert case.corruptions is not None and case.inputs.classes is not None
+    assert case.corruptions and corrupted and case.inputs.classes
     sets = case.corruptions.sets
     in_mean = [place for place, each in enumerate(sets) if not each.extra]
     labels = torch.cat([sets[place].examples.y for place in in_mean])

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import evaluation
-from ...data.formats.corruptions import open_corruptions
+from ...data.formats.corruptions import Corrupted, open_corruptions
+from ...data.options import ReadOptions
 from ...errors import InputError
 from ...evaluation import Curve, Measurement, MinimumRadii, Result, Robustness, Transfer, Union
 from ...evaluation.measurements.corruptions import Corruptions
@@ -42,8 +43,8 @@ class Case:
     inputs: Inputs
     threats: list[Threat]
     attack: Measurement[Result] | None
-    corruptions: Corruptions | None
     own: list[Measurement[Any]]
+    corruptions: Corruptions | None = None
     transfer_source: TransferSource | None = None
 
 
@@ -62,34 +63,16 @@ def open_case(
 
     if data.data is None:
         data = replace(data, data=_data_of_run(source))
-    has_clean_images = data.data is not None
-    if not has_clean_images:
+    if data.data is None:
         _refuse_without_data(source, data, wanted)
-    options = options_for(data.data, source, data.read_entries)
-    corrupted = []
-    if wanted.corruptions is not None:
-        folder = Path(wanted.corruptions).expanduser()
-        related = options.for_related_data() if has_clean_images else options
-        corrupted = open_corruptions(folder, related)
-    if not has_clean_images:  # The first corrupted set shows the size and the classes.
-        first = Split(replace(corrupted[0].source, split=CORRUPTED), str(folder))
-        data = replace(data, data=first, crop_fraction=1.0)
+        return _case_of_corruptions(source, data, wanted, device)
 
+    options = options_for(data.data, source, data.read_entries)
+    corrupted = _open_corrupted(wanted, options.for_related_data())
     if is_raw(data.data, UNIT if isinstance(threats, str) else threats[0].model.box):
         model, inputs = open_with_raw_inputs(source, data)
     else:
         model, inputs = open_with_images(source, data, options, device)
-    if not has_clean_images:
-        inputs = replace(inputs, identities=None, warnings=())
-    corruptions = None
-    if corrupted:
-        corruptions = corruptions_measurement(str(folder), corrupted, inputs, data)
-        warnings = [*inputs.warnings, *corruptions_warnings(str(folder), corrupted)]
-        inputs = replace(inputs, warnings=warnings)
-    case = partial(Case, model=model, inputs=inputs, corruptions=corruptions, own=own)
-    if not has_clean_images:
-        return case(threats=[], attack=None)
-
     if isinstance(threats, str):
         if len(inputs.x.shape) != 4 and wanted.suite_to_run != "clean" and wanted.attacks:
             raise InputError("These inputs are not images, so they need a radius: give eps.")
@@ -98,7 +81,52 @@ def open_case(
     if wanted.transfer_from is not None:
         transfer = open_transfer_source(wanted.transfer_from, inputs, device, source.trust_code)
     attack = _attack_measurement(wanted, threats, goal, transfer)
-    return case(threats=threats, attack=attack, transfer_source=transfer)
+    case = Case(
+        model=model,
+        inputs=inputs,
+        threats=threats,
+        attack=attack,
+        own=own,
+        transfer_source=transfer,
+    )
+    return _with_corruptions(case, corrupted, data, wanted) if corrupted else case
+
+
+def _case_of_corruptions(
+    source: ModelSource, data: DataChoice, wanted: MeasurementChoice, device: torch.device
+) -> Case:
+    """With no clean images, the first corrupted set shows the images' size and classes."""
+    options = options_for(None, source, data.read_entries)
+    corrupted = _open_corrupted(wanted, options)
+    first = Split(replace(corrupted[0].source, split=CORRUPTED), _corruptions_folder(wanted))
+    data = replace(data, data=first, crop_fraction=1.0)
+    model, inputs = open_with_images(source, data, options, device)
+    inputs = replace(inputs, identities=None, warnings=())
+    case = Case(model=model, inputs=inputs, threats=[], attack=None, own=[])
+    return _with_corruptions(case, corrupted, data, wanted)
+
+
+def _corruptions_folder(wanted: MeasurementChoice) -> str:
+    assert wanted.corruptions is not None
+    return str(Path(wanted.corruptions).expanduser())
+
+
+def _open_corrupted(wanted: MeasurementChoice, options: ReadOptions) -> list[Corrupted]:
+    if wanted.corruptions is None:
+        return []
+    return open_corruptions(Path(_corruptions_folder(wanted)), options)
+
+
+def _with_corruptions(
+    case: Case, corrupted: list[Corrupted], data: DataChoice, wanted: MeasurementChoice
+) -> Case:
+    folder = _corruptions_folder(wanted)
+    warnings = [*case.inputs.warnings, *corruptions_warnings(folder, corrupted)]
+    return replace(
+        case,
+        inputs=replace(case.inputs, warnings=warnings),
+        corruptions=corruptions_measurement(folder, corrupted, case.inputs, data),
+    )
 
 
 def _attack_measurement(

@@ -210,7 +210,7 @@ class Engine:
 
         def compute(rows: Tensor, x: Tensor) -> Record:
             keys = random.fold(stream, rows)
-            with true_float32(device), torch.enable_grad(), random.forked(keys, device):
+            with random.forked(keys, device):
                 return _as_record(function(x, data.y[rows].to(device), keys.to(device)), len(x))
 
         def finished(record: Record, done: int) -> None:
@@ -220,7 +220,8 @@ class Engine:
             self.report(Progress(0.0, stage or name, done / n, n, n))
 
         start = sum(len(next(iter(record.values()))) for record in records)
-        in_groups(compute, data, self.batching, start=start, finished=finished)
+        with true_float32(device), torch.enable_grad():
+            in_groups(compute, data, self.batching, start=start, finished=finished)
         return concatenated(records)
 
     def report(self, now: Progress) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ... import tree
 from ...attacks.direct import attackable
 from ...rows import finite_part
 from ...speed.memory import is_out_of_memory
 from ...speed.switches import ieee_float32
+from ...torch_internals.intercept import Intercept
 from .examples import digest
 from .outputs import Logits, Outputs, inspect_outputs
 
@@ -63,8 +63,7 @@ def inspect_model(model: Logits, x: Tensor, batch_size: int, *, flip: bool) -> I
         checked = attackable(model, batch)
         unflipped = checked if checked.no_gradient is None else _without_failure(checked, batch)
         with torch.no_grad():
-            with _AutogradWatch() as watch:
-                first = unflipped(batch.clone())
+            first, took_gradient = _watched_pass(unflipped, batch.clone())
             passes = [first, *(unflipped(batch.clone()) for _ in range(_REPEATS - 1))]
 
         def in_batches(z: Tensor) -> Tensor:
@@ -77,7 +76,7 @@ def inspect_model(model: Logits, x: Tensor, batch_size: int, *, flip: bool) -> I
         classes=checked.classes,
         outputs=outputs,
         randomised=_differ(torch.stack(passes)),
-        dynamic=watch.saw_gradient,
+        dynamic=took_gradient,
         no_gradient=checked.no_gradient,
         weights_hash=weights_hash(model),
         structure=str(model),
@@ -95,17 +94,19 @@ def _without_failure(model: Logits, x: Tensor) -> Logits:
     return model
 
 
-class _AutogradWatch(TorchFunctionMode):
-    """Notices a gradient that is taken within a forward pass, which its outputs do not show."""
+def _watched_pass(model: Logits, x: Tensor) -> tuple[Tensor, bool]:
+    """The outputs, and whether the pass took a gradient, which only its calls of torch show."""
+    took_gradient = False
 
-    saw_gradient = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def note(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        nonlocal took_gradient
         if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
-            self.saw_gradient = True
-        return func(*args, **(kwargs or {}))
+            took_gradient = True
+        return func(*args, **kwargs)
+
+    with Intercept(note):
+        outputs = model(x)
+    return outputs, took_gradient
 
 
 def _differ(passes: Tensor) -> bool:
