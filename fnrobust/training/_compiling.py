@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from ..models.stateless.functional import Run
+from ..models.stateless.functional import ModuleApply
 from ..speed.compile import compiled
 from ._execution import Execution
 from ._state import State
@@ -52,4 +52,4 @@ def build_step(
 def _models_compile(context: Context) -> bool:
     """Whether the compiler can follow the model and the teacher."""
     models = [model for model in (context.model, context.findings.teacher) if model is not None]
-    return all(model.apply.compiles for model in models if isinstance(model.apply, Run))
+    return all(model.apply.compiles for model in models if isinstance(model.apply, ModuleApply))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..errors import InputError
 from ..models import Model
-from ..models.stateless.functional import Run
+from ..models.stateless.functional import ModuleApply
 from ..parallel import World
 from ..speed.precision import PRECISIONS
 from ..tree.types import Batches
@@ -86,7 +86,7 @@ def make_trainer(
     if stacked and (dtype or attack_dtype or world.size > 1):
         raise InputError("Stacked models train in float32, and each on one process.")
     if execution.recompute:
-        if stacked or not isinstance(model.apply, Run):
+        if stacked or not isinstance(model.apply, ModuleApply):
             raise InputError("Recomputing activations needs one model that came from a module.")
         model = model._replace(apply=model.apply.checkpointed())
     if execution.part_size is not None and sizes is None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import random, tree
 from ..models import Model
 from ..models.logits import tensor_of
-from ..models.stateless.functional import Run
+from ..models.stateless.functional import ModuleApply
 from ..speed.check import contrast
 from ..speed.quick import PLAIN, Form, Response, Survey, quicken
 from ..tree import Tree
@@ -55,7 +55,7 @@ def tuned_form(model: Model, shape: tuple[int, ...]) -> Form:
     form = quicken(respond, kernels=True)
     # A block that is computed again would be computed outside the form. The passes above have
     # shown whether the model has one.
-    if isinstance(model.apply, Run) and model.apply.recomputes:
+    if isinstance(model.apply, ModuleApply) and model.apply.recomputes:
         return PLAIN
     return form
 

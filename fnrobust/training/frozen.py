@@ -7,7 +7,7 @@ initial model hold the very same tensors, and so cost no memory for them.
 from collections.abc import Collection
 
 from ..models import Model
-from ..models.stateless.functional import Run
+from ..models.stateless.functional import ModuleApply
 from ..tree.types import Weights
 
 ModelWeights = tuple[Weights, Weights]
@@ -16,7 +16,7 @@ ModelWeights = tuple[Weights, Weights]
 
 def frozen_names(model: Model) -> frozenset[str]:
     """Those of the model's buffers that are parameters of its module."""
-    if not isinstance(model.apply, Run):
+    if not isinstance(model.apply, ModuleApply):
         return frozenset()
     parameters = dict(model.apply.module.named_parameters())
     return frozenset(parameters.keys() & model.buffers.keys())

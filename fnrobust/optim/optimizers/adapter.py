@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ... import random, tree
 from ...errors import InputError, check_range
+from ...speed.memory import is_out_of_memory
 from ...torch_internals.derivatives import is_differentiated
 from ...torch_internals.tracing import is_plain_eager
 from ...tree import Scalar, Tree
@@ -135,9 +136,9 @@ class _Adapter:
         try:
             with random.forked(key, key.device):
                 return self._trial(params, key)
-        except (InputError, torch.OutOfMemoryError):
-            raise
         except Exception as error:  # The optimiser is anyone's code.
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
             raise InputError(
                 f"The optimiser cannot take a step from this model's gradients: {error}"
             ) from error

@@ -14,7 +14,7 @@ from ...errors import InputError
 from ...models import Model, Normalized
 from ...models.checked import NO_INPUT_GRADIENT, input_gradient
 from ...models.logits import tensor_of
-from ...models.stateless.functional import Run
+from ...models.stateless.functional import ModuleApply
 from ...threats import SLACK
 from ...torch_internals.tracing import assert_on_device, is_plain_eager, is_transformed
 from ...tree.types import Batch
@@ -32,7 +32,7 @@ _IMAGES = 12
 
 _MOST_NAMES = 24
 
-_examined: WeakSet[Run] = WeakSet()
+_examined: WeakSet[ModuleApply] = WeakSet()
 """The models whose weights have been checked. A run makes several trainers, but warns once."""
 
 
@@ -68,7 +68,7 @@ def _check_weights(model: Model, x: Tensor, *, quiet: bool) -> None:
 
     The others are only named, since they may lie on a branch that later images take.
     """
-    if not isinstance(model.apply, Run) or model.apply in _examined:
+    if not isinstance(model.apply, ModuleApply) or model.apply in _examined:
         return
     unreached = list(model.params)
     for images in x.split(_IMAGES):
@@ -112,7 +112,7 @@ def _listed(names: list[str], model: Model) -> str:
     if len(names) > _MOST_NAMES:
         reached = {part for name in model.params.keys() - names for part in _prefixes(name)}
         names = [next(part for part in _prefixes(name) if part not in reached) for name in names]
-    if isinstance(model.apply, Run) and isinstance(model.apply.module, Normalized):
+    if isinstance(model.apply, ModuleApply) and isinstance(model.apply.module, Normalized):
         names = [name.removeprefix("model.") for name in names]
     return ", ".join(dict.fromkeys(names))
 
