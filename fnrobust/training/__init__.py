@@ -35,3 +35,6 @@ __all__ = [
     "standard",
     "trades",
 ]
+
+# A stored run resumes only with its objective's file unchanged, and that file may use this name.
+StatefulObjective = Objective

@@ -70,3 +70,10 @@ def test_the_student_learns_from_its_teacher_alone(train, trained, toy):
     a, b = (each.module()(test.x / 255).argmax(1) for each in (teacher, student))
     assert (a == b).float().mean() > 0.8 and (a == test.y).float().mean() > 0.6
     assert toys.rows(run.path)[-1]["train_teacher_accuracy"] < 0.55
+
+
+def test_an_objective_file_of_a_stored_run_may_use_the_former_name(train, tmp_path):
+    text = AVERAGE.read_text("utf-8").replace("training.Objective", "training.StatefulObjective")
+    (tmp_path / "own.py").write_text(text, encoding="utf-8")
+    run = train(objective__name=f"{tmp_path}/own.py:self_adaptive", train__epochs=1)
+    assert run.status == 0, run.err
