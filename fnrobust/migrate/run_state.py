@@ -24,7 +24,7 @@ def upgrade_run_state(description: dict[str, Any]) -> dict[str, Any]:
 
 def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
     samples = {name: old[name] for name in _SOURCES if old.get(name) is not None}
-    identity = {
+    identity: dict[str, Any] = {
         "options": None,
         "epochs": None,
         "facts": {name: value for name, value in old.items() if name not in samples},

@@ -49,7 +49,7 @@ def _csv(tracked: TrackedRun) -> Tracker:
     def write(rows: Sequence[Row]) -> None:
         numbers = [_numbers(row) for row in rows]
         names = list(dict.fromkeys(name for row in numbers for name in row))
-        cells = [[row.get(name, "") for name in names] for row in numbers]
+        cells: list[list[Any]] = [[row.get(name, "") for name in names] for row in numbers]
         write_text(tracked.folder / "metrics.csv", as_csv(Table(names, cells)))
 
     return Tracker(write)

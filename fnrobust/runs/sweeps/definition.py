@@ -4,7 +4,6 @@ The probe that resuming uses would not do here. It may miss a difference, and a 
 then be trained with another run's method. This comparison errs the other way, at a cost in time.
 """
 
-from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
@@ -16,7 +15,7 @@ from torch import nn
 _PLAIN = (int, float, str, bytes, type(None), frozenset)
 
 
-def definition(thing: Any, enclosing: tuple[int, ...] = ()) -> Hashable:
+def definition(thing: Any, enclosing: tuple[int, ...] = ()) -> Any:
     """A value that is equal for functions with the same code and the same captured values.
 
     So a method that is written inside a sweep's `make` equals itself at another point, unless it

@@ -97,7 +97,8 @@ class ClosingAttack:
     def _compare(self, verdicts: list[_Verdicts], count: int) -> tuple[_Verdicts, list[Row]]:
         """The first of those that do best on `count` images, and the figures behind that."""
         criterion = self._validation.criterion
-        best, best_score, comparison = verdicts[0], -1.0, []
+        best, best_score = verdicts[0], -1.0
+        comparison: list[Row] = []
         for each in verdicts:
             in_its_epoch = each.candidate.validation_score(criterion)
             if comparison and in_its_epoch is not None and in_its_epoch <= best_score:
