@@ -12,7 +12,7 @@ from fnrobust import InputError, attacks
 from fnrobust.compat import AutoAttack
 from fnrobust.evaluation import Stage, evaluate
 from fnrobust.evaluation.engine import votes as _votes
-from fnrobust.evaluation.inputs.model import inspect_model
+from fnrobust.evaluation.inputs.model import inspect_model, wrap_model
 from fnrobust.parallel import World
 from fnrobust.report import images as _images
 from fnrobust.speed.memory import Batching
@@ -205,7 +205,8 @@ def test_a_class_that_wins_just_over_half_the_votes_is_never_outvoted(shared):
     def is_broken(outputs, rows):
         return outputs.argmax(1) != 0
 
-    model = inspect_model(coin, torch.full((4, 1), 0.5), 4, flip=False)
+    x = torch.full((4, 1), 0.5)
+    model = inspect_model(wrap_model(coin, x), x, 4, flip=False)
     voter = _votes.Voter(model, Batching(256, World()))
     for chance, verdict in ((0.48, False), (0.8, True)):
         for _ in range(5):

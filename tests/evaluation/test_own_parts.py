@@ -108,18 +108,20 @@ def test_a_measurement_goes_on_after_running_out_of_memory():
 
 
 def test_a_goal_gives_every_verdict():
-    result = evaluation.evaluate(MODEL, X, Y, attacks.linf(EPS), STAGES, goal=OutOfTopK())
+    y = Y.clone()
+    y[1::5] = MODEL(X).topk(2).indices[1::5, 1]  # These are wrong, but not broken.
+    result = evaluation.evaluate(MODEL, X, y, attacks.linf(EPS), STAGES, goal=OutOfTopK())
 
     def in_top_two(x, y):
         return (MODEL(x).topk(2).indices == y[:, None]).any(1)
 
-    assert torch.equal(result.correct, in_top_two(X, Y))
+    assert torch.equal(result.correct, in_top_two(X, y))
     broken = list(result.adversarial)
-    assert broken and not in_top_two(torch.stack([*result.adversarial.values()]), Y[broken]).any()
+    assert broken and not in_top_two(torch.stack([*result.adversarial.values()]), y[broken]).any()
     # Two classes can pass the label together only if each can alone.
-    provably_robust = (worst_margins(MODEL, X, Y, EPS) > 0).sum(1) < 2
+    provably_robust = (worst_margins(MODEL, X, y, EPS) > 0).sum(1) < 2
     assert result.robust[provably_robust].all() and "top-2" in result.title
-    assert truly_robust(MODEL, X, Y, EPS).sum() < provably_robust.sum()
+    assert truly_robust(MODEL, X, y, EPS).sum() < provably_robust.sum()
 
 
 class BecomesZero(goals.Goal):

@@ -19,7 +19,7 @@ from ...speed.compile import cannot_compile
 from ...speed.memory import Batching, fitting_batch_size
 from ...threats import linf
 from ..inputs.examples import Examples, LabelledImages
-from ..inputs.model import InspectedModel, device_of, inspect_model, true_float32
+from ..inputs.model import InspectedModel, device_of, inspect_model, true_float32, wrap_model
 from ..inputs.outputs import Logits
 from ..result import Progress
 from .batching import GROUP, concatenated, in_groups
@@ -112,12 +112,12 @@ def _inspect(
     """Check the model, and choose the batch size if the options leave that open."""
     world = batching.world
     x = examples.first(INSPECTED_IMAGES, world.device)
-    inspected = batching.locally(lambda: inspect_model(model, x, batching.size, flip=options.flip))
+    wrapped = batching.locally(lambda: wrap_model(model, x[: batching.size]))
     if options.batch_size is None:
         with true_float32(world.device):
             size = batching.locally(
                 lambda: fitting_batch_size(
-                    inspected.unflipped,
+                    wrapped.function,
                     x[: batching.size],
                     copies=GROUP * _COPIES,
                     processes=world.size,
@@ -125,6 +125,9 @@ def _inspect(
             )
         ran_out_of_memory = batching.size < INSPECTED_IMAGES
         batching.size = min(world.gather(min(size, batching.size) if ran_out_of_memory else size))
+    inspected = batching.locally(
+        lambda: inspect_model(wrapped, x, batching.size, flip=options.flip)
+    )
     # All processes must take the same path, whatever their own draws showed.
     seen = world.first((inspected.randomised, inspected.dynamic, inspected.outputs))
     randomised, dynamic, outputs = seen

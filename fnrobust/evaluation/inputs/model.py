@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,12 +56,27 @@ class InspectedModel:
         return not (self.randomised or self.dynamic)
 
 
-def inspect_model(model: Logits, x: Tensor, batch_size: int, *, flip: bool) -> InspectedModel:
-    """Check a module or a function on a few images, of which it gets `batch_size` at a time."""
-    batch = x[:batch_size]
+class WrappedModel(NamedTuple):
+    """The module or function that was `given`, as a `function` to logits in inference mode."""
+
+    given: Logits
+    function: Logits
+    classes: int
+    no_gradient: str | None
+
+
+def wrap_model(model: Logits, x: Tensor) -> WrappedModel:
+    """Check that a model takes images like `x`. This needs little memory, unlike inspecting it."""
     with true_float32(x.device):
-        checked = attackable(model, batch)
-        unflipped = checked if checked.no_gradient is None else _without_failure(checked, batch)
+        checked = attackable(model, x)
+        function = checked if checked.no_gradient is None else _without_failure(checked, x)
+    return WrappedModel(model, function, checked.classes, checked.no_gradient)
+
+
+def inspect_model(model: WrappedModel, x: Tensor, batch_size: int, *, flip: bool) -> InspectedModel:
+    """Try a model on a few images, of which it gets `batch_size` at a time."""
+    unflipped, batch = model.function, x[:batch_size]
+    with true_float32(x.device):
         with torch.no_grad():
             first, took_gradient = _watched_pass(unflipped, batch.clone())
             passes = [first, *(unflipped(batch.clone()) for _ in range(_REPEATS - 1))]
@@ -73,13 +88,13 @@ def inspect_model(model: Logits, x: Tensor, batch_size: int, *, flip: bool) -> I
     return InspectedModel(
         unflipped=unflipped,
         flip=flip,
-        classes=checked.classes,
+        classes=model.classes,
         outputs=outputs,
         randomised=_differ(torch.stack(passes)),
         dynamic=took_gradient,
-        no_gradient=checked.no_gradient,
-        weights_hash=weights_hash(model),
-        structure=str(model),
+        no_gradient=model.no_gradient,
+        weights_hash=weights_hash(model.given),
+        structure=str(model.given),
     )
 
 

@@ -28,7 +28,7 @@ from ...speed.quick import for_attacks
 from ..engine.engine import Engine
 from ..engine.identity import content_digest
 from ..engine.options import Options
-from ..inputs.model import inspect_model, true_float32
+from ..inputs.model import inspect_model, true_float32, wrap_model
 from ..inputs.outputs import Logits
 from ..search.plans import Plan
 from ..suites.named import SUITES, suite_of
@@ -86,7 +86,7 @@ class Transfer(Robustness):
         x = self._resized(engine.examples.first(_INSPECTED_IMAGES, engine.world.device))
         unfit = "The source of the transfer does not fit."
         try:
-            source = inspect_model(self.source, x, len(x), flip=False)
+            source = inspect_model(wrap_model(self.source, x), x, len(x), flip=False)
         except InputError as error:
             raise InputError(f"{unfit} {error}") from error
         if source.no_gradient:
