@@ -1,5 +1,7 @@
 """Numbers with their nouns, for messages and reports."""
 
+from collections.abc import Sequence
+
 
 def plural(count: float, noun: str) -> str:
     """The form of a noun that goes with a count: "class" for 1, and "classes" for any other."""
@@ -17,7 +19,7 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,} {plural(count, noun)}"
 
 
-def some_of(names: list[str], most: int = 6) -> str:
+def some_of(names: Sequence[str], most: int = 6) -> str:
     """The first few names, such as "a, b and 3 more"."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest

@@ -10,8 +10,8 @@ from torch import nn
 
 from .. import models
 from ..data import Preprocess, describe
-from ..data.layout import is_named
 from ..data.open import every_split
+from ..data.splits import is_named
 from ..errors import InputError, check_range, reading
 from ..opening import ModelSource, find_model, is_model_path, open_model
 from ..report.table import Cell, Table

@@ -9,8 +9,8 @@ from PIL import Image, ImageFile, ImageOps
 
 from ..errors import InputError
 from ._reader import Pixels, Reader, as_image
-from .limit import spread
-from .options import NO_OPTIONS, Ambiguous, ReadOptions, flag
+from .limit import evenly_spaced
+from .options import NO_OPTIONS, Ambiguous, ReadOptions, read_flag
 from .source import Source, where
 
 MAX_PIXELS = 80_000_000
@@ -83,7 +83,7 @@ def check_depth(source: Source) -> None:
 
     def peaks(count: int) -> list[int]:
         found = []
-        for row in spread(len(source), count).tolist():
+        for row in evenly_spaced(len(source), count).tolist():
             with suppress(UnreadableImage):
                 found.append(load(source, row).info.get(PEAK))
         return [peak for peak in found if peak is not None]
@@ -99,8 +99,8 @@ def check_peak(name: str, peak: int) -> None:
         bits = max(peak.bit_length(), 1)
         raise Ambiguous(
             f"The 16-bit images of {name} reach only {peak:,} of 65,535 in a sample. If they hold "
-            f"{bits}-bit values, give {flag('pixel_max', 2**bits - 1)}. If they are meant to be "
-            "nearly black, give pixel_max=65535."
+            f"{bits}-bit values, give {read_flag('pixel_max', 2**bits - 1)}. If they are meant "
+            "to be nearly black, give pixel_max=65535."
         )
 
 
@@ -148,7 +148,7 @@ def _in_8_bits(values: np.ndarray, options: ReadOptions) -> Image.Image:
     white = options.get("pixel_max")
     if white is None and values.dtype.kind == "f":
         raise ValueError(
-            f"its pixels are floats. Give the value of white, as in {flag('pixel_max', 1)}"
+            f"its pixels are floats. Give the value of white, as in {read_flag('pixel_max', 1)}"
         )
     if options.guess and white is None:
         return Image.fromarray((values.clip(0, 65535) >> 8).astype(np.uint8))

@@ -15,7 +15,7 @@ from filelock import FileLock
 from ..files import atomic, cache_folder
 from ._decode import UnreadableImage, load, load_exactly
 from ._reader import DAMAGED, identity
-from .limit import spread
+from .limit import evenly_spaced
 from .loading.workers import in_chunks
 from .source import Source, reader_of
 
@@ -76,7 +76,7 @@ def fingerprint(source: Source, *, images: int | None = 64) -> str:
     """
     sample = hashlib.sha256(json.dumps(source.classes).encode())
     sample.update(np.ascontiguousarray(source.labels, dtype="<i4").data)
-    for row in spread(len(source), images or len(source)).tolist():
+    for row in evenly_spaced(len(source), images or len(source)).tolist():
         with suppress(UnreadableImage):
             image = load(source, row)
             sample.update(f"{row} {image.size}".encode() + image.convert("RGB").tobytes())

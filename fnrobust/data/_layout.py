@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
+from ..words import some_of
 from ._names import SPLITS, split_in, words
 from .formats import classic
 from .formats.beton import beton_splits
@@ -20,8 +21,8 @@ from .formats.matlab import mat_splits
 from .formats.npz import npy_splits, npz_splits
 from .formats.shards import expand, shard_splits
 from .formats.tables import is_saved, parquet_splits, saved_splits
-from .options import Ambiguous, ReadOptions, flag
-from .source import Found, Source, listed, noted
+from .options import Ambiguous, ReadOptions, read_flag
+from .source import Openers, Source, with_warnings
 
 
 class Format(NamedTuple):
@@ -32,7 +33,7 @@ class Format(NamedTuple):
     """
 
     suffixes: tuple[str, ...]
-    splits: Callable[[list[Path], ReadOptions], Found]
+    splits: Callable[[list[Path], ReadOptions], Openers]
 
 
 _ALWAYS_DATA = (
@@ -56,7 +57,7 @@ _WRAPPERS = ("images", "image", "imgs", "img", "data", "unknown", "unlabeled", "
 """A folder of such a name, with no other beside it, is not a class."""
 
 
-def splits_at(path: Path, options: ReadOptions) -> Found:
+def splits_at(path: Path, options: ReadOptions) -> Openers:
     """A way to open each split of a folder, a file or a pattern of shards, or else "all"."""
     if path.is_dir():
         return (
@@ -71,7 +72,7 @@ def splits_at(path: Path, options: ReadOptions) -> Found:
     raise InputError(f"{path} is not in a known format: {known}.")
 
 
-def entries_by_name(folder: Path, options: ReadOptions) -> Found:
+def entries_by_name(folder: Path, options: ReadOptions) -> Openers:
     """A way to open each folder and each file of data in `folder` as one split, by its name.
 
     Numbered shards, such as `extra-0001.tar`, go together under the name before the number.
@@ -84,7 +85,7 @@ def entries_by_name(folder: Path, options: ReadOptions) -> Found:
         return opener_of(kind.splits(files, options), "all", files[0])()
 
     inner = subfolders(folder)
-    found: Found = {each.name: partial(open_folder, each) for each in inner}
+    found: Openers = {each.name: partial(open_folder, each) for each in inner}
     for kind in _FORMATS:
         groups: dict[str, list[Path]] = {}
         for file in _files(kind, visible(folder)):
@@ -96,7 +97,7 @@ def entries_by_name(folder: Path, options: ReadOptions) -> Found:
     return found
 
 
-def opener_of(found: Found, split: str, where: object) -> Callable[[], Source]:
+def opener_of(found: Openers, split: str, where: object) -> Callable[[], Source]:
     """The way to open a split, in something that is known to hold it under any name."""
     if split in found:
         return found[split]
@@ -107,7 +108,7 @@ def opener_of(found: Found, split: str, where: object) -> Callable[[], Source]:
     raise InputError(f"{where} has no {split} split, only: {', '.join(found)}.")
 
 
-def _several_splits(folder: Path, options: ReadOptions) -> Found:
+def _several_splits(folder: Path, options: ReadOptions) -> Openers:
     """The splits of a folder that has some, also where an archive unpacked into one more folder."""
     if is_saved(folder):
         return saved_splits(folder, options)
@@ -127,10 +128,10 @@ def _is_lone(inner: list[Path]) -> bool:
     return len(inner) == 1 and not inner[0].parent.resolve().is_relative_to(inner[0].resolve())
 
 
-def _split_folders(inner: list[Path], entries: list[Path], options: ReadOptions) -> Found:
+def _split_folders(inner: list[Path], entries: list[Path], options: ReadOptions) -> Openers:
     """Folders such as `train/` or `seg_test/`, unless they are classes of those names."""
     candidates = _named_like_splits(inner)
-    found: Found = {}
+    found: Openers = {}
     used: dict[str, Path] = {}
     for folder in candidates:
         split = str(split_in(folder.name))
@@ -138,7 +139,7 @@ def _split_folders(inner: list[Path], entries: list[Path], options: ReadOptions)
             if split in found and folder.name.lower() not in SPLITS:
                 raise Ambiguous(
                     f"{used[split]} and {folder} could both be the {split} split. Say which, as in "
-                    f"{flag(f'{split}_split', folder.name)}."
+                    f"{read_flag(f'{split}_split', folder.name)}."
                 )
             found[split] = opener_of(inside, split, folder)
             used[split] = folder
@@ -172,10 +173,10 @@ def _named_like_splits(folders: list[Path]) -> list[Path]:
     return exact
 
 
-def _single_split(folder: Path, options: ReadOptions) -> Found:
+def _single_split(folder: Path, options: ReadOptions) -> Openers:
     """Class folders, or else the files of one format. Nothing, if the images have no labels."""
     inner, entries = subfolders(folder), visible(folder)
-    class_folders: Found = {"all": partial(open_folders, folder, options)}
+    class_folders: Openers = {"all": partial(open_folders, folder, options)}
     has_table = any(entry.suffix.lower() in (".csv", ".tsv") for entry in entries)
     names_columns = "image" in options.given or "label" in options.given
     if len(inner) > 1 and not _differ_only_in_split(inner) and not (has_table and names_columns):
@@ -218,10 +219,10 @@ def _without_layout(folder: Path, options: ReadOptions) -> Source:
     )
 
 
-def _possible_data(entries: list[Path], options: ReadOptions) -> Found:
+def _possible_data(entries: list[Path], options: ReadOptions) -> Openers:
     """The splits in files of the formats that are not always data."""
     for kind in _POSSIBLE_DATA:
-        found: Found = {}
+        found: Openers = {}
         for split, files in _by_split(_files(kind, entries)).items():
             try:
                 inside = kind.splits(files, options)
@@ -244,14 +245,14 @@ def _raise(error: Exception) -> Source:
     raise error
 
 
-def _split_files(kind: Format, entries: list[Path], options: ReadOptions) -> Found:
+def _split_files(kind: Format, entries: list[Path], options: ReadOptions) -> Openers:
     """Files such as `train.npz` and `test.npz`."""
 
     def opener(split: str, files: list[Path]) -> Source:
         return opener_of(kind.splits(files, options), split, files[0])()
 
     chosen = {name.lower() for name in options.split_names().values()}
-    found: Found = {}
+    found: Openers = {}
     for split, files in _by_split(_files(kind, entries)).items():
         # Once the user names `val` or `val_v2`, their files are no longer taken for one split.
         named = [file for file in files if _name_of(file).lower() in chosen]
@@ -277,7 +278,7 @@ def _by_split(files: list[Path]) -> dict[str, list[Path]]:
     return groups
 
 
-def _warning_of_unused(found: Found, folders: list[Path], options: ReadOptions) -> Found:
+def _warning_of_unused(found: Openers, folders: list[Path], options: ReadOptions) -> Openers:
     """The same splits, each with a warning if any of these folders holds images."""
     if not found:
         return found
@@ -287,11 +288,11 @@ def _warning_of_unused(found: Found, folders: list[Path], options: ReadOptions) 
     if not names:
         return found
     warning = (
-        f"Left out the images in {listed(names)} of {folders[0].parent}: they are unlabelled, or "
+        f"Left out the images in {some_of(names)} of {folders[0].parent}: they are unlabelled, or "
         "belong to no split."
     )
 
     def open_with_warning(opener: Callable[[], Source]) -> Source:
-        return noted(opener(), warning)
+        return with_warnings(opener(), warning)
 
     return {split: partial(open_with_warning, opener) for split, opener in found.items()}

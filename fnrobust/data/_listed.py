@@ -4,7 +4,7 @@ from pathlib import Path, PurePosixPath
 
 from ..errors import InputError
 from ._names import end_alike
-from .labels import composed
+from .labels import nfc_text
 from .source import Source, read_lines
 
 
@@ -35,7 +35,7 @@ def _matching_rows(wanted: PurePosixPath, files: dict[int, PurePosixPath]) -> li
 
 
 def _as_path(name: str) -> PurePosixPath:
-    return PurePosixPath(composed(name).replace("\\", "/"))
+    return PurePosixPath(nfc_text(name).replace("\\", "/"))
 
 
 def _first_stem(file: PurePosixPath) -> str:

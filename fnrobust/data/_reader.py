@@ -94,7 +94,7 @@ class File:
         return data
 
 
-def stored(
+def encoded_reader(
     read: Callable[[int], Image.Image], stamp: Callable[[int], int], options: ReadOptions
 ) -> Reader:
     """A reader of encoded images, from one image and its stamp."""

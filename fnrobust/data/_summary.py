@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ._decode import UnreadableImage, load
-from .limit import spread
+from .limit import evenly_spaced
 from .source import Source, sample_of
 from .transforms.preprocess import Preprocess, default_preprocess, sample_shapes, size_of
 
@@ -26,7 +26,7 @@ def channel_stats(
     source = sample_of(source)
     count = min(max(_SAMPLED_PIXELS // (height * width), 1), 4096)
     histogram = np.zeros((preprocess.channels, 256))
-    for row in spread(len(source), count).tolist():
+    for row in evenly_spaced(len(source), count).tolist():
         with suppress(UnreadableImage):
             histogram += np.reshape(preprocess(load(source, row)).histogram(), histogram.shape)
     if not histogram.any():

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..words import counted
 from .formats.streams import hold_out_of_stream
 from .loading.order import shuffled
-from .source import Source, reader_of, through
+from .source import Source, reader_of, view_of
 
 
 def split_off(source: Source, count: int | None, *, stratified: bool) -> tuple[Source, Source]:
@@ -33,7 +33,7 @@ def split_off(source: Source, count: int | None, *, stratified: bool) -> tuple[S
         # Kept example i lies beyond as many held-out ones as have at most i kept before them.
         kept_before = np.sort(rows) - np.arange(count)
         held = source.select(rows)
-        rest = through(
+        rest = view_of(
             source,
             lambda i: i + np.searchsorted(kept_before, i, side="right"),
             np.delete(source.labels, rows),

@@ -10,7 +10,7 @@ import torch
 
 from ..errors import InputError
 from ..words import counted
-from .options import Ambiguous, ReadOptions, flag
+from .options import Ambiguous, ReadOptions, read_flag
 
 MAX_CLASSES = 100_000
 
@@ -33,7 +33,7 @@ def read_labels(
 ) -> Labels:
     """Check the labels of the data called `name`. Names become classes in sorted order."""
     labels, one_hot_width = _one_for_each_image(name, as_array(given))
-    names = None if classes is None else tuple(map(composed, classes))
+    names = None if classes is None else tuple(map(nfc_text, classes))
     were_numbers = one_hot_width == 0
     if labels.dtype.kind in "OSUT":
         labels, names, were_numbers = _from_text(name, labels, names, options)
@@ -121,7 +121,7 @@ def numerals(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def composed(text: object) -> str:
+def nfc_text(text: object) -> str:
     """Text with its accents composed, since macOS stores file names with them apart."""
     plain = text.decode(errors="replace") if isinstance(text, bytes) else str(text)
     return unicodedata.normalize("NFC", plain)
@@ -135,7 +135,7 @@ def spelt_as(labels: Sequence[str], classes: Sequence[str]) -> tuple[str, ...]:
     """
 
     def plain(text: str) -> str:
-        return composed(text).casefold().replace("_", " ").strip()
+        return nfc_text(text).casefold().replace("_", " ").strip()
 
     by_part: dict[str, set[int]] = {}
     by_whole: dict[str, set[int]] = {}
@@ -170,7 +170,7 @@ def _from_text(
 ) -> tuple[np.ndarray, tuple[str, ...] | None, bool]:
     """The class numbers, the classes' names, and whether the texts were themselves numbers."""
     values = labels.tolist()
-    texts = {value: composed(value).strip() for value in set(values)}
+    texts = {value: nfc_text(value).strip() for value in set(values)}
     missing = sum(_is_missing(value) or not texts[value] for value in values)
     if missing:
         raise InputError(f"{name} has {counted(missing, 'image')} with no label.")
@@ -183,7 +183,7 @@ def _from_text(
     if has_one_stray_word and not (names or are_names or options.guess):
         raise Ambiguous(
             f"The labels of {name} are numbers, apart from {words.pop()!r}. If that is a mistake, "
-            f"mend it. If it is a class, give {flag('label_names', True)}."
+            f"mend it. If it is a class, give {read_flag('label_names', True)}."
         )
     names = names or tuple(sorted(set(texts.values())))
     if len(names) > MAX_CLASSES:

@@ -15,10 +15,10 @@ def limited_rows(labels: np.ndarray, count: int) -> np.ndarray:
     if not (is_grouped(labels) or _begins_unfairly(numbers, count)):
         return np.arange(count)
     by_class = np.argsort(first_rows[numbers], kind="stable")
-    return np.sort(by_class[spread(len(labels), count)])
+    return np.sort(by_class[evenly_spaced(len(labels), count)])
 
 
-def spread(total: int, count: int) -> np.ndarray:
+def evenly_spaced(total: int, count: int) -> np.ndarray:
     """At most `count` positions, evenly spaced below `total`."""
     count = min(count, total)
     return np.arange(count) * total // count

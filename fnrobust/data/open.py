@@ -9,24 +9,24 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, check_range
+from ..words import some_of
 from ._decode import check_depth
 from ._identity import identities
 from ._listed import listed_rows
 from .held_out import split_off
 from .labels import NoLabels
-from .layout import find_splits
-from .limit import spread
+from .limit import evenly_spaced
 from .options import Read, ReadOptions, read_options
 from .source import (
-    Found,
+    Openers,
     Source,
     Splits,
     counted_from_one,
-    listed,
     match_classes,
-    noted,
     reader_of,
+    with_warnings,
 )
+from .splits import find_splits
 
 log = logging.getLogger("fnrobust")
 
@@ -37,7 +37,7 @@ def open_source(source: Any, split: str = "train", *, read: Read = None) -> Sour
     `source` and `read` are anything that `open_data` takes.
     """
     found = find_splits(source, read_options(read))
-    return announced(_numbered_as_in_training(_one_split(source, found, split), found))
+    return log_warnings(_numbered_as_in_training(_one_split(source, found, split), found))
 
 
 def open_data(
@@ -91,14 +91,14 @@ def open_data(
         train = counted_from_one(train)
     whole, classes = train, train.classes
 
-    train = noted(_checked_for_training(train), *left_out)
+    train = with_warnings(_checked_for_training(train), *left_out)
     if held is None:
         train, held = split_off(train, val_size, stratified=stratified)
     else:
         held = match_classes(limited(held, val_size, options), classes)
     test = None if test is None else match_classes(test, classes)
     train = limited(train, limit, options)
-    announced(noted(train, *held.warnings))
+    log_warnings(with_warnings(train, *held.warnings))
     return Splits(train, held, test, classes, whole)
 
 
@@ -143,17 +143,17 @@ def open_test(
         log.warning("%s has only a training split, so that is evaluated.", _name(source))
     if files is not None:
         data = data.select(listed_rows(data, Path(files)))
-    data = announced(data.limit(limit))
+    data = log_warnings(data.limit(limit))
     return data if classes is None else match_classes(data, classes)
 
 
-def split_to_test(found: Found) -> Source:
+def split_to_test(found: Openers) -> Source:
     """The test split, or else the validation split, or else all that there is."""
     left_out: list[str] = []
     source = _first_labelled(found, ["test", "val", "all", "train"], left_out)
     if source is None:
         raise NoLabels(" ".join(left_out))
-    return noted(source, *left_out)
+    return with_warnings(source, *left_out)
 
 
 def every_split(source: Any, read: Read = None) -> dict[str, Source]:
@@ -171,13 +171,13 @@ def every_split(source: Any, read: Read = None) -> dict[str, Source]:
     return splits
 
 
-def _one_split(source: Any, found: Found, split: str) -> Source:
+def _one_split(source: Any, found: Openers, split: str) -> Source:
     if "all" not in found and split not in found:
         raise InputError(f"{_name(source)} has no {split} split, only: {', '.join(found)}.")
     return _opened(found, "all" if "all" in found else split)
 
 
-def _first_labelled(found: Found, splits: list[str], left_out: list[str]) -> Source | None:
+def _first_labelled(found: Openers, splits: list[str], left_out: list[str]) -> Source | None:
     """The first of these splits that is there and has labels. Others are noted in `left_out`."""
     for split in splits:
         if split not in found:
@@ -191,7 +191,7 @@ def _first_labelled(found: Found, splits: list[str], left_out: list[str]) -> Sou
     return None
 
 
-def _opened(found: Found, split: str) -> Source:
+def _opened(found: Openers, split: str) -> Source:
     source = found[split]()
     is_encoded = source.take is None and reader_of(source).stamps is not None
     if is_encoded:
@@ -213,7 +213,7 @@ def _check_apart(train: Source, val: Source | None, test: Source | None) -> None
             raise InputError(f"One split of {train.name} is chosen for training and {purpose}.")
 
 
-def _numbered_as_in_training(source: Source, found: Found) -> Source:
+def _numbered_as_in_training(source: Source, found: Openers) -> Source:
     """With no empty class 0, if the labels of the training split count from 1."""
     if not source.least_label or "train" not in found or source.split == "train":
         return counted_from_one(source)
@@ -233,8 +233,8 @@ def _checked_for_training(train: Source) -> Source:
         )
     if counts.all():
         return train
-    empty = listed([train.classes[i] for i in np.flatnonzero(counts == 0)])
-    return noted(train, f"These classes of {train.name} have no training images: {empty}.")
+    empty = some_of([train.classes[i] for i in np.flatnonzero(counts == 0)])
+    return with_warnings(train, f"These classes of {train.name} have no training images: {empty}.")
 
 
 def limited(source: Source, count: int | None, options: ReadOptions) -> Source:
@@ -243,7 +243,7 @@ def limited(source: Source, count: int | None, options: ReadOptions) -> Source:
         return source.limit(count)
     is_sorted = np.count_nonzero(np.diff(source.labels)) < len(source.classes)
     if source.take is None and is_sorted:
-        return source.select(spread(len(source), count))
+        return source.select(evenly_spaced(len(source), count))
     return source.select(np.arange(count))
 
 
@@ -251,7 +251,7 @@ def _is_path(source: Any) -> bool:
     return isinstance(source, (str, PathLike))
 
 
-def announced(source: Source) -> Source:
+def log_warnings(source: Source) -> Source:
     """The source, once its warnings have been logged."""
     for warning in source.warnings:
         log.warning("%s", warning)

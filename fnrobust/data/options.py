@@ -102,7 +102,7 @@ def checked_read(read: Any) -> dict[str, Any]:
     return entries
 
 
-def flag(key: str, value: object) -> str:
+def read_flag(key: str, value: object) -> str:
     """How to say something on the command line, and in Python."""
     in_python = repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
     text = str(value).lower() if isinstance(value, bool) else str(value)

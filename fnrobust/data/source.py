@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 
 from ..errors import InputError, check_range
-from ..words import counted
+from ..words import counted, some_of
 from ._reader import Reader
-from .labels import composed, numerals, read_labels
-from .limit import limited_rows, spread
-from .options import ReadOptions, flag
+from .labels import nfc_text, numerals, read_labels
+from .limit import evenly_spaced, limited_rows
+from .options import ReadOptions, read_flag
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -57,7 +57,7 @@ class Source:
     def select(self, positions: Sequence[int] | np.ndarray) -> "Source":
         """The examples at `positions`, in that order."""
         rows = np.asarray(positions, dtype=np.int64)
-        return through(self, rows.__getitem__, self.labels[rows])
+        return view_of(self, rows.__getitem__, self.labels[rows])
 
     def limit(self, count: int | None) -> "Source":
         """The first `count` examples if they are shuffled, and else an even spread by class."""
@@ -66,7 +66,7 @@ class Source:
             return self
         has_one_class = np.ptp(self.labels) == 0
         if self.take is None and has_one_class:  # Files are sorted by their names.
-            return self.select(spread(len(self), count))
+            return self.select(evenly_spaced(len(self), count))
         return self.select(limited_rows(self.labels, count))
 
 
@@ -84,11 +84,11 @@ class Splits(NamedTuple):
     whole: Source
 
 
-Found = dict[str, Callable[[], Source]]
+Openers = dict[str, Callable[[], Source]]
 """A way to open each split of a data set, by its name."""
 
 
-def through(source: Source, row: Callable[[Any], Any], labels: np.ndarray) -> Source:
+def view_of(source: Source, row: Callable[[Any], Any], labels: np.ndarray) -> Source:
     """A view whose example i is `source`'s example `row(i)`."""
     read, take = source.read, source.take
     return replace(
@@ -128,7 +128,7 @@ def where(source: Source, row: int) -> str:
     return f"{source.locate(row)} of {source.name}"
 
 
-def noted(source: Source, *warnings: str) -> Source:
+def with_warnings(source: Source, *warnings: str) -> Source:
     """The source with these warnings added, each once."""
     if not warnings:
         return source
@@ -166,7 +166,7 @@ def stored_numbers(source: Source) -> np.ndarray:
     return first + np.arange(len(source.classes))
 
 
-def only(paths: list[Path]) -> Path:
+def only_file(paths: list[Path]) -> Path:
     """The file of a format that has one for each split."""
     if len(paths) > 1:
         raise InputError(f"{paths[0]} and {paths[1]} are both candidates. Name one file.")
@@ -179,7 +179,7 @@ def read_lines(path: str | Path) -> list[str]:
         text = Path(path).read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from error
-    if lines := [composed(line.strip()) for line in text.splitlines() if line.strip()]:
+    if lines := [nfc_text(line.strip()) for line in text.splitlines() if line.strip()]:
         return lines
     raise InputError(f"{path} is empty.")
 
@@ -192,7 +192,7 @@ def match_classes(source: Source, classes: Sequence[str] | int) -> Source:
             number, named classes must be as many, and keep their order. Numbers from 1 to N
             become the outputs 0 to N − 1 if there are just N.
     """
-    names = numerals(classes) if isinstance(classes, int) else tuple(map(composed, classes))
+    names = numerals(classes) if isinstance(classes, int) else tuple(map(nfc_text, classes))
     if names == source.classes:
         return source
     number = {name: i for i, name in enumerate(names)}
@@ -211,12 +211,12 @@ def match_classes(source: Source, classes: Sequence[str] | int) -> Source:
     if names != numerals(len(names)):
         raise InputError(
             f"{source.name} has the unknown class {missing[0]!r}. "
-            f"The known classes are {listed(names)}."
+            f"The known classes are {some_of(names)}."
         )
     if len(source.classes) != len(names):
         raise InputError(
             f"{source.name} has {counted(len(source.classes), 'class')} "
-            f"({listed(source.classes)}), but must be matched to {len(names)} with no names. For "
+            f"({some_of(source.classes)}), but must be matched to {len(names)} with no names. For "
             "a model's outputs, give their names with --classes."
         )
     return source
@@ -232,12 +232,11 @@ def _matched_by_number(source: Source, names: tuple[str, ...]) -> Source:
         raise InputError(
             f"{source.name} has the label {high}, but there are only {len(names)} classes, "
             f"0 to {len(names) - 1}."
-            + (f" If its labels count from 1, give {flag('first_label', 1)}." if may_fit else "")
+            + (
+                f" If its labels count from 1, give {read_flag('first_label', 1)}."
+                if may_fit
+                else ""
+            )
         )
     named = names != numerals(len(names))
     return relabelled(source, table, classes=names, named=named, least_label=0)
-
-
-def listed(names: Sequence[str]) -> str:
-    """The first ten names, for a message."""
-    return ", ".join(names[:10]) + (", …" if len(names) > 10 else "")

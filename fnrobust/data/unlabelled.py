@@ -12,9 +12,9 @@ from ..errors import InputError, check_range
 from ..words import counted
 from ._decode import check_depth, extensions
 from .formats.folders import images_in, of_files, packed, visible
-from .open import announced, limited, open_source
+from .open import limited, log_warnings, open_source
 from .options import ReadOptions
-from .source import Source, Splits, noted, relabelled
+from .source import Source, Splits, relabelled, with_warnings
 
 
 def open_unlabelled(source: Any, limit: int | None, options: ReadOptions) -> Splits:
@@ -62,5 +62,5 @@ def _flat(folder: Path, options: ReadOptions) -> Source:
     check_depth(source)
     if others:
         count = counted(len(others), "file")
-        source = noted(source, f"Left out {count} in {folder} that Pillow cannot read.")
-    return announced(source)
+        source = with_warnings(source, f"Left out {count} in {folder} that Pillow cannot read.")
+    return log_warnings(source)

@@ -15,7 +15,7 @@ from ..errors import InputError
 from .checked import FunctionModule, explaining_failure
 from .normalize import network_of
 from .stateless.copies import named_tensors
-from .stateless.functional import Run
+from .stateless.functional import ModuleApply
 
 
 class OtherChannels(InputError):
@@ -73,7 +73,7 @@ def blank_images(module: nn.Module, count: int, shape: tuple[int, ...]) -> Tenso
 
 
 def _count_logits(module: nn.Module, x: Tensor) -> int:
-    apply = Run(module, copy=False, logits=True)
+    apply = ModuleApply(module, copy=False, logits=True)
     same_generator = random.forked(random.key(0, "cpu"), x.device)
     with explaining_failure(x, train=False), torch.no_grad(), same_generator:
         logits, _ = apply(dict(named_tensors(module)), {}, x)
@@ -115,7 +115,7 @@ def count_model(module: nn.Module, shape: tuple[int, ...]) -> ModelCounts:
         hooks.enter_context(layer.register_forward_pre_hook(before))
         hooks.enter_context(layer.register_forward_hook(after))
 
-    apply = Run(network, copy=False)
+    apply = ModuleApply(network, copy=False)
     with ExitStack() as hooks:
         for name, layer in network.named_modules():
             if not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks.

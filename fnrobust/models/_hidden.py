@@ -11,7 +11,7 @@ from .. import random, tree
 from ..torch_internals.intercept import Intercept
 from ._counts import blank_images
 from .stateless.copies import named_tensors
-from .stateless.functional import Run
+from .stateless.functional import ModuleApply
 
 _NO_PRODUCTS = (F.embedding, F.layer_norm, F.rms_norm)
 
@@ -52,7 +52,7 @@ def _order_of_use(module: nn.Module, names: list[str], shape: tuple[int, ...]) -
             order.extend(watched[id(t)] for t in tree.leaves((args, kwargs)) if id(t) in watched)
         return result
 
-    apply, x = Run(module), blank_images(module, 2, shape)
+    apply, x = ModuleApply(module), blank_images(module, 2, shape)
     with torch.no_grad(), random.forked(random.key(0), x.device), Intercept(note):
         apply(tensors, {}, x)
     return order

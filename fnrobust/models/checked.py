@@ -21,7 +21,7 @@ from ..tree.types import Weights
 from ..words import counted
 from .logits import logits_of, tensor_of
 from .stateless.copies import named_tensors
-from .stateless.functional import Apply, Model, Run, model_of
+from .stateless.functional import Apply, Model, ModuleApply, model_of
 
 NO_INPUT_GRADIENT = (
     "its logits have no gradient with respect to the image, as happens when a part of it runs "
@@ -151,7 +151,7 @@ def explaining_failure(x: Tensor, *, train: bool) -> Iterator[None]:
 
 
 def _returning_logits(model: Model) -> Model:
-    if isinstance(model.apply, Run):
+    if isinstance(model.apply, ModuleApply):
         return model._replace(apply=model.apply.with_logits())
     return model._replace(apply=partial(_apply_for_logits, model.apply))
 
@@ -169,10 +169,10 @@ def _functional_form(
     module = model if isinstance(model, nn.Module) else FunctionModule(model)
     apply = _checked_copy(module, x, train) if copy and module is model else None
     tensors = {name: _moved_to(t, x) for name, t in named_tensors(module)}
-    return model_of(module, tensors, apply or Run(module, copy=False, logits=True))
+    return model_of(module, tensors, apply or ModuleApply(module, copy=False, logits=True))
 
 
-def _checked_copy(module: nn.Module, x: Tensor, for_training: bool) -> Run | None:
+def _checked_copy(module: nn.Module, x: Tensor, for_training: bool) -> ModuleApply | None:
     """An `apply` that runs a copy of the module, or None if that differs from the module."""
     own = {name: t.clone() if t.is_inference() else t for name, t in named_tensors(module)}
     trainable = {name for name, t in own.items() if for_training and t.requires_grad}
@@ -180,7 +180,10 @@ def _checked_copy(module: nn.Module, x: Tensor, for_training: bool) -> Run | Non
     # The same values in other tensors, so that a gradient which reaches the module's own is missed.
     passed = {name: t.detach().requires_grad_(name in trainable) for name, t in own.items()}
     like = next((t for t in own.values() if t.is_floating_point()), x)
-    original, copied = Run(module, copy=False, logits=True), Run(module, logits=True)
+    original, copied = (
+        ModuleApply(module, copy=False, logits=True),
+        ModuleApply(module, logits=True),
+    )
     for train in (False, True) if for_training else (False,):
         images = _moved_to(x if train else _two_images(x), like)
         with explaining_failure(images, train=train):
@@ -193,7 +196,7 @@ def _checked_copy(module: nn.Module, x: Tensor, for_training: bool) -> Run | Non
                 continue
             if not trainable:
                 return None
-            unused_copy = Run(module, logits=True)
+            unused_copy = ModuleApply(module, logits=True)
             if not _agree(_respond(unused_copy, passed, images, train), expected):
                 return None
         raise InputError(
@@ -210,7 +213,7 @@ class _Response(NamedTuple):
     gradients: tuple[Tensor | None, ...]
 
 
-def _respond(apply: Run, weights: Weights, x: Tensor, train: bool) -> _Response:
+def _respond(apply: ModuleApply, weights: Weights, x: Tensor, train: bool) -> _Response:
     key = random.key(0, x.device)
     trainable = [t for t in weights.values() if t.requires_grad]
     with random.forked(key, x.device), torch.enable_grad():

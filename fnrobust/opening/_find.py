@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data import Preprocess
-from ..data.labels import composed
+from ..data.labels import nfc_text
 from ..data.source import read_lines
 from ..errors import InputError, choose
 from ..models import read_weights
@@ -207,7 +207,7 @@ def _pinned(source: ModelSource) -> ModelSource:
 def _class_names(classes: Location | Sequence[str] | None) -> tuple[str, ...] | None:
     if isinstance(classes, (str, PathLike)):
         return tuple(read_lines(str(classes)))
-    return None if classes is None else tuple(map(composed, classes))
+    return None if classes is None else tuple(map(nfc_text, classes))
 
 
 def _options(option: Mapping[str, Any] | Sequence[str] | None) -> dict[str, Any]:

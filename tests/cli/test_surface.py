@@ -42,7 +42,7 @@ def test_the_import_contract_finds_every_way_to_a_private_name():
 
     for code in (
         "from fnrobust.files import atomic",
-        "from fnrobust.data.layout import find_splits",
+        "from fnrobust.data.splits import find_splits",
         "from fnrobust.data import _layout",
         "from fnrobust.parallel import pick_device",
         "import fnrobust.runs.storage.folder",

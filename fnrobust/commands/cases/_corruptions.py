@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ... import data
 from ...data.formats.corruptions import EXTRA, SEVERITIES, USUAL, Corrupted
-from ...data.source import listed
 from ...data.transforms.preprocess import sample_shapes
 from ...errors import InputError
 from ...evaluation.inputs.examples import as_float32
 from ...evaluation.measurements.corruptions import CorruptedSet, Corruptions
 from ...parallel import World
+from ...words import some_of
 from ._inputs import Inputs
 from .choices import DataChoice
 
@@ -68,9 +68,9 @@ def corruptions_warnings(folder: str, sets: Sequence[Corrupted]) -> list[str]:
     added = sorted(_names_in_mean(sets) - set(USUAL))
     reasons = []
     if lacking:
-        reasons.append(f"lacks all or part of {listed(lacking)}")
+        reasons.append(f"lacks all or part of {some_of(lacking)}")
     if added:
-        reasons.append(f"also has {listed(added)}")
+        reasons.append(f"also has {some_of(added)}")
     warnings = list(sets[0].source.warnings)
     if reasons:
         text = f"The mean over corruptions is not the published one: {folder} "

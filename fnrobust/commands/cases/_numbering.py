@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from ... import data, models, random
-from ...data.limit import spread
-from ...data.options import flag
+from ...data.limit import evenly_spaced
+from ...data.options import read_flag
 from ...data.source import stored_numbers
 from ...errors import InputError
 from ...report.images import as_floats
@@ -33,19 +33,19 @@ def check_numbering(
     """
     if not stored.least_label or len(stored.classes) < _LEAST_CLASSES:
         return
-    rows = spread(len(stored), _IMAGES)
+    rows = evenly_spaced(len(stored), _IMAGES)
     numbers = stored_numbers(stored)[stored.labels[rows]]
     if len(np.unique(numbers)) < _LEAST_CLASSES:
         return
     predicted = _predictions(model, x, rows, device)
     correct = np.count_nonzero(predicted == matched.labels[rows])
     outputs = len(matched.classes)
-    from_one = f"counted from 1. If they are, give {flag('first_label', 1)}"
+    from_one = f"counted from 1. If they are, give {read_flag('first_label', 1)}"
     as_svhn = f"read as SVHN's are, with {outputs} for class 0. If so, store them that way"
     for remedy, labels in ((from_one, numbers - 1), (as_svhn, numbers % outputs)):
         others = np.count_nonzero(predicted == labels)
         if others > 2 * correct + len(rows) / 4:
-            as_now = flag("first_label", int(numbers[0] - matched.labels[rows[0]]))
+            as_now = read_flag("first_label", int(numbers[0] - matched.labels[rows[0]]))
             raise InputError(
                 f"No label of {stored.name} is 0. The model gets {correct} of {len(rows)} images "
                 f"right, but {others} if the labels are {remedy}. Otherwise give {as_now}."

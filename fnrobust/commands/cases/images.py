@@ -12,10 +12,10 @@ import numpy as np
 from torch import Tensor
 
 from ... import data
-from ...data.layout import find_splits
 from ...data.open import split_to_test
 from ...data.options import NO_OPTIONS, Read, ReadOptions, checked_read
 from ...data.source import counted_from_one
+from ...data.splits import find_splits
 from ...errors import InputError
 from ...opening import Location, ModelSource
 from ...runs.storage.folder import CONFIG

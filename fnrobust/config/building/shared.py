@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ... import data
-from ...data.layout import SAMPLE
+from ...data.splits import SAMPLE
 from ...errors import InputError
 from ...plugins import absolute, is_factory
 from ...runs.experiment import is_object

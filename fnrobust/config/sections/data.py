@@ -4,7 +4,7 @@ from dataclasses import field
 from typing import Literal
 
 from ... import data
-from ...data.layout import SAMPLE
+from ...data.splits import SAMPLE
 from .base import Section, section
 from .conditions import is_not_set, is_set, one_of, where
 from .objective import LABELLED

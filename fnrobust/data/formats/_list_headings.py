@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...errors import InputError
 from .._decode import extensions
 from .._names import SPLITS
-from ..options import ReadOptions, flag
+from ..options import ReadOptions, read_flag
 from .cells import HEADING_WITHIN, Line, padded
 from .columns import image_column, label_column, letters, with_names
 
@@ -54,7 +54,7 @@ def find_columns(path: Path, lines: list[Line], options: ReadOptions) -> Columns
     raise InputError(
         f"{path} must have a column of file names and a column of labels, with headings such as "
         f"'file' and 'label'. It begins with: {first[:200]}. Name other columns as in "
-        f"{flag('image', 'HEADING')}, and likewise the label."
+        f"{read_flag('image', 'HEADING')}, and likewise the label."
     )
 
 
@@ -84,7 +84,7 @@ def _without_headings(
     if label is None and others:
         raise InputError(
             f"{path} has no headings, and needs a column of labels. Give its number, as in "
-            f"{flag('label', others[0] + 1)}."
+            f"{read_flag('label', others[0] + 1)}."
         )
     return None if label is None else Columns(start, file, [label], None)
 
@@ -114,7 +114,7 @@ def _under_headings(path: Path, lines: list[Line], start: int, options: ReadOpti
     raise InputError(
         f"{path} must have a column of labels, with a heading such as 'label', but has: "
         f"{', '.join(headings)[:200]}. Name one as in "
-        f"{flag('label', headings[spare[0]] if spare else 'HEADING')}."
+        f"{read_flag('label', headings[spare[0]] if spare else 'HEADING')}."
     )
 
 

@@ -10,8 +10,8 @@ from ...errors import InputError
 from ...words import counted
 from .._reader import OfRows, Reader
 from ..labels import as_array
-from ..limit import spread
-from ..options import Ambiguous, Read, ReadOptions, flag, read_options
+from ..limit import evenly_spaced
+from ..options import Ambiguous, Read, ReadOptions, read_flag, read_options
 from ..source import Source, labelled
 
 _SLACK = 1e-5
@@ -82,7 +82,7 @@ def array_source(
     arrange = arrangement(name, shape, channels_first=channels_first)
     sample = raw(np.zeros(1, np.int64))
     if sample.dtype != np.uint8 or sample.max() <= 1:
-        sample = raw(spread(shape[0], max(_SAMPLED_VALUES // sample.size, 1)))
+        sample = raw(evenly_spaced(shape[0], max(_SAMPLED_VALUES // sample.size, 1)))
     scale = _scale_of(name, sample, options)
     converted(name, sample, scale)  # Values that are out of range are refused now.
 
@@ -150,14 +150,18 @@ def _remedy(low: float, high: float, scale: Scale) -> str:
     if scale.white not in (1, 255):
         return f"That is past the pixel_max of {scale.white}."
     if high > 255:
-        white = 2 ** int(high).bit_length() - 1
-        return f"Divide them by the value of white, or give that, as in {flag('pixel_max', white)}."
+        return _advice_to_divide(2 ** int(high).bit_length() - 1)
     return (
-        f"Divide them by the value of white, or give that, as in {flag('pixel_max', 255)}. The "
+        f"{_advice_to_divide(255)} The "
         "model then gets them in [0, 1]. If it takes 0 to 255, also let it multiply, with "
         "lambda x: model(255 * x) or --normalization 0/0.00392157, or else evaluate the tensors "
         "as they are, with norm=attacks.linf(8, box=(0, 255))."
     )
+
+
+def _advice_to_divide(white: int) -> str:
+    option = read_flag("pixel_max", white)
+    return f"Divide them by the value of white, or give that, as in {option}."
 
 
 def _scale_of(name: str, sample: np.ndarray, options: ReadOptions) -> Scale:
@@ -177,7 +181,8 @@ def _scale_of(name: str, sample: np.ndarray, options: ReadOptions) -> Scale:
     if white is None and is_binary and sample.min() == 0:
         raise Ambiguous(
             f"The images of {name} are all either 0 or 1. If 1 is white, give "
-            f"{flag('pixel_max', 1)}. If 255 is, and they are nearly black, give pixel_max=255."
+            f"{read_flag('pixel_max', 1)}. If 255 is, and they are nearly black, give "
+            "pixel_max=255."
         )
     if white == 255 and are_floats and _are_whole(sample):
         return Scale(255, floats=False)

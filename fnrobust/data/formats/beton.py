@@ -19,10 +19,10 @@ from PIL import Image
 from ...errors import InputError, check_format, require
 from ...files import atomic, write_text
 from .._decode import check_pixels, decode, load
-from .._reader import File, stored
+from .._reader import File, encoded_reader
 from ..loading.workers import worker_count
 from ..options import NO_OPTIONS, ReadOptions
-from ..source import Found, Source, labelled, only
+from ..source import Openers, Source, labelled, only_file
 from ..transforms.preprocess import sample_shapes, with_channels
 
 FORMAT_VERSION = 1
@@ -43,8 +43,8 @@ def _description_path(path: Path) -> Path:
     return path.with_name(path.name + ".json")
 
 
-def beton_splits(paths: list[Path], options: ReadOptions) -> Found:
-    return {"all": partial(_open, only(paths), options)}
+def beton_splits(paths: list[Path], options: ReadOptions) -> Openers:
+    return {"all": partial(_open, only_file(paths), options)}
 
 
 def _open(path: Path, options: ReadOptions) -> Source:
@@ -88,7 +88,7 @@ def _open(path: Path, options: ReadOptions) -> Source:
     def stamp(i: int) -> int:
         return file.stamp + 4 * i + channels  # The description decides whether an image is grey.
 
-    images_of = stored(read, stamp, NO_OPTIONS)
+    images_of = encoded_reader(read, stamp, NO_OPTIONS)
     return labelled(
         str(path), labels, description.get("classes"), options, read=images_of, locate=locate
     )

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...files import cache_folder
-from ..source import Found, Source
+from ..source import Openers, Source
 from .arrays import arrays
 from .download import download
 
@@ -64,7 +64,7 @@ def folder_of(text: str) -> Path | None:
     return root / name
 
 
-def with_names(text: str, found: Found) -> Found:
+def with_names(text: str, found: Openers) -> Openers:
     """Fashion-MNIST's files do not name its classes."""
 
     def named(opener: Callable[[], Source]) -> Source:
@@ -75,9 +75,9 @@ def with_names(text: str, found: Found) -> Found:
     return {split: partial(named, opener) for split, opener in found.items()}
 
 
-def splits_in(root: Path) -> Found:
+def splits_in(root: Path) -> Openers:
     """The splits of the one data set that a folder holds, if it holds one."""
-    found: dict[Path, Found] = {}
+    found: dict[Path, Openers] = {}
     for inner in _INSIDE:
         if splits := _idx_splits(root / inner) or _cifar_splits(root / inner):
             found[root / inner] = splits
@@ -88,9 +88,9 @@ def splits_in(root: Path) -> Found:
     return next(iter(found.values()), {})
 
 
-def _idx_splits(folder: Path) -> Found:
+def _idx_splits(folder: Path) -> Openers:
     """MNIST's format has a file of images and a file of labels for each split."""
-    found: Found = {}
+    found: Openers = {}
     for split, prefix in (("train", "train"), ("test", "t10k")):
         images = sorted(folder.glob(f"{prefix}-images[-.]idx?-ubyte*"))
         labels = sorted(folder.glob(f"{prefix}-labels[-.]idx?-ubyte*"))
@@ -99,8 +99,8 @@ def _idx_splits(folder: Path) -> Found:
     return found
 
 
-def _cifar_splits(folder: Path) -> Found:
-    found: Found = {}
+def _cifar_splits(folder: Path) -> Openers:
+    found: Openers = {}
     for split, patterns in _CIFAR_FILES.items():
         files = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
         if files:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from .._names import words
-from ..options import Ambiguous, ReadOptions, flag
+from ..options import Ambiguous, ReadOptions, read_flag
 
 _OF_LABELS = frozenset(
     {"label", "labels", "class", "category", "target", "targets", "gt", "truth"}
@@ -63,7 +63,7 @@ def undecided(key: str, where: object, names: Sequence[str]) -> Ambiguous:
     others = ", ".join(map(repr, names[:-1][:10]))
     return Ambiguous(
         f"The {key}s of {where} could be {others} or {names[-1]!r}. Say which, as in "
-        f"{flag(key, names[0])}."
+        f"{read_flag(key, names[0])}."
     )
 
 

@@ -15,7 +15,7 @@ from ...words import counted
 from .._decode import grey_or_rgb
 from .._reader import Pixels
 from ..labels import as_array, is_one_hot
-from ..options import ReadOptions, flag
+from ..options import ReadOptions, read_flag
 from .arrays import arrangement, converted, scale_for
 from .columns import image_column, label_column, with_names
 
@@ -37,7 +37,7 @@ def pair_in(item: Any, name: str, options: ReadOptions) -> tuple[Any, Any]:
         if x is None or y is None:
             raise InputError(
                 f"{name} must give the keys 'image' and 'label', but gives: {', '.join(names)}. "
-                f"Name others as in {flag('image' if x is None else 'label', 'KEY')}."
+                f"Name others as in {read_flag('image' if x is None else 'label', 'KEY')}."
             )
         return item[keys[x]], item[keys[y]]
     if not isinstance(item, (tuple, list)) or len(item) < 2:

@@ -10,10 +10,10 @@ import numpy as np
 from ...errors import InputError
 from ...words import counted
 from .._decode import decode, extensions, is_image
-from .._reader import stamp_of, stored
-from ..labels import composed
+from .._reader import encoded_reader, stamp_of
+from ..labels import nfc_text
 from ..options import ReadOptions
-from ..source import Source, labelled, noted
+from ..source import Source, labelled, with_warnings
 
 _HIDDEN = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
 _TEXT = frozenset({"txt", "json", "xml", "csv", "tsv", "md", "yaml", "yml"})
@@ -22,12 +22,12 @@ _TEXT = frozenset({"txt", "json", "xml", "csv", "tsv", "md", "yaml", "yml"})
 
 def visible(folder: Path) -> list[Path]:
     """A folder's entries in order, less those that systems and tools leave behind."""
-    return [folder / e.name for e in sorted(_listing(folder), key=lambda e: composed(e.name))]
+    return [folder / e.name for e in sorted(_listing(folder), key=lambda e: nfc_text(e.name))]
 
 
 def subfolders(folder: Path) -> list[Path]:
     names = (entry.name for entry in _listing(folder) if entry.is_dir())
-    return [folder / name for name in sorted(names, key=composed)]
+    return [folder / name for name in sorted(names, key=nfc_text)]
 
 
 def has_images(folder: Path) -> bool:
@@ -52,7 +52,7 @@ def open_folders(root: Path, options: ReadOptions) -> Source:
     source = of_files(str(root), root, every_file, labels, names, options.counting_from_zero())
     if not others:
         return source
-    return noted(
+    return with_warnings(
         source,
         f"Left out {counted(len(others), 'file')} in {root}, such as {min(others)}: only images "
         "that Pillow can read, in a class folder, are used.",
@@ -77,7 +77,7 @@ def of_files(
         with open(path(i), "rb") as file:  # noqa: PTH123
             return decode(file.read(), options)
 
-    reader = stored(read, lambda i: stamp_of(path(i)), options)
+    reader = encoded_reader(read, lambda i: stamp_of(path(i)), options)
     return labelled(
         name, labels, classes, options, read=reader, locate=lambda i: os.fsdecode(files[i])
     )

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ...errors import InputError
 from ...words import counted
 from .._names import SPLITS, end_alike, split_in
-from ..labels import composed
+from ..labels import nfc_text
 from ..options import Ambiguous, ReadOptions
-from ..source import Found, Source, noted, only
+from ..source import Openers, Source, only_file, with_warnings
 from ._list_headings import NO, find_columns
 from .cells import label_in, lines_of, padded
 from .folders import images_in, of_files, packed
@@ -27,11 +27,11 @@ class Row(NamedTuple):
     split: str
 
 
-def table_splits(paths: list[Path], options: ReadOptions) -> Found:
+def table_splits(paths: list[Path], options: ReadOptions) -> Openers:
     """The one table among these files, divided by its column `split` if it has one."""
     pixel_tables = {path: pixel_table(path, options) for path in paths}
     if with_pixels := [path for path in paths if pixel_tables[path]]:
-        return pixel_tables[only(with_pixels)]
+        return pixel_tables[only_file(with_pixels)]
     path, rows = _only_table(paths, options)
     top_folders = {row.file.removeprefix("./").partition("/")[0].lower() for row in rows}
     folder_splits = {SPLITS.get(folder) for folder in top_folders}
@@ -80,7 +80,9 @@ def _open(path: Path, rows: list[Row], skipped: int, options: ReadOptions) -> So
     texts = [row.label for row in kept]
     source = of_files(str(path), path.parent, packed(files), texts, None, options)
     if unlabelled := skipped + len(rows) - len(kept):
-        return noted(source, f"Left out {counted(unlabelled, 'image')} with no label in {path}.")
+        return with_warnings(
+            source, f"Left out {counted(unlabelled, 'image')} with no label in {path}."
+        )
     return source
 
 
@@ -117,12 +119,12 @@ def _located(path: Path, rows: list[Row]) -> list[str]:
         return [row.file for row in rows]
     by_name: dict[str, list[tuple[list[str], str]]] = {}
     for file in images_in(root, "", []):
-        *folders, name = composed(file).lower().split("/")
+        *folders, name = nfc_text(file).lower().split("/")
         for key in {name, PurePosixPath(name).stem}:
             by_name.setdefault(key, []).append((folders, file))
 
     def find(row: Row) -> str:
-        *wanted, name = composed(row.file).lower().removeprefix("./").split("/")
+        *wanted, name = nfc_text(row.file).lower().removeprefix("./").split("/")
         near = [file for folders, file in by_name.get(name, []) if end_alike(folders, wanted)]
         if len(near) > 1:
             split = split_in(path.stem) if row.split == "all" else row.split

@@ -10,13 +10,13 @@ import numpy as np
 
 from ...errors import InputError
 from ..options import ReadOptions
-from ..source import Found, Source, only
+from ..source import Openers, Source, only_file
 from .arrays import array_source
 from .npz import splits_by_name
 
 
-def mat_splits(paths: list[Path], options: ReadOptions) -> Found:
-    path = only(paths)
+def mat_splits(paths: list[Path], options: ReadOptions) -> Openers:
+    path = only_file(paths)
     with _reading(path) as scipy_io:
         names = {name: name for name, _, _ in scipy_io.whosmat(path)}
     return splits_by_name(str(path), names, partial(_open, path), options)

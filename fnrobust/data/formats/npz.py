@@ -14,9 +14,9 @@ import numpy as np
 from ...errors import InputError
 from .._names import SPLITS, split_in, words
 from .._reader import DAMAGED, File, OfRows, stamp_of, stamp_of_options
-from ..labels import NoLabels, composed
-from ..options import Ambiguous, ReadOptions, flag
-from ..source import Found, Source, only
+from ..labels import NoLabels, nfc_text
+from ..options import Ambiguous, ReadOptions, read_flag
+from ..source import Openers, Source, only_file
 from .arrays import array_source
 from .columns import image_column, label_column
 
@@ -29,15 +29,15 @@ _LABELS = ("labels", "label", "y", "targets", "target")
 _CLASSES = ("classes", "class_names", "label_names")
 
 
-def npz_splits(paths: list[Path], options: ReadOptions) -> Found:
+def npz_splits(paths: list[Path], options: ReadOptions) -> Openers:
     """The images and labels of a file, or of each split if their names are like `x_train`."""
-    path = only(paths)
+    path = only_file(paths)
     with _reading(path), zipfile.ZipFile(path) as archive:
         members = {Path(member).stem: member for member in archive.namelist()}
     return splits_by_name(str(path), members, partial(_open_npz, path), options)
 
 
-def npy_splits(paths: list[Path], options: ReadOptions) -> Found:
+def npy_splits(paths: list[Path], options: ReadOptions) -> Openers:
     """Files such as `x_train.npy` and `y_train.npy`, which are mapped from disk."""
     if len(paths) == 1:
         raise InputError(f"{paths[0]} is one array. Name a folder with the images and the labels.")
@@ -47,7 +47,7 @@ def npy_splits(paths: list[Path], options: ReadOptions) -> Found:
 
 def splits_by_name(
     name: str, members: dict[str, Any], open_one: Callable[..., Source], options: ReadOptions
-) -> Found:
+) -> Openers:
     """The splits among some arrays. `open_one` takes the images, labels, classes and options."""
     groups: dict[str, dict[str, Any]] = {"all": {}}
     for key, member in members.items():
@@ -58,7 +58,7 @@ def splits_by_name(
             rest = "_".join(word for word in words(key) if word not in SPLITS)
             groups.setdefault(split, {})[rest] = member
     classes = next((groups["all"].pop(key) for key in _CLASSES if key in groups["all"]), None)
-    found: Found = {}
+    found: Openers = {}
     errors = []
     for split, group in groups.items():
         try:
@@ -76,7 +76,7 @@ def splits_by_name(
         raise kind(
             f"{name} must hold the arrays 'images' and 'labels', or 'x_train' and 'y_train', "
             f"but holds: {', '.join(members) or 'nothing'}. Name others as in "
-            f"{flag('label', 'NAME')}, and likewise the image."
+            f"{read_flag('label', 'NAME')}, and likewise the image."
         )
     return {"all": found["all"]} if "all" in found else found
 
@@ -162,7 +162,7 @@ def _whole(archive: zipfile.ZipFile, member: str) -> np.ndarray:
 
 
 def _names(array: np.ndarray) -> list[str]:
-    return [composed(name) for name in array.ravel().tolist()]
+    return [nfc_text(name) for name in array.ravel().tolist()]
 
 
 def _on_disk(

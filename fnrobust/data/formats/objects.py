@@ -16,7 +16,7 @@ from .._decode import PEAK, check_depth
 from .._reader import Pixels, Reader, identity, is_float
 from ..loading.workers import in_chunks
 from ..options import ReadOptions
-from ..source import Source, labelled, noted
+from ..source import Source, labelled, with_warnings
 from .arrays import arrays
 from .examples import Example, Generators, one_example, pair_in
 from .streams import Batches, spooled, streamed
@@ -174,7 +174,7 @@ def _open_dataset(dataset: Any, options: ReadOptions, *, forks: bool) -> Source:
         check_depth(source)
     if reader.repeatable:
         return source
-    return noted(
+    return with_warnings(
         source,
         f"The images of {name} depend on a generator of its own, so they "
         "cannot be repeated, and a resumed run will not see the same ones.",

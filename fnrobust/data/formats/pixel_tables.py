@@ -13,8 +13,8 @@ import numpy as np
 
 from ...errors import InputError
 from ...words import counted
-from ..options import Ambiguous, ReadOptions, flag
-from ..source import Found, Source, noted
+from ..options import Ambiguous, ReadOptions, read_flag
+from ..source import Openers, Source, with_warnings
 from .arrays import array_source
 from .cells import HEADING_WITHIN, Line, label_in, lines_of, padded
 from .columns import label_column
@@ -33,7 +33,7 @@ class Columns(NamedTuple):
     label: int | None
 
 
-def pixel_table(path: Path, options: ReadOptions) -> Found:
+def pixel_table(path: Path, options: ReadOptions) -> Openers:
     """The table's images. Nothing, if it has no labels beside a run of pixels."""
     with closing(lines_of(path)) as lines:
         top = list(islice(lines, HEADING_WITHIN))
@@ -96,7 +96,9 @@ def _open(path: Path, columns: Columns, options: ReadOptions) -> Source:
     images = values.reshape(len(values), *_shape(path, values.shape[1], options))
     source = array_source(str(path), images.shape, images.__getitem__, labels, None, options)
     if unlabelled:
-        return noted(source, f"Left out {counted(unlabelled, 'image')} with no label in {path}.")
+        return with_warnings(
+            source, f"Left out {counted(unlabelled, 'image')} with no label in {path}."
+        )
     return source
 
 
@@ -118,7 +120,7 @@ def _without_labels(path: Path, values: np.ndarray) -> tuple[np.ndarray, np.ndar
     if first_varies == last_varies:
         raise Ambiguous(
             f"{path} has no headings, so its labels could be in column 1 or in column "
-            f"{values.shape[1]}. Say which, as in {flag('label', 1)}."
+            f"{values.shape[1]}. Say which, as in {read_flag('label', 1)}."
         )
     return (values[:, 1:], values[:, 0]) if first_varies else (values[:, :-1], values[:, -1])
 
@@ -139,9 +141,9 @@ def _shape(path: Path, count: int, options: ReadOptions) -> tuple[int, ...]:
         raise Ambiguous(
             f"The {count:,} pixels in each row of {path} could be {side}x{side}x3, colour by "
             f"colour, or 3x{side}x{side}, a whole channel at a time. Say which, as in "
-            f"{flag('shape', f'{side}x{side}x3')}."
+            f"{read_flag('shape', f'{side}x{side}x3')}."
         )
     raise Ambiguous(
         f"The {count:,} pixels in each row of {path} are no square image. Give its height and "
-        f"width, as in {flag('shape', 'HxW')}."
+        f"width, as in {read_flag('shape', 'HxW')}."
     )

@@ -14,9 +14,9 @@ from PIL import Image
 from ...errors import InputError, require
 from ...files import atomic, cache_folder
 from .._decode import decode, extensions
-from .._reader import DAMAGED, File, stored
+from .._reader import DAMAGED, File, encoded_reader
 from ..options import ReadOptions
-from ..source import Found, Source, labelled, read_lines
+from ..source import Openers, Source, labelled, read_lines
 
 _LABELS = ("cls", "cls2", "class", "label", "index")
 _OPEN_FILES = 256
@@ -30,7 +30,7 @@ def expand(pattern: str) -> list[Path]:
     return [Path(name) for name in names]
 
 
-def shard_splits(paths: list[Path], options: ReadOptions) -> Found:
+def shard_splits(paths: list[Path], options: ReadOptions) -> Openers:
     return {"all": partial(_open, paths, options)}
 
 
@@ -54,7 +54,7 @@ def _open(paths: list[Path], options: ReadOptions) -> Source:
         labels,
         read_lines(listed) if listed.exists() else None,
         options,
-        read=stored(read, stamp, options),
+        read=encoded_reader(read, stamp, options),
         locate=lambda i: f"{paths[shard[i]].name}/{names[i].decode()}",
     )
 

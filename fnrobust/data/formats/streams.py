@@ -17,10 +17,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from ...errors import InputError
 from .._decode import PEAK, check_peak
 from .._reader import Pixels, Reader, as_floats, identity, is_float
-from ..labels import composed
+from ..labels import nfc_text
 from ..limit import is_grouped
 from ..options import NO_OPTIONS, ReadOptions
-from ..source import Source, labelled, noted, reader_of
+from ..source import Source, labelled, reader_of, with_warnings
 from .examples import Example, Generators, examples_in
 
 MOST_EXAMPLES = 2_000_000
@@ -151,7 +151,7 @@ def streamed(batches: Batches, classes: Sequence[str] | None, most: int | None) 
     source = replace(source, read=reader)
     if repeatable:
         return source
-    return noted(
+    return with_warnings(
         source,
         f"The batches of {name} depend on a generator or a state of its own, so they cannot be "
         "repeated, and a resumed run will not see the same ones.",
@@ -177,7 +177,7 @@ def hold_out_of_stream(source: Source, rows: np.ndarray) -> tuple[Source, Source
     if not known.issuperset([*first_pass.tolist(), *kept_out]):
         if not stream.batches.options.guess:
             raise _cannot_hold_out(stream.name)
-        held = noted(
+        held = with_warnings(
             held, f"The validation's figures are too high. {_cannot_hold_out(stream.name)}"
         )
     checked = known if is_whole and not stream.batches.options.guess else None
@@ -215,7 +215,7 @@ def _cannot_hold_out(name: str) -> InputError:
 
 
 def _key(label: Any) -> Any:
-    return composed(label).strip() if isinstance(label, (str, bytes)) else label
+    return nfc_text(label).strip() if isinstance(label, (str, bytes)) else label
 
 
 def _numbers(labels: list[Any], source: Source) -> dict[Any, int]:

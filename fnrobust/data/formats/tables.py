@@ -11,10 +11,10 @@ import numpy as np
 from ...errors import InputError, require
 from ...words import counted
 from .._decode import decode
-from .._reader import short_hash, stored
+from .._reader import encoded_reader, short_hash
 from ..labels import NoLabels
-from ..options import ReadOptions, flag
-from ..source import Found, Source, labelled
+from ..options import ReadOptions, read_flag
+from ..source import Openers, Source, labelled
 from .columns import image_column, label_column, undecided
 
 HUB = "hf:"
@@ -30,18 +30,18 @@ def is_saved(folder: Path) -> bool:
     )
 
 
-def saved_splits(folder: Path, options: ReadOptions) -> Found:
+def saved_splits(folder: Path, options: ReadOptions) -> Openers:
     with _reading(str(folder)) as datasets:
         return _splits(str(folder), datasets.load_from_disk(str(folder)), options)
 
 
-def from_hub(name: str, options: ReadOptions) -> Found:
+def from_hub(name: str, options: ReadOptions) -> Openers:
     repository, _, configuration = name.removeprefix(HUB).partition(":")
     with _reading(name) as datasets:
         return _splits(name, datasets.load_dataset(repository, configuration or None), options)
 
 
-def parquet_splits(paths: list[Path], options: ReadOptions) -> Found:
+def parquet_splits(paths: list[Path], options: ReadOptions) -> Openers:
     return {"all": partial(_open_parquet, paths, options)}
 
 
@@ -63,7 +63,7 @@ def _reading(name: str) -> Iterator[Any]:
         raise InputError(f"Cannot read {name}: {error.__cause__ or error}") from error
 
 
-def _splits(name: str, loaded: Any, options: ReadOptions) -> Found:
+def _splits(name: str, loaded: Any, options: ReadOptions) -> Openers:
     tables = loaded if isinstance(loaded, dict) else {"all": loaded}
     return {
         str(split): partial(_source, name, table, options)
@@ -88,7 +88,7 @@ def _columns(name: str, table: Any, options: ReadOptions) -> tuple[str, str]:
         kind = InputError if image is None else NoLabels
         raise kind(
             f"{name} needs the columns 'image' and 'label', but has: {', '.join(names)}. Name "
-            f"others as in {flag('image' if image is None else 'label', names[-1])}."
+            f"others as in {read_flag('image' if image is None else 'label', names[-1])}."
         )
     return names[image], names[label]
 
@@ -119,7 +119,7 @@ def _source(name: str, table: Any, options: ReadOptions) -> Source:
         labels,
         classes,
         options,
-        read=stored(
+        read=encoded_reader(
             lambda i: decode(content(i), options), lambda i: short_hash(content(i)), options
         ),
         locate=lambda i: cell(i).get("path") or f"row {i}",

@@ -11,7 +11,7 @@ from PIL import Image
 from ...errors import InputError, check_range, choose
 from .._decode import UnreadableImage, load
 from .._reader import Pixels, as_image, is_float
-from ..limit import spread
+from ..limit import evenly_spaced
 from ..source import Source, reader_of, sample_of
 
 RESAMPLING = {method.name.lower(): method for method in Image.Resampling}
@@ -143,7 +143,7 @@ def sample_shapes(source: Source, count: int = _PROBES) -> list[tuple[int, int, 
     """Height, width and channels of an even sample. Damaged images are left to the loader."""
     source = sample_of(source)
     images = []
-    for row in spread(len(source), count if source.take is None else 1).tolist():
+    for row in evenly_spaced(len(source), count if source.take is None else 1).tolist():
         with suppress(UnreadableImage):
             images.append(_shape(load(source, row)))
     return images or [_shape(load(source, 0))]

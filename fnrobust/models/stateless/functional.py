@@ -217,9 +217,6 @@ class ModuleApply:
         return result
 
 
-Run = ModuleApply
-
-
 def _no_features(module: nn.Module, layer: str | bool) -> InputError:
     if layer is True:
         return InputError("The model has no linear or convolution layer to take features from.")

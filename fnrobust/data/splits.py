@@ -13,8 +13,8 @@ from ._names import SPLITS
 from .formats import classic
 from .formats.objects import open_object
 from .formats.tables import HUB, from_hub, is_saved
-from .options import NO_OPTIONS, Ambiguous, ReadOptions, flag
-from .source import Found, Source, Splits
+from .options import NO_OPTIONS, Ambiguous, ReadOptions, read_flag
+from .source import Openers, Source, Splits
 
 SAMPLE = "fashion-mnist-sample"
 
@@ -27,7 +27,7 @@ def is_named(source: str) -> bool:
 
 def find_splits(
     source: Any, options: ReadOptions = NO_OPTIONS, *, most: int | None = None, stream: bool = False
-) -> Found:
+) -> Openers:
     """A way to open each of "train", "val" and "test" that is there, or else "all".
 
     Args:
@@ -44,11 +44,11 @@ def find_splits(
         return found
     raise InputError(
         f"None of the splits of {source} is called train, val or test: {', '.join(stored)}. "
-        f"Choose one, as in {flag('test_split', next(iter(stored), 'NAME'))}."
+        f"Choose one, as in {read_flag('test_split', next(iter(stored), 'NAME'))}."
     )
 
 
-def _stored_splits(source: Any, options: ReadOptions, most: int | None, stream: bool) -> Found:
+def _stored_splits(source: Any, options: ReadOptions, most: int | None, stream: bool) -> Openers:
     """The splits that the data has, by the names that its format gives them, or else "all"."""
     if isinstance(source, Splits):
         source = {"train": source.train, "val": source.val, "test": source.test}
@@ -59,13 +59,13 @@ def _stored_splits(source: Any, options: ReadOptions, most: int | None, stream: 
     return {"all": partial(open_object, source, options, most, stream=stream)}
 
 
-def _in_usual_roles(stored: Found) -> Found:
+def _in_usual_roles(stored: Openers) -> Openers:
     """The splits that are called train, val or test, or the like."""
     roles = {name: SPLITS[name.lower()] for name in stored if name.lower() in SPLITS}
     return {role: partial(_as_split, stored[name], role) for name, role in roles.items()}
 
 
-def _chosen_splits(source: Any, options: ReadOptions, most: int | None, stream: bool) -> Found:
+def _chosen_splits(source: Any, options: ReadOptions, most: int | None, stream: bool) -> Openers:
     """Each split that the user named, in the role given to it. The rest keep their usual roles."""
     folder = _folder_of(source)
     entries = {} if folder is None else entries_by_name(folder, options)
@@ -77,7 +77,7 @@ def _chosen_splits(source: Any, options: ReadOptions, most: int | None, stream: 
         stored = {}  # Two folders could be one split, which is why the user names one.
     usual = _in_usual_roles(stored)
     stored.pop("all", None)
-    chosen: Found = {}
+    chosen: Openers = {}
     for role, wanted in options.split_names().items():
         name, opener = _split_called(wanted, stored, entries)
         usual_role = SPLITS.get(name.lower(), name)
@@ -87,7 +87,9 @@ def _chosen_splits(source: Any, options: ReadOptions, most: int | None, stream: 
     return usual | chosen
 
 
-def _split_called(wanted: str, stored: Found, entries: Found) -> tuple[str, Callable[[], Source]]:
+def _split_called(
+    wanted: str, stored: Openers, entries: Openers
+) -> tuple[str, Callable[[], Source]]:
     """The name and the opener of a split, in any letter case, or with `valid` for `val`."""
     role = SPLITS.get(wanted.lower())
     # The format knows best, as when a table labels `train/`, but not of `val/` beside `valid/`.
@@ -115,7 +117,7 @@ def _is_dictionary_of_splits(source: Any) -> bool:
 
 def _in_dictionary(
     parts: Mapping[Any, Any], options: ReadOptions, most: int | None, stream: bool
-) -> Found:
+) -> Openers:
     def open_part(data: Any, split: str) -> Source:
         whole = options.without_split_names()
         if stream and split != "train":  # Training's limit is not for its other splits.
@@ -128,7 +130,7 @@ def _in_dictionary(
     return {split: partial(open_part, data, split) for split, data in splits.items()}
 
 
-def _stored_at(source: str, options: ReadOptions) -> Found:
+def _stored_at(source: str, options: ReadOptions) -> Openers:
     if source.startswith(HUB):
         return from_hub(source, options)
     found = splits_at(_path_of(source), options)
