@@ -172,6 +172,7 @@ class Counted(nn.Module):
     "how", ["cache", pytest.param("state", marks=pytest.mark.slow), "transfer"]
 )
 def test_an_interruption_keeps_the_work_of_every_threat_model(how, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     options = {"threats": "l0:3,patch:2", "batch_size": 4, "model": Counted(MODEL)}
     options["suite"] = [Stage("greedy", steps=6, targets=2), Stage("square", steps=8)]
     if how == "transfer":
