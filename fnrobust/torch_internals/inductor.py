@@ -64,7 +64,8 @@ def _is_amd() -> bool:
 
 
 def _replace_product(node: Any) -> None:
-    bias, a, b = node.args if node.target is aten.addmm.default else (None, *node.args)
+    a, b = node.args[-2:]
+    bias = node.args[0] if node.target is aten.addmm.default else None
     matrix = b.meta["val"]
     if bias is not None and bias.meta["val"].shape != matrix.shape[1:]:
         return  # oneDNN adds only a row.

@@ -84,11 +84,14 @@ def wrap_layers(module: nn.Module, state: PassState, *, train: bool) -> None:
     for name, layer in module.named_modules():
         dropout = _dropout_of(layer)
         if dropout is not None:
-            layer.forward = partial(_keyed_dropout, state, train, layer, layer.forward, dropout)
+            forward = partial(_keyed_dropout, state, train, layer, layer.forward, dropout)
         elif isinstance(layer, nn.Linear | nn.Conv2d):
-            layer.forward = partial(_watched, state, name, layer, layer.forward)
+            forward = partial(_watched, state, name, layer, layer.forward)
         elif not train and type(layer) is nn.BatchNorm2d and layer.affine:
-            layer.forward = partial(_inference_batch_norm, layer, layer.forward)
+            forward = partial(_inference_batch_norm, layer, layer.forward)
+        else:
+            continue
+        layer.forward = forward
 
 
 def _dropout_of(layer: Any) -> _Dropout | None:
