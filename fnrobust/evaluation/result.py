@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..goals import Goal
+from ..report.caveats import Caveat
 from ..threats import ThreatModel
 from .inputs.threats import largest_radius
 
@@ -87,6 +88,7 @@ class Result:
             "smaller radii", for what was found there.
         adversarial: Float32 images (C×H×W) by example number, for those that an attack broke.
             Past 256 MB they are read from a temporary file. Only rank 0 holds them.
+        warnings: Texts, each with a stable `code`.
         precision: That of the search. Each adversarial image is confirmed in float32. That an
             example stands means only that the search found nothing.
         weights_hash: SHA-256 of a module's state; None for a plain function.
@@ -115,7 +117,7 @@ class Result:
     broken_by: Tensor = field(repr=False)
     stages: tuple[StageResult, ...]
     adversarial: Mapping[int, Tensor] = field(repr=False)
-    warnings: tuple[str, ...]
+    warnings: tuple[Caveat, ...]
     audit: Audit
     seed: int
     precision: str

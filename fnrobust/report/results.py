@@ -262,6 +262,7 @@ class Results(Attacked):
         top5_accuracy: None, like an empty `per_class`, if the labels are not classes.
         clean_loss: The mean cross-entropy on the clean images.
         adversarial_loss: That on the adversarial images, or the clean ones where there are none.
+        warning_codes: A stable word for each of the `warnings`.
         minimum_radii: None stands for an image that nothing fooled.
         threats: The members of a union. The other fields are then those of the union.
         measurements: The figures of any further measurement, under its name.
@@ -274,6 +275,7 @@ class Results(Attacked):
     adversarial_loss: FiniteOrNone = None
     goal: str = UNTARGETED
     warnings: list[str]
+    warning_codes: list[str]
     per_class: list[ClassCounts]
 
     curve: list[CurvePoint] = Field(default_factory=list)
@@ -339,5 +341,7 @@ class Results(Attacked):
             raise ValueError("its minimum radii are not as many as its examples")
         if any(len(entries) != self.n for entries in self.examples.values()):
             raise ValueError("its examples are not as many as it says")
+        if len(self.warning_codes) != len(self.warnings):
+            raise ValueError("its warnings are not as many as their codes")
         _check_count(self.clean_correct, self.n)
         return self

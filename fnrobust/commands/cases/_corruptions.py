@@ -14,9 +14,11 @@ from ...errors import InputError
 from ...evaluation.inputs.examples import as_float32
 from ...evaluation.measurements.corruptions import CorruptedSet, Corruptions
 from ...parallel import World
+from ...report.caveats import Caveat
 from ...words import some_of
 from ._inputs import Inputs
 from .choices import DataChoice
+from .images import warnings_of_reading
 
 
 class _StreamedImages:
@@ -61,7 +63,7 @@ def corruptions_measurement(
     return Corruptions(chosen, folder, str(preprocess))
 
 
-def corruptions_warnings(folder: str, sets: Sequence[Corrupted]) -> list[str]:
+def corruptions_warnings(folder: str, sets: Sequence[Corrupted]) -> list[Caveat]:
     """Those of the first set, and one if the sets are not those of the published mean."""
     present = {(each.name, each.severity) for each in sets}
     lacking = [name for name in USUAL if any((name, at) not in present for at in SEVERITIES)]
@@ -71,11 +73,13 @@ def corruptions_warnings(folder: str, sets: Sequence[Corrupted]) -> list[str]:
         reasons.append(f"lacks all or part of {some_of(lacking)}")
     if added:
         reasons.append(f"also has {some_of(added)}")
-    warnings = list(sets[0].source.warnings)
+    warnings = warnings_of_reading(sets[0].source)
     if reasons:
         text = f"The mean over corruptions is not the published one: {folder} "
         text += ", and ".join(reasons)
-        warnings.insert(0, text if text.endswith("…") else f"{text}.")
+        warnings.insert(
+            0, Caveat("nonstandard_corruptions", text if text.endswith("…") else f"{text}.")
+        )
     return warnings
 
 

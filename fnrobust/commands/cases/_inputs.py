@@ -17,6 +17,7 @@ from ...errors import InputError
 from ...evaluation.inputs.outputs import check_single_output
 from ...opening import ModelSource, OpenedModel, imagenet_outputs, open_model
 from ...report import results
+from ...report.caveats import Caveat
 from ...report.images import as_floats
 from ...threats import UNIT
 from ._numbering import check_numbering
@@ -40,7 +41,7 @@ class Inputs:
     data: results.Data
     preprocessing: results.Preprocessing
     identities: list[int] | None = None
-    warnings: Sequence[str] = ()
+    warnings: Sequence[Caveat] = ()
 
 
 def is_raw(given: Any, box: Sequence[float | Tensor]) -> bool:
@@ -112,7 +113,7 @@ def _as_they_come(split: Split, size: tuple[int, int] | None) -> data.Preprocess
 
 def _preprocess_for(
     preprocess: data.Preprocess, images: data.Source, choice: DataChoice
-) -> tuple[data.Preprocess, list[str]]:
+) -> tuple[data.Preprocess, list[Caveat]]:
     """What the images need of the model's preprocessing, with any warning."""
     if choice.crop_fraction is not None:
         preprocess = replace(preprocess, crop_fraction=choice.crop_fraction)
@@ -124,8 +125,11 @@ def _preprocess_for(
         return data.Preprocess(channels=preprocess.channels), []
     if at_size and crops and preprocess.size is not None:
         return preprocess, [
-            "The images already have the model's size, and were resized and cropped again. "
-            "To take them as they are, use --no-preprocess."
+            Caveat(
+                "resized_again",
+                "The images already have the model's size, and were resized and cropped again. "
+                "To take them as they are, use --no-preprocess.",
+            )
         ]
     return preprocess, []
 

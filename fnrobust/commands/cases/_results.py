@@ -16,6 +16,7 @@ from ...evaluation.result import in_top_k
 from ...goals import MISCLASSIFICATION
 from ...opening import OpenedModel
 from ...report import results
+from ...report.caveats import Caveat
 from ...threats import linf
 from ._threats import Threat
 from .case import Case
@@ -27,6 +28,7 @@ def results_of(
     """The results of a case, from those of its attack, its corruptions and its own measurements."""
     inputs, n = case.inputs, result.n
     threats = [_threat(threat) for threat in case.threats]
+    warnings = _warnings(inputs.warnings, result)
     members = None
     if result.members:
         members = [
@@ -42,7 +44,8 @@ def results_of(
         clean_loss=result.clean_loss,
         adversarial_loss=None if result.suite == "clean" else result.adversarial_loss,
         goal=results.UNTARGETED if result.goal == MISCLASSIFICATION else result.goal.name,
-        warnings=_warnings(inputs.warnings, result),
+        warnings=[str(warning) for warning in warnings],
+        warning_codes=[warning.code for warning in warnings],
         per_class=_per_class(result, class_names(case, result)),
         curve=[
             results.CurvePoint(eps=point.radius, n=n, robust_correct=point.robust_correct)
@@ -162,13 +165,13 @@ def _model(model: OpenedModel) -> results.Model:
     return results.Model(name=model.name, weights=model.weights, normalization=model.normalization)
 
 
-def _warnings(of_inputs: Sequence[str], result: Result) -> list[str]:
+def _warnings(of_inputs: Sequence[Caveat], result: Result) -> list[Caveat]:
     """Each warning once, and then those that hold only at another radius of a curve."""
     warnings = list(dict.fromkeys([*of_inputs, *result.warnings]))
     for point in result.curve:
         for text in point.warnings:
             if text not in result.warnings:
-                warnings.append(f"At radius {point.radius:.6g}: {text}")
+                warnings.append(text.prefixed(f"At radius {point.radius:.6g}: "))
     return warnings
 
 

@@ -18,13 +18,16 @@ from ...data.source import counted_from_one
 from ...data.splits import find_splits
 from ...errors import InputError
 from ...opening import Location, ModelSource
+from ...report.caveats import Caveat
 from ...runs.storage.folder import CONFIG
 from ...runs.storage.remote import read_file
 from ...runs.storage.seen import Seen, beside, read_seen
 from ...words import counted
 
-_TOO_HIGH = "The model was trained on these images, so the figures are too high."
-_CHOSE = "that chose the best checkpoint. The figures may be a little optimistic."
+_TOO_HIGH = Caveat(
+    "training_images", "The model was trained on these images, so the figures are too high."
+)
+_FEW = 0.01  # Of the images. Many data sets repeat a few training images among those for testing.
 
 
 class Split(NamedTuple):
@@ -83,7 +86,7 @@ class Chosen(NamedTuple):
 
     source: data.Source
     identities: np.ndarray
-    warnings: list[str]
+    warnings: list[Caveat]
 
 
 def choose_images(
@@ -112,7 +115,7 @@ def choose_images(
 
     location = model.checkpoint.location if model.checkpoint else None
     seen = read_seen(location, trained) if location else None
-    warnings: list[str] = []
+    warnings: list[Caveat] = []
     if seen is not None and may_leave_out and files is None:
         test, warnings = _without_training_images(test, seen)
     test = test.limit(limit)
@@ -121,21 +124,29 @@ def choose_images(
         warnings += _warnings_by_content(identities, seen, test.split)
     else:
         warnings += _warnings_by_place(given, test.split, model, is_runs_data)
-    return Chosen(test, identities, [*test.warnings, *warnings])
+    return Chosen(test, identities, [*warnings_of_reading(test), *warnings])
 
 
-def _without_training_images(test: data.Source, seen: Seen) -> tuple[data.Source, list[str]]:
+def warnings_of_reading(source: data.Source) -> list[Caveat]:
+    """What the reader of these images passed over."""
+    return [Caveat("images_left_out", text) for text in source.warnings]
+
+
+def _without_training_images(test: data.Source, seen: Seen) -> tuple[data.Source, list[Caveat]]:
     """The images that the run did not train on, unless that is none, with a warning."""
     unseen = np.flatnonzero(~_among(data.identities(test), seen.train))
     if len(unseen) in (0, len(test)):
         return test, []
     return replace(test.select(unseen), split="held-out"), [
-        f"The model was trained on {len(test) - len(unseen):,} of these {len(test):,} images, so "
-        f"that leaves {counted(len(unseen), 'image')} to evaluate."
+        Caveat(
+            "images_left_out",
+            f"The model was trained on {len(test) - len(unseen):,} of these {len(test):,} images, "
+            f"so that leaves {counted(len(unseen), 'image')} to evaluate.",
+        )
     ]
 
 
-def _warnings_by_content(identities: np.ndarray, seen: Seen, split: str) -> list[str]:
+def _warnings_by_content(identities: np.ndarray, seen: Seen, split: str) -> list[Caveat]:
     """Say how many of the images the run trained or validated on."""
     count, warnings = len(identities), []
     trained = int(_among(identities, seen.train).sum())
@@ -143,41 +154,60 @@ def _warnings_by_content(identities: np.ndarray, seen: Seen, split: str) -> list
     if trained == count:
         warnings.append(_TOO_HIGH)
     elif trained:
+        code = "training_images" if trained > _FEW * count else "few_training_images"
         warnings.append(
-            f"The model was trained on {trained:,} of these {count:,} images, so the figures may "
-            "be too high."
+            Caveat(
+                code,
+                f"The model was trained on {trained:,} of these {count:,} images, so the figures "
+                "may be too high.",
+            )
         )
     if validated == count:
         cause = "The data has no test split, so these" if split in ("val", "held-out") else "These"
-        warnings.append(f"{cause} are the images {_CHOSE}")
+        warnings.append(_validated(f"{cause} are the"))
     elif validated:
         verb = "is among the" if validated == 1 else "are"
-        warnings.append(f"{validated:,} of these {count:,} {verb} images {_CHOSE}")
+        warnings.append(_validated(f"{validated:,} of these {count:,} {verb}"))
     return warnings
 
 
 def _warnings_by_place(
     given: Split, split: str, model: ModelSource, is_runs_data: bool
-) -> list[str]:
+) -> list[Caveat]:
     """What can be told without a record of the run's images, as for a checkpoint by itself."""
     trained = model.recorded("data")
     may_be_training_data = given.whole.split in ("all", "train")
     if is_runs_data and split != "all" and split == trained.get("validated_on"):
         cause = "These" if given.is_named else "The data has no test split, so these"
-        return [f"{cause} are the images {_CHOSE}"]
+        return [_validated(f"{cause} are the")]
     if may_be_training_data and is_runs_data:
         return [_TOO_HIGH]
     if may_be_training_data and _same_place(given.path, trained.get("source")):
         return [
-            "This data has changed since the run, which has no record of its images. The model "
-            "was probably trained on most of these, so the figures are too high."
+            Caveat(
+                "training_images",
+                "This data has changed since the run, which has no record of its images. The model "
+                "was probably trained on most of these, so the figures are too high.",
+            )
         ]
     location = model.checkpoint.location if model.checkpoint else None
     if location and _same_place(given.path, _validation_source(location)):
-        return [] if given.whole.split == "test" else [f"These are the images {_CHOSE}"]
+        return [] if given.whole.split == "test" else [_validated("These are the")]
     if split == "train":
-        return ["These are training images. If the model saw them, the figures are too high."]
+        return [
+            Caveat(
+                "training_images",
+                "These are training images. If the model saw them, the figures are too high.",
+            )
+        ]
     return []
+
+
+def _validated(which: str) -> Caveat:
+    return Caveat(
+        "validation_images",
+        f"{which} images that chose the best checkpoint. The figures may be a little optimistic.",
+    )
 
 
 def _among(identities: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ...report.caveats import Caveat
 from ...report.results import ADDED, THEN
 from ..engine.engine import Engine
 from ..result import Audit, Result
@@ -12,7 +13,7 @@ from ._clean import CleanPass
 
 
 def result_of(
-    cascade: Cascade, engine: Engine, suite: Suite, clean: CleanPass, warnings: list[str]
+    cascade: Cascade, engine: Engine, suite: Suite, clean: CleanPass, warnings: list[Caveat]
 ) -> Result:
     """The result, with `warnings` and those that its own counts give."""
     context, finds = cascade.context, cascade.finds.values()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...errors import InputError
+from ...report.caveats import Caveat
 from ..engine.engine import Engine, Measurement
 from ..engine.options import Options
 from ..inputs.examples import Examples
@@ -77,11 +78,11 @@ def _worst_case(results: Mapping[str, Result]) -> Result:
     )
 
 
-def _warnings(results: Mapping[str, Result]) -> tuple[str, ...]:
+def _warnings(results: Mapping[str, Result]) -> tuple[Caveat, ...]:
     """Each warning once. One that not all members have says whose it is."""
     warnings = []
     for name, result in results.items():
         for text in result.warnings:
             is_shared = all(text in other.warnings for other in results.values())
-            warnings.append(text if is_shared else f"Under {name}: {text}")
+            warnings.append(text if is_shared else text.prefixed(f"Under {name}: "))
     return tuple(dict.fromkeys(warnings))

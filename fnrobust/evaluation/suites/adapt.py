@@ -1,6 +1,7 @@
 """Fitting a suite to a goal, to a model with few classes, and to a randomised model."""
 
 from ...goals import Goal
+from ...report.caveats import Caveat
 from ...threats import ThreatModel
 from ..engine.votes import ERROR_RATE
 from ..search.plans import Plan, plan_of
@@ -30,7 +31,7 @@ def fit(suite: Suite, goal: Goal, classes: int, targets: int) -> Suite:
     return qualified(suite, "non-standard") if warnings else suite
 
 
-def _changes(asked: Plan, plan: Plan, goal: Goal, classes: int) -> list[str]:
+def _changes(asked: Plan, plan: Plan, goal: Goal, classes: int) -> list[Caveat]:
     """Warnings for what a plan lost in being fitted."""
     warnings = []
     if plan.loss != asked.loss and asked.loss in goal.losses:
@@ -44,7 +45,7 @@ def _changes(asked: Plan, plan: Plan, goal: Goal, classes: int) -> list[str]:
         )
     if asked.targets and not plan.targets:
         warnings.append(f"The goal {goal.name} has no targets, so {plan.name} ran without any.")
-    return warnings
+    return [Caveat("nonstandard_suite", text) for text in warnings]
 
 
 def averaged(suite: Suite, threat: ThreatModel, targets: int) -> Suite:
@@ -78,10 +79,10 @@ def _with_eot(plan: Plan) -> Plan:
     return plan._replace(eot=_EOT_PASSES, steps=steps)
 
 
-def _warning_of_votes(suite: Suite) -> str:
+def _warning_of_votes(suite: Suite) -> Caveat:
     text = "The model is randomised, so its prediction is a majority vote."
     if not suite.plans:
-        return text
+        return Caveat("randomised_model", text)
     text += (
         " An image counts as broken only if fresh votes confirm that, at an error rate of "
         f"{ERROR_RATE:.1%} for each candidate. One whose vote is too close to call stands."
@@ -90,4 +91,5 @@ def _warning_of_votes(suite: Suite) -> str:
         plan.eot > 1 or plan.kind.family in ("gradient", "transfer") for plan in suite.plans
     ):
         text += " Attacks that do not average over passes overrate such a model."
-    return text
+        return Caveat("unaveraged_attacks", text)
+    return Caveat("randomised_model", text)

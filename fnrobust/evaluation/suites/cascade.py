@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...searches import NOT_FINITE
+from ...report.caveats import Caveat
 from ...threats import ThreatModel
 from ..inputs.examples import digest
 from ..inputs.threats import for_first, largest_radius, on_device
@@ -74,7 +74,7 @@ class Cascade:
         self.broken_by = torch.full((context.examples.n,), -1)
         self.stages: list[StageResult] = []
         self.families: list[str] = []
-        self.warnings: list[str] = []
+        self.warnings: list[Caveat] = []
         self.dependencies = _adaptations(context)
         if earlier is not None:
             self._inherit(earlier)
@@ -216,7 +216,7 @@ class Cascade:
         return {i: find for i, find in finds.items() if i not in self.finds}
 
 
-def _warnings_of(work: Work) -> list[str]:
+def _warnings_of(work: Work) -> list[Caveat]:
     plan, tally = work.plan, work.tally
     warnings = []
     if plan.own and tally[Tally.REFUSED]:
@@ -225,7 +225,7 @@ def _warnings_of(work: Work) -> list[str]:
     if plan.own and len(work.example) and did_nothing:
         warnings.append(checks.of_idleness(plan.name))
     if tally[Tally.NOT_FINITE]:
-        warnings.append(NOT_FINITE)
+        warnings.append(checks.NOT_FINITE)
     return warnings
 
 

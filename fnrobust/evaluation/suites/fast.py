@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ...report.caveats import Caveat
 from ...words import counted
 from ..search.gradients import SAMPLE
 from ..search.plans import Plan
@@ -36,8 +37,11 @@ def run_fast(cascade: Cascade, standard: list[Plan]) -> None:
         trusted = _run_short_stages(cascade, standard)
     if not trusted:
         cascade.warnings.append(
-            "The gradients could not be trusted, so the fast suite spent the whole budget of the "
-            "standard one."
+            Caveat(
+                "full_budget",
+                "The gradients could not be trusted, so the fast suite spent the whole budget of "
+                "the standard one.",
+            )
         )
         run_in_turn(cascade, standard)
 

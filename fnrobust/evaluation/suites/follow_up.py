@@ -13,20 +13,17 @@ An ordinary model gets none of these after `standard`.
 
 from torch import Tensor
 
+from ...report.caveats import Caveat
 from ...report.results import ADDED
-from ...searches import NOT_FINITE
 from ...words import counted
 from ..search.gradients import SAMPLE, Gradients, can_search_at_random, widespread
 from ..search.stages import Stage
 from .cascade import Cascade, all_runs
+from .checks import NOT_FINITE, square_shows_masking
 from .named import PIXEL_QUERIES, SUITES
 from .suite import Suite
 
 _SATURATED = 16.0  # From this lead, the true class's probability rounds to 1 in float32.
-
-# Gradients are masked if Square, after them, breaks more than this share and this many images.
-_MASKED_SHARE = 0.02
-_MASKED_COUNT = 2
 
 
 def follow_up(cascade: Cascade, suite: Suite) -> None:
@@ -49,8 +46,11 @@ def follow_up(cascade: Cascade, suite: Suite) -> None:
     masked = gradients.masked or _square_shows_masking(cascade, suite)
     if widespread(gradients.misleading):
         cascade.warnings.append(
-            "Gradient masking is likely: steps along the gradient do far less than it promises. "
-            "The true robustness may be lower still."
+            Caveat(
+                "gradient_masking",
+                "Gradient masking is likely: steps along the gradient do far less than it "
+                "promises. The true robustness may be lower still.",
+            )
         )
     softening_may_help = not threat.chooses_positions and not gradients.blind.all()
     if masked and softening_may_help and not any(plan.softens for plan in plans):
@@ -91,7 +91,7 @@ def _square_shows_masking(cascade: Cascade, suite: Suite) -> bool:
     for place, family in enumerate(cascade.families):
         if family == "random" and "gradient" in cascade.families[:place]:
             broken += int((cascade.broken_by == place).sum())
-    return broken > max(_MASKED_SHARE * len(cascade.correct), _MASKED_COUNT)
+    return square_shows_masking(broken, len(cascade.correct))
 
 
 def _add(cascade: Cascade, stage: Stage, examples: Tensor, reason: str) -> None:

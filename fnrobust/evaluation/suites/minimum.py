@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...attacks.table import NEAREST
+from ...report.caveats import Caveat
 from ...threats import widest_radius
 from ...words import counted
 from ..inputs.threats import for_first
@@ -76,8 +77,11 @@ def _check_radii(cascade: Cascade, examples: Tensor, targets: Tensor) -> None:
 
     if masked:
         cascade.warnings.append(
-            "Gradient masking is likely, so the attacks of the suites lowered the minimum radii. "
-            "The true radii may be smaller still."
+            Caveat(
+                "gradient_masking",
+                "Gradient masking is likely, so the attacks of the suites lowered the minimum "
+                "radii. The true radii may be smaller still.",
+            )
         )
         _lower_repeatedly(cascade, Stage("anneal"), examples, targets)
         _lower_repeatedly(cascade, _APGD, examples, targets)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...report.caveats import Caveat
 from ...words import counted
 from ..search.plans import Plan
 from .cascade import Cascade
@@ -84,8 +85,11 @@ def run_strong(cascade: Cascade, plans: list[Plan]) -> None:
     fell_last = standing - len(cascade.survivors())
     if fell_last > max(_SETTLED * len(cascade.correct), 1):
         cascade.warnings.append(
-            f"The count had not settled: {fell_last} images fell in the last round of annealing. A "
-            "larger budget may lower it further."
+            Caveat(
+                "not_settled",
+                f"The count had not settled: {fell_last} images fell in the last round of "
+                "annealing. A larger budget may lower it further.",
+            )
         )
     _probe_with_square(cascade, rounds, square)
 
@@ -174,8 +178,11 @@ def _probe_with_square(cascade: Cascade, rounds: _Rounds, square: Plan) -> None:
         return
 
     cascade.warnings.append(
-        "Gradient masking is likely: Square did better than the gradients, so the strong suite "
-        "gave it every image that stood. The true robustness may be lower still."
+        Caveat(
+            "gradient_masking",
+            "Gradient masking is likely: Square did better than the gradients, so the strong suite "
+            "gave it every image that stood. The true robustness may be lower still.",
+        )
     )
     standing = cascade.survivors()
     margins = rounds.run(square, square.steps, _grid(standing))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ...report.caveats import Caveat
 from ...searches import Attack
 from ...threats import ThreatModel
 from ..search.plans import Plan
@@ -52,7 +53,7 @@ class Suite(NamedTuple):
     title: str
     autoattack: bool
     parts: list[tuple[SuiteKind, list[Plan]]]
-    warnings: list[str]
+    warnings: list[Caveat]
 
     @property
     def plans(self) -> list[Plan]:
