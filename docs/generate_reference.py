@@ -6,6 +6,7 @@ It reads the source and imports nothing, so the page is the same with any versio
 import ast
 import re
 import textwrap
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -21,7 +22,7 @@ change. [Extending](extending.md) and [the core](core.md) show how the parts fit
 """
 PUBLIC = (
     *("attacks", "compat", "config", "data", "evaluation", "goals", "models", "optim"),
-    *("parallel", "random", "runs", "training", "tree"),
+    *("parallel", "random", "report", "runs", "training", "tree"),
 )
 """The modules whose `__all__` users may rely on. The others serve the library itself."""
 SECTIONS = {"Args:": "Arguments", "Attributes:": "Attributes", "Raises:": "Raises"}
@@ -73,14 +74,20 @@ def documented(body):
 
 def definition(path, name):
     """The statement that defines a name, and its docstring, wherever it is imported from."""
-    if name in (own := documented(parsed(path).body)):
-        return own[name]
+    path, name = home(path, name)
+    return documented(parsed(path).body)[name]
+
+
+def home(path, name):
+    """The file that defines a name, and what it is called there."""
+    if name in documented(parsed(path).body):
+        return path, name
     for node in ast.walk(parsed(path)):
         for alias in node.names if isinstance(node, ast.ImportFrom) and node.level else ():
             if (alias.asname or alias.name) == name:
                 source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
                 file = source / "__init__.py" if source.is_dir() else source.with_suffix(".py")
-                return definition(file, alias.name)
+                return home(file, alias.name)
     raise LookupError(f"{path} neither defines nor imports {name}.")
 
 
@@ -127,7 +134,7 @@ def signature(name, function):
     return f"{name}({', '.join(p for p in parts if p not in ('self', 'cls'))}){ending}"
 
 
-def heading_code(name, node):
+def heading_code(path, name, node):
     """How a function or a class is called, or what an alias stands for."""
     if isinstance(node, ast.FunctionDef):
         return signature(name, node)
@@ -139,29 +146,38 @@ def heading_code(name, node):
     if "__init__" in members:
         return "class " + signature(name, members["__init__"])
     is_record = node.decorator_list or "NamedTuple" in map(ast.unparse, node.bases)
-    if is_record and (listed := fields(node, members)):
+    if is_record and (found := fields(path, name).values()):
+        listed = [text for text, is_keyword in found if not is_keyword]
+        if keywords := [text for text, is_keyword in found if is_keyword]:
+            listed += ["*", *keywords]
         return f"class {name}({', '.join(listed)})"
     bases = [base for base in map(ast.unparse, node.bases) if not base.startswith("_")]
     return f"class {name}" + (f"({', '.join(bases)})" if bases else "")
 
 
-def fields(node, members):
-    """The parameters of a dataclass or a named tuple."""
-    plain, keywords = [], []
+def fields(path, name):
+    """Each parameter of a dataclass or a named tuple, with whether it is only a keyword."""
+    path, name = home(path, name)
+    node, _ = definition(path, name)
+    found = {}
+    for base in map(ast.unparse, node.bases):
+        with suppress(LookupError):  # The base is not ours.
+            if getattr(definition(path, base)[0], "decorator_list", None):
+                found |= fields(path, base)
     by_keyword = any("kw_only=True" in ast.unparse(each) for each in node.decorator_list)
-    for name, each in members.items():
+    for field, (each, _) in documented(node.body).items():
         kind = ast.unparse(each.annotation) if isinstance(each, ast.AnnAssign) else "ClassVar"
         by_keyword |= kind == "KW_ONLY"
-        if name.startswith("_") or "ClassVar" in kind:
+        if field.startswith("_") or "ClassVar" in kind:
             continue
         default, options = each.value, {}
         if default is not None and ast.unparse(default).startswith("field("):
             options = {k.arg: k.value for k in default.keywords}
             default = options.get("default", default if "default_factory" in options else None)
         if "init" not in options:
-            chosen = keywords if by_keyword or "kw_only" in options else plain
-            chosen.append(parameter(name, each.annotation, default))
-    return [*plain, *["*"] * bool(keywords), *keywords]
+            is_keyword = by_keyword or "kw_only" in options
+            found[field] = parameter(field, each.annotation, default), is_keyword
+    return found
 
 
 def members(node):
@@ -200,7 +216,7 @@ def markdown(docstring):
 def entry(module, path, name):
     node, text = definition(path, name)
     whole = {"break_on_hyphens": False, "break_long_words": False}
-    code = textwrap.fill(heading_code(name, node), 100, subsequent_indent="    ", **whole)
+    code = textwrap.fill(heading_code(path, name, node), 100, subsequent_indent="    ", **whole)
     parts = [f"### {module.removeprefix('fnrobust.')}.{name}", f"```py\n{code}\n```"]
     listed = "\n".join(members(node)) if isinstance(node, ast.ClassDef) else ""
     parts += [markdown(text or ""), listed and f"Members:\n\n{listed}"]
