@@ -64,6 +64,19 @@ class RunError(_PrintableError, RuntimeError):
     """Work that began and could not finish. The command line exits with status 1."""
 
 
+def first_line(error: object) -> str:
+    """The first line of an error's text, or nothing if it has none."""
+    return str(error).strip().partition("\n")[0]
+
+
+def key_and_value(text: object, what: str, example: str) -> tuple[str, str]:
+    """The two sides of KEY=VALUE. `what` and `example` are for the message."""
+    key, equals, value = (part.strip() for part in str(text).partition("="))
+    if not (key and equals):
+        raise InputError(f"Write {what} as KEY=VALUE, such as {example}, not {text!r}.")
+    return key, value
+
+
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest match."""
     names = sorted(known)

@@ -1,11 +1,14 @@
 """Writing files so that a crash or a full disk leaves the old one whole."""
 
 import errno
+import hashlib
+import json
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from .errors import InputError, RunError
 
@@ -37,6 +40,21 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def _replacing(path: Path) -> AbstractContextManager[Path]:
     return nullcontext(path) if _is_device(path) else atomic(path)
+
+
+def json_text(document: object) -> str:
+    """The text of a JSON file that people may read."""
+    return json.dumps(document, indent=1, ensure_ascii=False) + "\n"
+
+
+def as_stored(value: Any) -> Any:
+    """A value as it comes back from a JSON file: tuples are lists, and other objects are text."""
+    return json.loads(json.dumps(value, default=str))
+
+
+def short_digest(content: bytes, length: int = 24) -> str:
+    """The start of a SHA-256, as a name for something in a cache."""
+    return hashlib.sha256(content).hexdigest()[:length]
 
 
 def cache_folder() -> Path:

@@ -99,7 +99,7 @@ def forked(key: Key, device: torch.device | str = "cpu") -> Iterator[None]:
 
 def check_key(key: object) -> None:
     """Refuse a seed, a generator or anything else that stands where a key should."""
-    if not isinstance(key, Tensor) or key.is_floating_point():
+    if not isinstance(key, Tensor) or key.dtype != torch.int64:
         given = f"a tensor of {key.dtype}" if isinstance(key, Tensor) else type(key).__name__
         raise TypeError(
             f"A key is an int64 tensor, not {given}. Make one with fnrobust.random.key(seed)."
@@ -113,6 +113,7 @@ def _bits(key: Key, count: int) -> Tensor:
 
 
 def _hash(z: Tensor) -> Tensor:
+    """Output number z of SplitMix64: z times the golden ratio, through its finaliser."""
     """SplitMix64's finaliser. Its unsigned constants are written above as signed int64."""
     z = z * _GOLDEN
     z = _shift(z, 30).bitwise_xor_(z).mul_(_MULTIPLIERS[0])

@@ -75,3 +75,11 @@ def broadcast_setting(value: Scalar, x: Tensor, name: str) -> Scalar:
             "such as C×1×1 for the channels."
         )
     return shaped.to(x.device, x.dtype)
+
+
+def as_floats(x: Tensor) -> Tensor:
+    """Images in uint8 as float32 in [0, 1]. Any others are returned as they are."""
+    if x.dtype != torch.uint8:
+        return x
+    # CUDA divides by a Python number through its reciprocal, which rounds differently.
+    return x / torch.full((), 255.0, dtype=torch.float32, device=x.device)

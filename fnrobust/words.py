@@ -1,6 +1,8 @@
-"""Numbers with their nouns, for messages and reports."""
+"""Small pieces of text: numbers with their nouns, lists of names, and typed values."""
 
+import tomllib
 from collections.abc import Sequence
+from typing import Any
 
 
 def plural(count: float, noun: str) -> str:
@@ -23,3 +25,11 @@ def some_of(names: Sequence[str], most: int = 6) -> str:
     """The first few names, such as "a, b and 3 more"."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def toml_or_text(typed: str) -> Any:
+    """What someone typed as a value: a number, a list or the like in TOML, or else plain text."""
+    try:
+        return tomllib.loads(f"value = {typed}")["value"]
+    except (ValueError, RecursionError):
+        return typed

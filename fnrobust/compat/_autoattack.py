@@ -14,6 +14,7 @@ from ..errors import InputError, choose, unknown
 from ..evaluation import Result, Stage
 from ..files import check_writable, writing
 from ..parallel import World, pick_device
+from ..rows import as_floats
 
 log = logging.getLogger("fnrobust")
 
@@ -245,7 +246,7 @@ class AutoAttack:
 def _attacked(result: Result, x: Tensor, with_labels: bool) -> Any:
     """The adversarial image of each example, or else the clean one, and maybe their classes."""
     x = torch.as_tensor(x).detach()
-    images = x / 255 if x.dtype == torch.uint8 else x.clone()
+    images = as_floats(x).clone()
     images = images.to(torch.promote_types(images.dtype, torch.float32))
     for example, image in result.adversarial.items():
         images[example] = image

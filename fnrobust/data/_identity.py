@@ -12,7 +12,7 @@ import numpy as np
 import PIL
 from filelock import FileLock
 
-from ..files import atomic, cache_folder
+from ..files import atomic, cache_folder, short_digest
 from ._decode import UnreadableImage, load, load_exactly
 from ._reader import DAMAGED, identity
 from .limit import evenly_spaced
@@ -39,7 +39,7 @@ def identities(source: Source) -> np.ndarray:
         return _computed(source, rows)
     stamps = reader.stamps(rows)
     key = json.dumps([_CACHE_VERSION, PIL.__version__, source.name]).encode()
-    path = cache_folder() / "identities" / f"{hashlib.sha256(key).hexdigest()[:24]}.npz"
+    path = cache_folder() / "identities" / f"{short_digest(key)}.npz"
     with _locked(path):
         old_stamps, old = _read_cache(path)
         found = _look_up(stamps, old_stamps, old)

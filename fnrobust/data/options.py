@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..errors import InputError, choose
+from ..errors import InputError, choose, key_and_value
 
 
 class Ambiguous(InputError):
@@ -110,10 +110,7 @@ def read_flag(key: str, value: object) -> str:
 
 
 def _assignment(text: object) -> tuple[str, str]:
-    key, equals, value = str(text).partition("=")
-    if not equals:
-        raise InputError(f"Write --read as KEY=VALUE, such as label=true_label, not {text!r}.")
-    return key, value
+    return key_and_value(text, "--read", "label=true_label")
 
 
 def _loosely(name: str) -> str:

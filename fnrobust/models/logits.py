@@ -12,7 +12,7 @@ from ..errors import InputError
 
 def logits_of(output: Any, x: Tensor) -> Tensor:
     """N×K logits, from a model's output for the N images `x`."""
-    return as_classes(rows_of(output, x))
+    return _with_two_classes(rows_of(output, x))
 
 
 def rows_of(output: Any, x: Tensor) -> Tensor:
@@ -50,6 +50,6 @@ def tensor_of(output: Any, x: Tensor) -> Tensor:
     )
 
 
-def as_classes(logits: Tensor) -> Tensor:
+def _with_two_classes(logits: Tensor) -> Tensor:
     """One logit z stands for two classes. As [0, z], its softmax is the sigmoid's."""
     return torch.cat([torch.zeros_like(logits), logits], -1) if logits.shape[-1] == 1 else logits

@@ -1,7 +1,6 @@
 """From what a user names or passes to a `ModelSource`."""
 
 import os
-import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -11,7 +10,7 @@ from typing import Any
 from ..data import Preprocess
 from ..data.labels import nfc_text
 from ..data.source import read_lines
-from ..errors import InputError, choose
+from ..errors import InputError, choose, key_and_value
 from ..models import read_weights
 from ..models.origins import (
     Factory,
@@ -30,6 +29,7 @@ from ..runs import Checkpoint, Run, load_checkpoint
 from ..runs.storage.checkpoint import is_whole, read_checkpoint
 from ..runs.storage.folder import BEST, LAST
 from ..runs.storage.remote import is_remote, joined, local_copy, local_path
+from ..words import toml_or_text
 from ._recognize import needs_recognition, recognize
 from ._types import ModelSource, WeightsFile
 
@@ -216,11 +216,6 @@ def _options(option: Mapping[str, Any] | Sequence[str] | None) -> dict[str, Any]
         return dict(option)
     options: dict[str, Any] = {}
     for text in [option] if isinstance(option, str) else option or ():
-        key, equals, value = (part.strip() for part in text.partition("="))
-        if not (key and equals):
-            raise InputError(f"Write --option as KEY=VALUE, such as patch_size=4, not {text!r}.")
-        try:
-            options[key] = tomllib.loads(f"value = {value}")["value"]
-        except (ValueError, RecursionError):
-            options[key] = value
+        key, value = key_and_value(text, "--option", "patch_size=4")
+        options[key] = toml_or_text(value)
     return options

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import InputError, unknown
+from ..files import short_digest
 
 _IN_MODULE = re.compile(r"(?!(hf|hf_hub|timm):)[^\W\d][\w.]*:[^\W\d]\w*", re.IGNORECASE)
 """package.module:FACTORY, unless the part before the colon is the prefix of a hub."""
@@ -119,7 +120,7 @@ def _read(path: Path) -> bytes:
 
 def _run_file(path: Path, fresh: bool) -> ModuleType:
     source = _read(path)
-    key = f"fnrobust_factory_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    key = f"fnrobust_factory_{short_digest(bytes(path) + source, 16)}"
     if fresh:
         key += "_fresh"
     elif key in sys.modules:

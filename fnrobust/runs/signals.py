@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 
 class Resumable(BaseException):
-    """Ends a run that can be continued. `advice` says how, at the end of the message."""
+    """A stop or a failure to write, after which a run can go on. `advice` says how."""
 
     advice = "To continue, make the same call with resume=True."
 
@@ -24,7 +24,7 @@ class Interrupted(Resumable, KeyboardInterrupt):
         self.signal = signal
 
 
-class Stopped(Exception):
+class StopRequested(Exception):
     """Validation was given up on all processes, because one was asked to stop."""
 
 
@@ -64,4 +64,5 @@ def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[No
         yield
     finally:
         for number, former in previous.items():
-            signal.signal(number, former)
+            # None stands for a handler that was installed from C, which Python cannot put back.
+            signal.signal(number, signal.SIG_DFL if former is None else former)

@@ -1,4 +1,4 @@
-"""Capturing a program for any size of image, though the example has a size that is special."""
+"""Exporting with dynamic sizes, even where the example has a size of 1."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,7 +13,8 @@ def for_any_size(*, as_if_tracing: bool) -> Iterator[None]:
 
     Args:
         as_if_tracing: Say that torch.jit is tracing. Only then do the ViTs of transformers resample
-            their positions at their own size too, as they do at any other.
+            their positions at their own size too, as they do at any other. This patches
+            `torch.jit.is_tracing` for the whole process, within the block.
     """
     from torch.fx.experimental import _config
 

@@ -1,6 +1,5 @@
 """Running the checks, and the record of what they found."""
 
-import json
 import platform
 import time
 import traceback
@@ -14,8 +13,8 @@ from typing import Any
 import torch
 
 from ... import __version__, random
-from ...errors import InputError, RunError, printable
-from ...files import check_writable, write_text, writing
+from ...errors import InputError, RunError, first_line, printable
+from ...files import check_writable, json_text, write_text, writing
 from ...parallel import pick_device
 from ...speed.switches import ieee_float32
 from ._checks import CHECKS, Procedure
@@ -75,7 +74,7 @@ class Diagnosis:
         fields = {"format_version": FORMAT_VERSION, "ok": self.ok, **asdict(self)}
         check_writable(Path(path))
         with writing(path):
-            write_text(Path(path), json.dumps(fields, indent=2) + "\n")
+            write_text(Path(path), json_text(fields))
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.checks), *_last_lines(self)])
@@ -142,7 +141,7 @@ def _run(name: str, procedure: Procedure, device: torch.device) -> Check:
         ):
             finding = procedure.run(device)
     except Exception as error:  # Finding out what raises is the purpose.
-        detail = str(error).strip().partition("\n")[0]
+        detail = first_line(error)
         if not isinstance(error, InputError | RunError):
             detail = f"{type(error).__name__}: {detail}"
         return Check(

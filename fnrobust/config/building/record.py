@@ -5,12 +5,12 @@ experiment with `dataclasses.replace`. The record is then corrected if a configu
 describe the change, and otherwise removed, so that a run's files never say what is false.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from ...files import as_stored
 from ...parallel import World
 from ...runs import Experiment
 from ...runs.architecture import architecture
@@ -37,7 +37,7 @@ FREE_BY_FLAG = ("train.epochs", "output.keep_best", "output.snapshot_every", "ex
 
 def with_record(experiment: Experiment, config: Config, world: World) -> Experiment:
     """The experiment, with its `config.toml`, its line of introduction and its `record`."""
-    options = json.loads(json.dumps(to_values(config)))  # As a stored state gives them back.
+    options = as_stored(to_values(config))
     free = frozenset(filter(_may_change_on_resuming, options))
     described = replace(
         experiment,

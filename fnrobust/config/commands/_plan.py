@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from ...errors import InputError, check_format, reading
+from ...files import json_text
 from ...migrate.config import SWEEP_PLAN_VERSION, upgrade_sweep_plan
 from ...runs.storage.remote import is_remote, joined, local_path, reached, read_file, write_file
 from ..building.shared import absolute_locations
@@ -115,7 +116,7 @@ def _axis(name: str, key: str, values: Iterable[Any]) -> Axis:
 def plan_stored(plan: Plan, out: str) -> Iterator[None]:
     """Keep the plan in the sweep's folder, unless the sweep fails with nothing to resume."""
     folder_existed = is_remote(out) or local_path(out).exists()
-    write_file(joined(out, PLAN), json.dumps(_as_document(plan), indent=1).encode())
+    write_file(joined(out, PLAN), json_text(_as_document(plan)).encode())
     try:
         yield
     except Exception:

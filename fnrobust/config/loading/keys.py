@@ -1,10 +1,10 @@
 """Reading the names and the values of options, as users type them."""
 
-import tomllib
 from collections.abc import Mapping
 from typing import Any
 
-from ...errors import InputError, unknown
+from ...errors import InputError, key_and_value, unknown
+from ...words import toml_or_text
 from ..sections.schema import Values, all_options
 from ..sections.values import Table, read_value
 
@@ -56,14 +56,9 @@ def _parse_value(key: str, value: Any) -> Any:
 
 def assignment(text: str) -> tuple[str, Any]:
     """The two sides of `section.key=value`. The value is TOML, or else plain text."""
-    key, equals, typed = (part.strip() for part in text.partition("="))
-    if not equals:
-        raise InputError(f"Write a setting as section.key=value, not {text!r}.")
+    key, typed = key_and_value(text, "a setting", "train.epochs=10")
     wants_text = not table_entry(key) and all_options()[known_key(key)].kind in (str, str | None)
-    try:
-        value = tomllib.loads(f"value = {typed}")["value"]
-    except (ValueError, RecursionError):
-        return key, typed
+    value = toml_or_text(typed)
     if wants_text and not isinstance(value, str):  # Such as a folder that is named 2024.
         return key, typed
     return key, value

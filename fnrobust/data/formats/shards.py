@@ -1,6 +1,5 @@
 """WebDataset shards. They are indexed once, so that examples can be read in any order."""
 
-import hashlib
 import json
 import tarfile
 from contextlib import suppress
@@ -12,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from ...errors import InputError, require
-from ...files import atomic, cache_folder
+from ...files import atomic, cache_folder, short_digest
 from .._decode import decode, extensions
 from .._reader import DAMAGED, File, encoded_reader
 from ..options import ReadOptions
@@ -62,7 +61,7 @@ def _open(paths: list[Path], options: ReadOptions) -> Source:
 def _cached_index(path: Path) -> tuple[np.ndarray, np.ndarray]:
     status = path.stat()
     version = json.dumps([str(path.resolve()), status.st_size, status.st_mtime_ns])
-    cached = cache_folder() / "shards" / f"{hashlib.sha256(version.encode()).hexdigest()[:24]}.npz"
+    cached = cache_folder() / "shards" / f"{short_digest(version.encode())}.npz"
     with suppress(*DAMAGED), np.load(cached) as saved:
         return saved["rows"], saved["names"]
     try:

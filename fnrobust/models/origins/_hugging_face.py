@@ -1,13 +1,12 @@
 """`hf:` models: what their files say of them. `_transformers.py` builds the networks."""
 
-import hashlib
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...errors import InputError
-from ...files import scratch_folder, write_text
+from ...files import scratch_folder, short_digest, write_text
 from ..spec import ModelSpec
 from ..weights.hub import CONFIG, Repository
 from . import _transformers
@@ -114,7 +113,7 @@ class HuggingFace(Origin):
         """Where the describing files are. transformers reads a processor only from a folder."""
         if not self.files:
             return self.repository
-        digest = hashlib.sha256(json.dumps(self.files).encode()).hexdigest()[:16]
+        digest = short_digest(json.dumps(self.files).encode(), 16)
         folder = scratch_folder("models") / digest
         folder.mkdir(exist_ok=True)
         for name in self.files.keys() & {CONFIG, *_PROCESSORS}:  # A checkpoint may hold any name.

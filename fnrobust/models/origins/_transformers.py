@@ -6,7 +6,6 @@ that a repository or a checkpoint says can make it fetch or run code.
 
 import copy
 import inspect
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...errors import InputError, check_range, require, unknown
+from ...files import json_text
 from ...words import some_of
 from ..spec import ModelSpec
 from ..weights.hub import Repository
@@ -152,7 +152,7 @@ def save_pretrained(
         net.config.label2id = {name: i for i, name in enumerate(classes)}
     with quietly():
         net.save_pretrained(folder)
-    (folder / PROCESSOR).write_text(json.dumps(processor, indent=2) + "\n", "utf-8")
+    (folder / PROCESSOR).write_text(json_text(processor), "utf-8")
 
 
 def version_advice(settings: Mapping[str, Any] | None) -> str:

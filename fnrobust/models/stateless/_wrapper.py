@@ -1,5 +1,11 @@
-"""A module in training or inference mode, which `functional_call` runs on the weights of a pass."""
+"""A module in training or inference mode, which `functional_call` runs on the weights of a pass.
 
+`functional_call` puts the module's own weights back when the forward pass ends. A module that uses
+activation checkpointing reads them again in the backward pass, so the wrapper finds out whether it
+does, and then runs the backward pass under `functional_call` too.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -48,7 +54,7 @@ class _Scope(nn.Module):
         return work()
 
 
-class Wrapper:
+class Wrapper(ABC):
     """Runs a module on other weights, and leaves nothing of the pass behind.
 
     Args:
@@ -84,9 +90,9 @@ class Wrapper:
                 return self._forward_for_recomputing(weights, x, options)
             return self._forward(weights, x, options)
 
+    @abstractmethod
     def _with_weights(self, weights: Weights, work: Callable[[], T]) -> tuple[T, Weights]:
         """`work()` and the buffers after it, while the module is in its mode with these weights."""
-        raise NotImplementedError
 
     def _recording_parameters(self) -> AbstractContextManager[dict[int, Tensor]]:
         """Collects, by identity, the parameters that a pass uses but was not given."""
@@ -108,7 +114,8 @@ class Wrapper:
                 "nothing in it is a Sequential or a ModuleList of several layers."
             )
         with suppress(NotImplementedError):  # An exported program has only the mode of its trace.
-            self.module.train(True).train(self._train)  # Some empty their caches on the way.
+            # Some modules clear their caches in `train(True)`.
+            self.module.train(True).train(self._train)
         for layer in self._frozen:
             layer.training = False
 
@@ -154,8 +161,10 @@ class Wrapper:
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                # The real pass will say why, unless it does without x's gradient.
-                return None if self.writes_buffers is None else False
+                # If the module is faulty, the real pass will say why. If it is known to run,
+                # then it only cannot give x a gradient, and there is nothing to recompute.
+                is_known_to_run = self.writes_buffers is not None
+                return False if is_known_to_run else None
             totals = [t.sum() for t in tensors if t.requires_grad]
             if not totals:
                 return None

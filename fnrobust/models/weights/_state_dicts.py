@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ...tree.types import Weights
+from ...words import some_of
 from ._pickles import SAVE_WEIGHTS, Placeholder, unpickle
 
 _LIVE_KEYS = ("model_state_dict", "model", "state_dict", "net")
@@ -68,7 +69,7 @@ def _choose(path: Path, found: dict[str, Weights], usual_keys: tuple[str, ...]) 
             return found[key]
     if len(found) > 1:
         raise InputError(
-            f"{path} holds several dictionaries of weights: {', '.join(list(found)[:6])}. Save the "
+            f"{path} holds several dictionaries of weights: {some_of(list(found))}. Save the "
             "one that you want alone: torch.save(weights, FILE)."
         )
     return next(iter(found.values()), None)

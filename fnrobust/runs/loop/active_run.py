@@ -24,7 +24,7 @@ from ..resuming.identity import (
     restore,
     with_saved_statistics,
 )
-from ..signals import Stopped, StopRequest
+from ..signals import StopRequest, StopRequested
 from ..storage.retention import repair
 from ..storage.seen import Seen
 from ..storage.state_file import Identity, SavedState
@@ -219,7 +219,7 @@ class ActiveRun:
             self._writer.log_steps(row)
 
     def begin_epoch(self, request: StopRequest) -> None:
-        """Do what comes before an epoch's first step. Raises `Stopped` if that is interrupted."""
+        """Do what comes before an epoch's first step. It may raise `StopRequested`."""
         history, validator = self.history, self._validator
         if validator and validator.validation.initial and history.step == 0 and not history.initial:
             history.initial = {"epoch": 0, "step": 0, **validator.validate(self.state, request)}
@@ -235,7 +235,7 @@ class ActiveRun:
             )
 
     def end_epoch(self, request: StopRequest) -> None:
-        """Validate, log and save. Raises `Stopped` if the validation is interrupted."""
+        """Validate, log and save. Raises `StopRequested` if the validation is interrupted."""
         experiment, history, validator = self.setup.experiment, self.history, self._validator
         epoch = len(history.rows) + 1
         began = time.perf_counter()
@@ -275,7 +275,7 @@ class ActiveRun:
         self.say(f"Closing with a full attack on {counted(len(candidates), 'candidate')}.")
         try:
             row["closing"] = ClosingAttack(self.setup, validation, request).run(candidates)
-        except Stopped:
+        except StopRequested:
             raise
         except Exception as error:  # The model is anyone's code, and its training must stand.
             if self._world.size > 1 and not isinstance(error, InputError):

@@ -11,7 +11,7 @@ from ...errors import InputError, RunError
 from ...speed.switches import training_kernels
 from ...training import Execution
 from ...tree.types import Batches
-from ..signals import Interrupted, Stopped, StopRequest
+from ..signals import Interrupted, StopRequest, StopRequested
 from .active_run import ActiveRun, Resume
 from .checked_step import CheckedStep
 from .console import Console, copy_warnings
@@ -95,7 +95,7 @@ class Loop:
         steps_ahead = [run.history.step for run in unfinished if run.history.step > step]
         until = min([epoch_end, *steps_ahead])
         if step == epoch_start:
-            with suppress(Stopped):
+            with suppress(StopRequested):
                 for run in active:
                     run.begin_epoch(self._request)
             self._stop_if_requested()  # With no save, since resuming calls `before_epoch` again.
@@ -106,7 +106,7 @@ class Loop:
                 self._start_writing()
                 for run in active:
                     run.end_epoch(self._request)
-        except Stopped:
+        except StopRequested:
             raise self._interruption(unsaved=active) from None
 
     def _take_steps(self, active: Sequence[ActiveRun], steps: range) -> None:
@@ -139,7 +139,7 @@ class Loop:
                 for run in logging:
                     run.log_steps()
                 if stopping:
-                    raise Stopped
+                    raise StopRequested
                 if saving and not is_last:
                     next_save = time.monotonic() + save_seconds
                     for run in active:

@@ -5,7 +5,6 @@ that was composed in Python has no configuration, so its settings and its method
 place of one.
 """
 
-import json
 import math
 import platform
 from collections.abc import Collection, Mapping, Sequence
@@ -19,6 +18,7 @@ from torch import Tensor
 from ... import __version__, probe, random, tree
 from ...data import Source, digest, fingerprint, identities
 from ...errors import InputError
+from ...files import as_stored
 from ...models import copy_module
 from ...models.statistics import frozen_norms, update_frozen_statistics
 from ...plugins import pin
@@ -71,10 +71,10 @@ def identity_of(setup: Setup, shared: IdentityCache) -> Identity:
             if option != "model.name":
                 _, facts[f"the file of {option}"] = pin(factory)
     return Identity(
-        options=None if record is None else _as_stored(record.options),
+        options=None if record is None else as_stored(dict(record.options)),
         epochs=experiment.epochs,
-        facts=_as_stored(facts),
-        parts=_as_stored(_parts(setup)),
+        facts=as_stored(dict(facts)),
+        parts=as_stored(_parts(setup)),
         method=method,
         machine=_machine(setup.world.device),
         holds_statistics=bool(frozen_norms(experiment.module)),
@@ -139,7 +139,7 @@ def check_options(
     before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str], out: str
 ) -> None:
     """Refuse a configuration that differs from a run's, in more than the `free` options."""
-    before, now = _as_stored(before), _as_stored(now)
+    before, now = as_stored(dict(before)), as_stored(dict(now))
     changed = [key for key in _differing(before, now) if key not in free]
     if changed:
         listed = "; ".join(f"{key} is {now[key]}, but was {before[key]}" for key in changed[:5])
@@ -263,11 +263,6 @@ def _changed_hooks(before: Identity, setup: Setup, same_machine: bool) -> list[s
             changed += probe.changed(before.method, hook_probe, device, tolerance=tolerance)
     # A hook may depend on its rank, and the stored outputs are those of rank 0.
     return changed if setup.world.rank == 0 else []
-
-
-def _as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Values as JSON gives them back, such as lists for tuples."""
-    return json.loads(json.dumps(dict(values), default=str))
 
 
 def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -1,6 +1,5 @@
 """Reading and writing files at a location, which is a path or an fsspec URL."""
 
-import hashlib
 import os
 import tempfile
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import InputError, RunError
-from ...files import scratch_folder
+from ...files import scratch_folder, short_digest
 
 
 def is_remote(location: str) -> bool:
@@ -104,4 +103,4 @@ def local_copy(location: str | os.PathLike[str]) -> Iterator[Path]:
 
 def staging(url: str) -> Path:
     """Where this machine keeps a remote run's files until their upload is confirmed."""
-    return scratch_folder("runs") / hashlib.sha256(url.rstrip("/").encode()).hexdigest()[:16]
+    return scratch_folder("runs") / short_digest(url.rstrip("/").encode(), 16)

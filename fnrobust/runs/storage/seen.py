@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from ...errors import InputError, check_format
-from ...files import write_bytes
+from ...files import as_stored, write_bytes
 from .folder import SEEN
 from .remote import local_copy
 
@@ -59,4 +59,4 @@ def read_seen(checkpoint: str, data: Mapping[str, Any]) -> Seen | None:
 
 def _without_location(data: Mapping[str, Any]) -> Any:
     """The facts that stay the same when the data moves, as JSON gives them back."""
-    return json.loads(json.dumps({k: v for k, v in data.items() if k != "source"}))
+    return as_stored({k: v for k, v in data.items() if k != "source"})

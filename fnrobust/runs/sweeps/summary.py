@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from ...errors import check_format, reading
+from ...files import json_text
 from ...report.charts import Panel, Series, as_element
 from ...report.record import Record
 from ...report.statistics import mean_interval
@@ -56,7 +57,7 @@ def summarise(points: Mapping[str, Mapping[str, Any]], runs: Mapping[str, Run], 
     stored = {"format_version": FORMAT_VERSION, "rows": [each.to_dict() for each in settings]}
     plot = as_element(_plot(settings, runs))
     with reached(out) as (store, root):
-        store.pipe_file(joined(root, "summary.json"), json.dumps(stored, indent=1).encode())
+        store.pipe_file(joined(root, "summary.json"), json_text(stored).encode())
         store.pipe_file(joined(root, "summary.svg"), plot.encode())
     return str(_table(settings, runs))
 

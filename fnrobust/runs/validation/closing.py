@@ -27,7 +27,7 @@ from ...report.statistics import wilson_interval
 from .._setup import Setup
 from ..experiment import Row, Validation
 from ..history import score_of
-from ..signals import Stopped, StopRequest
+from ..signals import StopRequest, StopRequested
 from .budget import Budget, cost_per_image, passes_of
 from .candidates import Candidate
 from .weights import logits_of, on_device
@@ -73,7 +73,7 @@ class ClosingAttack:
         """The figures of the best of the candidates, which come with the most promising first.
 
         Raises:
-            Stopped: If any process was asked to stop.
+            StopRequested: If any process was asked to stop.
             InputError: If the model cannot be evaluated, or not in reasonable time.
         """
         began = time.perf_counter()
@@ -163,7 +163,7 @@ class ClosingAttack:
     ) -> evaluation.Result:
         experiment, world = self._setup.experiment, self._setup.world
         if any(world.gather(self._request.made)):
-            raise Stopped
+            raise StopRequested
         source = self._validation.source.select(rows)
         tensors = on_device(self._setup, candidate.tensors)
         logits = logits_of(self._setup, tensors, flip=self._validation.flip)
@@ -174,7 +174,7 @@ class ClosingAttack:
 
         def stop_if_requested(progress: evaluation.Progress) -> None:
             if world.size == 1 and self._request.made:  # Several processes stop between attacks.
-                raise Stopped
+                raise StopRequested
 
         return evaluation.evaluate(
             model,

@@ -15,6 +15,7 @@ from ...data import eval_batches
 from ...errors import InputError, unknown
 from ...goals import predictions
 from ...parallel import World
+from ...rows import as_floats
 from ...searches import can_soften
 from ...speed.memory import Batching, fitting_batch_size
 from ...speed.quick import for_attacks
@@ -22,7 +23,7 @@ from ...training import Batch, State
 from .._setup import Setup
 from ..experiment import ROBUST_CRITERIA, Logits, Row, Validation
 from ..history import PREFIXES, scored
-from ..signals import Stopped, StopRequest
+from ..signals import StopRequest, StopRequested
 from ..training_warnings import UNATTACKED
 from .attack import ValidationAttack
 from .weights import Tensors, logits_of, on_device, weights_of
@@ -77,7 +78,7 @@ class Validator:
         """The figures of the live and the averaged weights, and the score of the better.
 
         Raises:
-            Stopped: If any process was asked to stop.
+            StopRequested: If any process was asked to stop.
         """
         row = {}
         for kind, tensors in weights_of(state).items():
@@ -120,7 +121,7 @@ class Validator:
                 if request.made:
                     break
         if any(self._world.gather(request.made)):
-            raise Stopped
+            raise StopRequested
         return _means(self.validation, [each for part in self._world.gather(own) for each in part])
 
     @contextmanager
@@ -129,7 +130,7 @@ class Validator:
         source, preprocess = self.validation.source, self._setup.experiment.loader.preprocess
         loaded = eval_batches(source, preprocess, self.validation.batch_size, world)
         with closing(loaded), random.forked(self._key, world.device):
-            yield (Batch(_as_float(batch.x), batch.y, batch.index) for batch in loaded)
+            yield (Batch(as_floats(batch.x), batch.y, batch.index) for batch in loaded)
 
     def _measure_batches(self, tensors: Tensors) -> Generator[_Measured, None, None]:
         model = logits_of(self._setup, tensors, flip=self.validation.flip)
@@ -216,10 +217,6 @@ class Validator:
         totals = [value.detach().to(x.device).double().sum() for value in values.values()]
         measured.sums = dict(zip(values, torch.stack(totals).tolist(), strict=True))
         return measured
-
-
-def _as_float(x: Tensor) -> Tensor:
-    return x / 255 if x.dtype == torch.uint8 else x
 
 
 def _means(validation: Validation, batches: list[_Measured]) -> Row:

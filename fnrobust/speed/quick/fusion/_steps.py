@@ -1,4 +1,8 @@
-"""Reading a call of the model as a step of a fused layer, or as None if it is no such step."""
+"""Deciding whether a torch call can be fused: it may begin a fused layer, or extend one.
+
+`mode.py` asks for each call. The answer is the step to record, or None for the plain call. A step
+is known by its kind and by the number of convolutions before it in the pass.
+"""
 
 from typing import Any
 
@@ -15,7 +19,7 @@ from ._lazy import LazyTensor, StepRecord, pending_of, prepare_to_read, should_b
 
 
 def begin_normalization(
-    func: _calls.Function, args: Any, kwargs: Any, convolutions: int
+    func: _calls.Function, args: Any, kwargs: Any, convolutions_so_far: int
 ) -> StepCall | None:
     """A batch norm or a SiLU that joins no layer, and so begins one."""
     x = args[0]
@@ -25,12 +29,12 @@ def begin_normalization(
     layer = read(*args, **kwargs)
     if layer is None:
         return None
-    record = StepRecord(StepId(convolutions, "normalization"))
+    record = StepRecord(StepId(convolutions_so_far, "normalization"))
     return StepCall(layer, record, should_be_contiguous(x) or x.is_contiguous())
 
 
 def join(
-    func: _calls.Function, args: Any, kwargs: Any, tensors: list[Tensor], convolutions: int
+    func: _calls.Function, args: Any, kwargs: Any, tensors: list[Tensor], convolutions_so_far: int
 ) -> StepCall | None:
     """A call that a pending layer among its arguments can take in."""
     step, in_place = _calls.JOINING[func], _calls.is_in_place(func, kwargs)
@@ -51,7 +55,7 @@ def join(
     state = previous.lazy
     state.was_read = True
     state.record.joins += 1
-    record = StepRecord(StepId(convolutions, step), previous=state.record)
+    record = StepRecord(StepId(convolutions_so_far, step), previous=state.record)
     return StepCall(layer, record, state.should_be_contiguous, previous, in_place)
 
 
@@ -86,6 +90,7 @@ def _can_be_joined(value: Any) -> bool:
 
 
 def _same_layout_in_torch(pending: Tensor, other: Any) -> bool:
+    """Whether the two terms of a sum would have the same layout if nothing were fused."""
     if not isinstance(other, Tensor):
         return False
     if should_be_contiguous(pending) != should_be_contiguous(other):
