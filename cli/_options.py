@@ -79,7 +79,7 @@ Measure = Annotated[
     typer.Option(metavar=FACTORY, help="A measurement of your own, to add to the report."),
 ]
 Figure = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write accuracy by radius as .pdf or .svg.")
+    Path | None, typer.Option(metavar="FILE", help="Draw accuracy by radius as .pdf, .svg or .png.")
 ]
 Epochs = Annotated[int | None, typer.Option(metavar="N", help="The length of the run.")]
 BatchSize = Annotated[int | None, typer.Option(metavar="N", help="The total over all devices.")]

@@ -39,8 +39,13 @@ def compare(
     limit: option.Limit = None,
     names: Annotated[
         str | None,
-        typer.Option(metavar="A,A,B,…", help="A name for each. Those that share one are averaged."),
+        typer.Option(
+            metavar="A,A,B,…", help="A name for each row. Those that share one are averaged."
+        ),
     ] = None,
+    math: Annotated[
+        bool, typer.Option("--math", help="Set $…$ in names as TeX, in the table and the figure.")
+    ] = False,
     device: option.Device = None,
     json_file: option.Json = None,
     table: Annotated[

@@ -40,7 +40,7 @@ def figure_suffix(path: Location | None) -> str | None:
         return None
     suffix = Path(path).suffix.lower()
     if suffix not in FIGURES:
-        raise InputError(f"{path} must end in {' or '.join(FIGURES)}.")
+        raise InputError(f"{path} must end in one of {', '.join(FIGURES)}.")
     return suffix
 
 

@@ -18,7 +18,7 @@ from ..report.record import read_json
 from ..report.report import Report
 from ..report.results import Results
 from ..report.rows import rows_of
-from ._compared import entries_of, is_report, subjects_by_row
+from ._compared import check_math, entries_of, is_report, names_of, subjects_by_row
 from ._outputs import checked_paths, figure_suffix, refuse_overwriting_inputs, saving
 from .cases.case import Case, device_for, open_case
 from .cases.choices import DataChoice, MeasurementChoice, Norm, OwnMeasurements, Radius, Suite
@@ -56,6 +56,7 @@ def compare(
     limit: int | None = None,
     read: Mapping[str, Any] | Sequence[str] | None = None,
     names: str | Sequence[str] | None = None,
+    math: bool = False,
     device: str | torch.device | None = None,
     json: Location | None = None,
     table: Location | None = None,
@@ -88,16 +89,20 @@ def compare(
         split: As for `evaluate`.
         limit: Take only so many images.
         read: As for `evaluate`.
-        names: A name for each subject. Those that share one are averaged in one row.
+        names: A name for each row, of a sweep or a saved comparison too. Those that share one are
+            averaged in one row.
+        math: In `table` and `figure`, set what a name has between dollar signs as TeX.
         device: By default where your own model is, and else CUDA if there is one.
         json: Write all the figures to this file.
         table: Write the table to this .csv, .md or .tex file.
-        figure: Write the curves of accuracy by radius to this .pdf or .svg file.
+        figure: Write the curves of accuracy by radius to this .pdf, .svg or .png file.
         trust_code: Run the Python code that someone else's run names.
         quiet: Print nothing.
     """
-    entries = entries_of(subjects, names)
-    rows = subjects_by_row(entries)
+    entries = entries_of(subjects)
+    names = None if names is None else names_of(names, math=math)
+    is_saved = len(entries) == 1 and _is_saved_comparison(entries[0].item)
+    rows = subjects_by_row(entries, None if is_saved else names)
     members = [member for row in rows.values() for member in row]
     suffixes = [".json", _table_suffix(table), figure_suffix(figure)]
     outputs = checked_paths(json, table, figure)
@@ -122,11 +127,19 @@ def compare(
     if has_options and all(map(is_report, members)):
         raise InputError("These options say how to evaluate a run, but only reports were given.")
 
-    if len(members) == 1 and _is_saved_comparison(members[0]):
+    def check_names(of_rows: Iterable[str]) -> None:
+        if math:
+            has_table = (suffixes[1] or "").lower() not in ("", ".json", ".csv")
+            check_math(of_rows, has_table=has_table, has_figure=figure is not None)
+
+    if is_saved:
         comparison = Comparison.load(members[0])
+        comparison = comparison if names is None else comparison.renamed(names)
+        check_names(row.name for row in comparison.rows)
     elif len(members) < 2:
         raise InputError("Give at least two runs or reports to compare.")
     else:
+        check_names(rows)
         evaluated = _read_reports(members)
         wanted = replace(wanted, suite=suite or _suite_of_reports(evaluated.values()))
         wanted.check([] if figure is None else ["figure"])
@@ -142,7 +155,7 @@ def compare(
     for path, suffix in zip(outputs, suffixes, strict=True):
         if path is not None:
             with saving(path, comparison):
-                comparison.save(path, suffix=suffix)
+                comparison.save(path, suffix=suffix, math=math)
     return comparison
 
 

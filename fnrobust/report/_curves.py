@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterable, Sequence
 
 from .charts import Panel, Series
+from .notation import in_levels, radius_label
 from .results import Results
 from .statistics import wilson_interval
 
 _POINTS = 200
+_MOST_LEVELS = 40  # Larger radii under linf, such as 0.2, are written as decimals.
 _COVERED = 0.99  # Of the minimum radii. The last few can be far larger than the rest.
 
 
@@ -40,7 +42,10 @@ def counts_by_radius(results: Results, grid: Sequence[float]) -> dict[str, dict[
 
 
 def accuracy_panel(norm: str, series: Sequence[Series]) -> Panel:
-    return Panel(series, f"Radius ({norm})", "Accuracy", percent=True)
+    radii = {radius for each in series for radius in each.x}
+    are_levels = all(map(in_levels, radii)) or len(radii) > _POINTS
+    in_255ths = norm == "linf" and are_levels and 1 <= 255 * max(radii) < _MOST_LEVELS
+    return Panel(series, radius_label(norm), "Accuracy", percent=True, in_255ths=in_255ths)
 
 
 def accuracy_panels(results: Results) -> list[Panel]:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError, printable
+from ..errors import InputError
+from .notation import Math, escaped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,16 +17,26 @@ if TYPE_CHECKING:
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
 
-FIGURES = {".pdf": ("Creator", "CreationDate"), ".svg": ("Creator", "Date", "Format", "Type")}
+# Lines differ in more than their colour, so that they can be told apart in grey.
+_MARKERS = "os^DvPX*"
+_DASHES: Any = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)), (0, (8, 2)))
+
+FIGURES = {
+    ".pdf": ("Creator", "CreationDate"),
+    ".svg": ("Creator", "Date", "Format", "Type"),
+    ".png": ("Software",),
+}
 """The kinds of figure, each with the metadata that is left out so that the file repeats."""
 
 _MOST_MARKERS = 30
+_FEW_MARKERS = 8  # Of a line with more points.
 _LEGEND_WIDTH = 60  # In characters.
 _STYLE: Any = {
     "svg.fonttype": "none",  # Text stays text, in any script that the reader has a font for.
     "svg.hashsalt": "fnrobust",  # The same chart gives the same file.
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
-    "text.parse_math": False,
+    "savefig.dpi": 300,
+    "legend.handlelength": 3.5,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#94a3b8",
@@ -43,7 +54,8 @@ class Series(NamedTuple):
 
     Attributes:
         low: With `high`, the ends of an interval round each point, drawn as a band.
-        colour: A position in the palette. By default the series' own.
+        dash: A position among the patterns, of which 0 is solid. By default the series' own.
+        colour: A position in the palette and among the markers. By default the series' own.
         steps: Each value holds until the next.
     """
 
@@ -52,7 +64,7 @@ class Series(NamedTuple):
     y: Sequence[float | None]
     low: Sequence[float] | None = None
     high: Sequence[float] | None = None
-    dashed: bool = False
+    dash: int | None = None
     colour: int | None = None
     steps: bool = False
 
@@ -62,12 +74,14 @@ class Panel(NamedTuple):
 
     Attributes:
         percent: The values are fractions, shown from 0 to 100%.
+        in_255ths: The x values are radii, shown as 8/255 is.
     """
 
     series: Sequence[Series]
     x_label: str
     y_label: str
     percent: bool = False
+    in_255ths: bool = False
 
 
 def as_element(panel: Panel) -> str:
@@ -76,9 +90,13 @@ def as_element(panel: Panel) -> str:
 
 
 def as_figure(panels: Sequence[Panel], suffix: str) -> bytes:
-    """A .pdf or .svg file with the panels side by side."""
+    """A .pdf, .svg or .png file with the panels side by side."""
     if not panels:
         raise InputError("There is no curve to draw, as no attack was made at a single radius.")
+    for panel in panels:
+        for series in panel.series:
+            if isinstance(series.name, Math):
+                check_formulas(series.name)
     from matplotlib import style
     from matplotlib.figure import Figure
 
@@ -93,19 +111,41 @@ def as_figure(panels: Sequence[Panel], suffix: str) -> bytes:
     return file.getvalue()
 
 
+def check_formulas(name: Math) -> None:
+    """Refuse a name that a figure could not show. Matplotlib knows only a part of TeX."""
+    from matplotlib.mathtext import MathTextParser
+
+    try:
+        MathTextParser("path").parse(_label(name))
+    except ValueError as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise InputError(f"A figure cannot show the formula in {name}: {reason}") from error
+
+
+def _label(text: str) -> str:
+    """Matplotlib reads formulas between dollar signs, unless those are escaped."""
+    return escaped(text, lambda plain: plain.replace("$", r"\$"))
+
+
 def _fill(axes: "Axes", panel: Panel) -> None:
     from matplotlib import ticker
 
-    axes.set(xlabel=printable(panel.x_label), ylabel=printable(panel.y_label))
+    axes.set(xlabel=_label(panel.x_label), ylabel=_label(panel.y_label))
     lines = [_draw(axes, series, place) for place, series in enumerate(panel.series)]
-    _tick_whole_numbers(axes.xaxis, [x for series in panel.series for x in series.x])
+    xs = [x for series in panel.series for x in series.x]
+    if panel.in_255ths:
+        most = int(255 * max(xs) + 1e-3)
+        levels = range(0, most + 1, 2 ** (most // 8).bit_length())
+        axes.set_xticks([n / 255 for n in levels], [f"{n}/255" if n else "0" for n in levels])
+    else:
+        _tick_whole_numbers(axes.xaxis, xs)
     if panel.percent:
         axes.set_ylim(0, 1)
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     else:
         _tick_whole_numbers(axes.yaxis, [y for series in panel.series for y in series.y])
     if lines:
-        _add_legend(axes, lines, [printable(series.name) for series in panel.series])
+        _add_legend(axes, lines, [_label(series.name) for series in panel.series])
 
 
 def _tick_whole_numbers(axis: "Axis", values: Iterable[float | None]) -> None:
@@ -119,7 +159,7 @@ def _tick_whole_numbers(axis: "Axis", values: Iterable[float | None]) -> None:
 
 
 def _add_legend(axes: "Axes", lines: Sequence["Line2D"], names: Sequence[str]) -> None:
-    entry_width = max(map(len, names)) + 6
+    entry_width = max(map(len, names)) + 9
     columns = max(_LEGEND_WIDTH // entry_width, 1)
     # The names are set afterwards, since a legend leaves out one that begins with an underscore.
     placeholders = ["-"] * len(names)
@@ -142,9 +182,10 @@ def _draw(axes: "Axes", series: Series, place: int) -> "Line2D":
         x[shown],
         y[shown],
         color=colour,
-        linestyle="--" if series.dashed else "-",
+        linestyle=_DASHES[(place if series.dash is None else series.dash) % len(_DASHES)],
         drawstyle="steps-post" if series.steps else "default",
-        marker="o" if len(shown) <= _MOST_MARKERS else "",
+        marker=_MARKERS[colour_number % len(_MARKERS)],
+        markevery=1 if len(shown) <= _MOST_MARKERS else len(shown) // _FEW_MARKERS,
         markersize=4,
         clip_on=False,
     )

@@ -3,19 +3,23 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from ..errors import choose, reading
+from ..errors import InputError, choose, reading
 from ..files import check_writable, write_bytes, writing
 from ..migrate.report import upgrade_comparison
+from ._comparison_tables import full_table, paper_table
 from ._curves import accuracy_panel
-from .charts import COLOURS, Panel, Series, as_figure
+from .charts import FIGURES, Panel, Series, as_figure
 from .differences import Difference
+from .latex import as_latex
+from .notation import Math
 from .record import read_json
-from .rows import Column, ColumnKind, Row
-from .table import Cell, Estimate, Table, as_csv, as_html, as_latex, as_markdown
+from .rows import Row
+from .table import Table, as_csv, as_html, as_markdown
 from .text import Line, Printed, table_lines
 
 FORMAT_VERSION = 1
@@ -41,13 +45,32 @@ class Comparison(Printed):
             stored = upgrade_comparison(read_json(Path(path).expanduser(), FORMAT_VERSION))
             return cls(stored["rows"], stored["differences"])
 
-    def save(self, path: str | PathLike[str], *, suffix: str | None = None) -> None:
-        """Write everything to .json, the table to .csv, .md or .tex, or curves to .pdf or .svg.
+    def renamed(self, names: Sequence[str]) -> "Comparison":
+        """The same comparison, with a new name for each row."""
+        if len(names) != len(self.rows) or len(set(names)) < len(names):
+            raise InputError(
+                f"Give {len(self.rows)} different names, for these rows in turn: "
+                f"{'; '.join(row.name for row in self.rows)}."
+            )
+        new = {row.name: name for row, name in zip(self.rows, names, strict=True)}
+        return Comparison(
+            [row.model_copy(update={"name": new[row.name]}) for row in self.rows],
+            [d.model_copy(update={"a": new[d.a], "b": new[d.b]}) for d in self.differences],
+        )
 
-        `suffix` chooses one of these formats, whatever the file is called.
+    def save(
+        self, path: str | PathLike[str], *, suffix: str | None = None, math: bool = False
+    ) -> None:
+        """Write everything to .json, the table to .csv, .md or .tex, or curves to a figure.
+
+        Args:
+            suffix: Chooses one of these formats, whatever the file is called. A figure is a
+                .pdf, .svg or .png file.
+            math: In .tex, .md and figures, set what a row's name has between dollar signs as TeX.
         """
         path = Path(path).expanduser()
-        content = choose("kind of table", suffix or path.suffix, FORMATS)(self)
+        shown = self.renamed([Math(row.name) for row in self.rows]) if math else self
+        content = choose("kind of table", suffix or path.suffix, FORMATS)(shown)
         check_writable(path)
         with writing(path):
             write_bytes(path, content)
@@ -64,10 +87,10 @@ class Comparison(Printed):
         return f"<Comparison of {', '.join(repr(row.name) for row in self.rows)}>"
 
     def _repr_html_(self) -> str:
-        return as_html(_table_with_tests(self))
+        return as_html(_with_tests(full_table(self.rows), self))
 
     def _lines(self) -> Iterator[Line]:
-        yield from table_lines(_table(self.rows))
+        yield from table_lines(full_table(self.rows))
         for difference in self.differences:
             yield Line(f"{difference.b} against {difference.a}:", "bold")
             for finding in _findings(difference):
@@ -76,13 +99,16 @@ class Comparison(Printed):
             yield Line(warning, "yellow")
 
 
+def _as_figure(suffix: str, comparison: Comparison) -> bytes:
+    return as_figure(_panels(comparison.rows), suffix)
+
+
 FORMATS: dict[str, Callable[[Comparison], bytes]] = {
     ".json": lambda comparison: _as_json(comparison).encode(),
-    ".csv": lambda comparison: as_csv(_table(comparison.rows)).encode(),
-    ".md": lambda comparison: as_markdown(_table_with_tests(comparison)).encode(),
-    ".tex": lambda comparison: as_latex(_table_with_tests(comparison)).encode(),
-    ".pdf": lambda comparison: as_figure(_panels(comparison.rows), ".pdf"),
-    ".svg": lambda comparison: as_figure(_panels(comparison.rows), ".svg"),
+    ".csv": lambda comparison: as_csv(full_table(comparison.rows)).encode(),
+    ".md": lambda comparison: as_markdown(_for_paper(comparison)).encode(),
+    ".tex": lambda comparison: as_latex(_for_paper(comparison)).encode(),
+    **{suffix: partial(_as_figure, suffix) for suffix in FIGURES},
 }
 
 
@@ -90,52 +116,16 @@ def _as_json(comparison: Comparison) -> str:
     return json.dumps(comparison.to_dict(), indent=1, ensure_ascii=False) + "\n"
 
 
-def _table(rows: Sequence[Row]) -> Table:
-    """The figures, with notes on how to read them."""
-    kinds = {name: column.kind for row in rows for name, column in row.columns.items()}
-    if "threat" not in kinds.values():
-        kinds["Robust"] = "threat"  # An empty column shows that no attack was made.
-    names = sorted(kinds, key=lambda name: get_args(ColumnKind).index(kinds[name]))
-
-    # A single threat model is named beside the attack. Several each head a column.
-    one_threat = list(kinds.values()).count("threat") == 1
-    headings = ["Robust" if one_threat and kinds[name] == "threat" else name for name in names]
-    cells: list[list[Cell]] = []
-    for row in rows:
-        attack = row.attack if one_threat else row.title
-        figures = [_estimate(row.columns.get(name)) for name in names]
-        cells.append([row.name, row.runs, row.n, attack, *figures])
-    return Table(["Model", "Runs", "Images", "Attack", *headings], cells, _legend(rows))
+def _for_paper(comparison: Comparison) -> Table:
+    return _with_tests(paper_table(comparison.rows), comparison)
 
 
-def _table_with_tests(comparison: Comparison) -> Table:
-    table = _table(comparison.rows)
+def _with_tests(table: Table, comparison: Comparison) -> Table:
     tests = [
         f"{difference.b} against {difference.a}: {'; '.join(_findings(difference))}"
         for difference in comparison.differences
     ]
     return replace(table, notes=[*table.notes, *tests, *_warnings(comparison.rows)])
-
-
-def _estimate(column: Column | None) -> Estimate | None:
-    if column is None:
-        return None
-    spec = ".4g" if column.kind in ("radius", "measurement") else ".2%"
-    return Estimate(column.mean, column.interval, column.deviation, spec)
-
-
-def _legend(rows: Sequence[Row]) -> list[str]:
-    columns = [column for row in rows for column in row.columns.values()]
-    notes = []
-    if any(column.deviation is not None for column in columns):
-        notes.append(
-            "A figure with ± is the mean and the standard deviation over the runs of its row."
-        )
-    if any(column.deviation is None and column.interval for column in columns):
-        notes.append(
-            "A range is a 95% interval: over the images, or else over the runs of its row."
-        )
-    return notes
 
 
 def _warnings(rows: Sequence[Row]) -> list[str]:
@@ -173,7 +163,7 @@ def _panels(rows: Sequence[Row]) -> list[Panel]:
                 low=[point.mean - (point.deviation or 0) for point in points],
                 high=[point.mean + (point.deviation or 0) for point in points],
                 colour=place,
-                dashed=(place // len(COLOURS)) % 2 == 1,  # Once the colours repeat.
+                dash=place,
             )
             lines.setdefault(norm, []).append(series)
     return [accuracy_panel(norm, series) for norm, series in lines.items()]

@@ -69,15 +69,15 @@ def _training_charts(history: Epochs) -> list[str]:
     if not history:
         return []
 
-    def line(name: str, key: str, colour: int, dashed: bool = False) -> Series:
+    def line(name: str, key: str, colour: int, dash: int = 0) -> Series:
         epochs = [row["epoch"] for row in history]
-        return Series(name, epochs, [row.get(key) for row in history], colour=colour, dashed=dashed)
+        return Series(name, epochs, [row.get(key) for row in history], colour=colour, dash=dash)
 
     accuracies = [
         line("Clean", "val_accuracy", colour=0),
         line("Robust", "val_robust_accuracy", colour=1),
-        line("Clean, EMA", "ema_val_accuracy", colour=0, dashed=True),
-        line("Robust, EMA", "ema_val_robust_accuracy", colour=1, dashed=True),
+        line("Clean, EMA", "ema_val_accuracy", colour=0, dash=1),
+        line("Robust, EMA", "ema_val_robust_accuracy", colour=1, dash=1),
     ]
     measured = [series for series in accuracies if any(y is not None for y in series.y)]
     return [

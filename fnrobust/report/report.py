@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from ..migrate.report import upgrade_report
 from ..words import counted
 from ._curves import accuracy_panels
 from ._sections import facts, headlines, radius_sections, sections
-from .charts import as_figure
+from .charts import FIGURES, as_figure
 from .images import AttackedImages, Picture
 from .page import Epochs, render_page
 from .record import read_json
@@ -80,17 +80,16 @@ class Report(Printed):
     def save(self, path: str | PathLike[str], *, suffix: str | None = None) -> None:
         """Write the figures to .json, the page to .html, or the attacked images to .npz.
 
-        The curve of accuracy by radius goes to .pdf or .svg. `suffix` chooses one of these
+        The curve of accuracy by radius goes to .pdf, .svg or .png. `suffix` chooses one of these
         formats, whatever the file is called.
         """
         path = Path(path).expanduser()
         suffix = (suffix or path.suffix).lower()
-        writers = {
+        writers: dict[str, Callable[[Path], None]] = {
             ".json": self._write_json,
             ".html": self._write_page,
             ".npz": self._write_images,
-            ".pdf": lambda path: self._write_figure(path, ".pdf"),
-            ".svg": lambda path: self._write_figure(path, ".svg"),
+            **{kind: partial(self._write_figure, suffix=kind) for kind in FIGURES},
         }
         write = choose("kind of report", suffix, writers)
         check_writable(path)

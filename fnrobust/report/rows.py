@@ -210,4 +210,6 @@ def _suite_as_asked(results: Results, attacked: Attacked) -> str:
 
 
 def _with_goal(title: str, results: Results) -> str:
-    return title if results.goal == UNTARGETED else f"{title}, {results.goal}"
+    """The title, which names the goal already unless no attack was made."""
+    is_named = results.goal == UNTARGETED or results.goal in title
+    return title if is_named else f"{title}, {results.goal}"

@@ -1,4 +1,4 @@
-"""A table as a value, with a writer for each format. In every format a user's text stays text."""
+"""A table as a value, and its writers but for LaTeX. In every format a user's text stays text."""
 
 import csv
 import html
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from rich.cells import cell_len, set_cell_size
 
 from ..errors import printable
+from .notation import escaped
 
 
 @dataclass(frozen=True)
@@ -19,21 +20,28 @@ class Estimate:
     Attributes:
         deviation: The standard deviation over several runs. It is shown in place of the interval.
         spec: How `format` shows the number. By default it is a fraction, shown as a percentage.
+        best: Whether it is the best of its column, which a paper sets in bold.
     """
 
     value: float
     interval: Sequence[float] | None = None
     deviation: float | None = None
     spec: str = ".2%"
+    best: bool = False
+
+    @property
+    def number(self) -> str:
+        """The figure alone. Before a deviation, it shares that one's percent sign."""
+        number = format(self.value, self.spec)
+        return number if self.deviation is None else number.removesuffix("%")
 
     def __str__(self) -> str:
-        value = format(self.value, self.spec)
         if self.deviation is not None:
-            return f"{value.removesuffix('%')} ± {self.deviation:{self.spec}}"
+            return f"{self.number} ± {self.deviation:{self.spec}}"
         if self.interval is not None:
             low, high = self.interval
-            return f"{value} ({low:.1%} to {high:.1%})"
-        return value
+            return f"{self.number} ({low:.1%} to {high:.1%})"
+        return self.number
 
 
 Cell = str | int | Estimate | None
@@ -60,6 +68,9 @@ class Table:
 def as_text(table: Table) -> str:
     """Aligned columns. No cell is cut short, however narrow the terminal."""
     header, rows, notes = _escaped(table, str)
+    for place, column in enumerate(zip(*table.rows, strict=True)):
+        for row, indent in zip(rows, _indents(column), strict=True):
+            row[place] = indent + row[place]
     if header:
         rows = [header, *rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
@@ -72,22 +83,15 @@ def as_markdown(table: Table) -> str:
     header, rows, notes = _escaped(table, _escape_markdown)
     header = header or [""] * len(rows[0])  # Markdown has no table without one.
     rule = ["---"] * len(header)
+    for cells, texts in zip(table.rows, rows, strict=True):
+        for place, cell in enumerate(cells):
+            if isinstance(cell, int | Estimate):
+                rule[place] = "---:"
+            if isinstance(cell, Estimate) and cell.best:
+                texts[place] = texts[place].replace(cell.number, f"**{cell.number}**", 1)
     lines = [f"| {' | '.join(row)} |" for row in [header, rule, *rows]]
     if notes:
         lines += ["", *(f"- {note}" for note in notes)]
-    return "\n".join(lines) + "\n"
-
-
-def as_latex(table: Table) -> str:
-    """A `tabular` that needs no package. The notes become comments."""
-    header, rows, notes = _escaped(table, _escape_latex)
-    alignment = "l" * len(header or rows[0])
-    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline"]
-    if header:
-        lines += [" & ".join(header) + r" \\", r"\hline"]
-    lines += [" & ".join(row) + r" \\" for row in rows]
-    lines += [r"\hline", r"\end{tabular}"]
-    lines += [f"% {note}" for note in notes]
     return "\n".join(lines) + "\n"
 
 
@@ -125,9 +129,25 @@ def _escaped(
     """The header, the rows and the notes, as text that is safe in one format."""
 
     def texts(cells: Sequence[Cell]) -> list[str]:
-        return [escape(printable("unmeasured" if cell is None else cell)) for cell in cells]
+        return [escaped(_text(cell), escape) for cell in cells]
 
     return texts(table.header), [texts(row) for row in table.rows], texts(table.notes)
+
+
+def _text(cell: Cell) -> str:
+    if cell is None:
+        return "unmeasured"
+    return cell if isinstance(cell, str) else str(cell)
+
+
+def _indents(column: Sequence[Cell]) -> list[str]:
+    """The spaces before each cell that put the decimal points of the figures under each other."""
+    digits = [
+        len(cell.number.partition(".")[0]) if isinstance(cell, Estimate) else None
+        for cell in column
+    ]
+    most = max(count or 0 for count in digits)
+    return ["" if count is None else " " * (most - count) for count in digits]
 
 
 def _elements(tag: str, contents: Sequence[str]) -> str:
@@ -168,23 +188,3 @@ _MARKDOWN_MARKUP = re.compile(
 
 def _escape_markdown(text: str) -> str:
     return _MARKDOWN_MARKUP.sub(r"\\\g<0>", text)
-
-
-_LATEX_ESCAPES = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    # These would be read as part of a command that comes before them.
-    **{character: "{" + character + "}" for character in "[]*`"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "ε": r"$\varepsilon$",
-    "±": r"$\pm$",
-}
-
-
-def _escape_latex(text: str) -> str:
-    escaped = text.translate(str.maketrans(_LATEX_ESCAPES))
-    return re.sub("-(?=-)", "-{}", escaped)  # Two hyphens would become a dash.

@@ -49,7 +49,7 @@ def test_in_every_form_a_users_text_stays_text(table, tmp_path):
     assert [row["Model"] for row in rows] == ["'=1+1", *NAMES[1:]]
     assert float(rows[1]["Robust low"]) < float(rows[1]["Robust"]) == 14 / 40
     markdown = (tmp_path / "t.md").read_text("utf-8").splitlines()
-    assert markdown[3].startswith(r"| a\|b\_\*c\* \<i\> \[d\](e) | 1 | 40 |")
+    assert markdown[3].startswith(r"| a\|b\_\*c\* \<i\> \[d\](e) | 1 | 35.00%")
     latex = (tmp_path / "t.tex").read_text("utf-8").splitlines()
     assert latex[6].startswith(
         r"{[}5\%{]} \& \textbackslash{}input\{x\} \$\_\#\textasciitilde{}\textasciicircum{}-{}- & 2"
@@ -115,10 +115,9 @@ def test_a_row_for_each_setting_and_a_column_for_each_threat(tmp_path):
         assert [float(several[name]), float(several[f"{name} deviation"])] == pytest.approx(
             [mean, deviation]
         )
-        assert f"| {100 * mean:.2f} ± {deviation:.2%} |" in (tmp_path / "t.md").read_text("utf-8")
-        assert rf"{100 * mean:.2f} $\pm$ {100 * deviation:.2f}\%" in (tmp_path / "t.tex").read_text(
-            "utf-8"
-        )
+        markdown = (tmp_path / "t.md").read_text("utf-8").replace("**", "")
+        assert f"| {100 * mean:.2f} ± {deviation:.2%} |" in markdown
+        assert rf"$\pm$\,{100 * deviation:.2f}" in (tmp_path / "t.tex").read_text("utf-8")
     assert [point["eps"] for point in table.rows[0]["curves"]["patch"]] == [0, 3]
     assert ">$a_b<" in (tmp_path / "t.svg").read_text("utf-8")
     assert b"/Type3" not in (pdf := (tmp_path / "t.pdf").read_bytes()) and pdf.startswith(b"%PDF")

@@ -236,7 +236,7 @@ def test_transfer_from_the_model_itself_is_a_white_box_attack():
         ({"transfer_from": spread_out(classes=4)[0]}, "has 4 classes"),
         ({"transfer_from": lambda z: MODEL(z.detach())}, "source's gradient"),
         ({"transfer_from": "runs/none"}, "no run or checkpoint"),
-        ({"figure": "curve.png"}, ".pdf or .svg"),
+        ({"figure": "curve.jpg"}, ".pdf, .svg, .png"),
     ],
 )
 def test_mistakes_are_refused(options, message):

@@ -7,6 +7,7 @@ import torch
 
 import fnrobust
 from fnrobust.report import table as formats
+from fnrobust.report.latex import as_latex
 from fnrobust.report.results import Results
 
 STORED = Path(__file__).parents[1] / "fixtures/v1/report.json"
@@ -66,7 +67,7 @@ def test_columns_line_up_whatever_the_script():
         (formats.as_text, "=a_b  <1"),
         (formats.as_csv, "'=a_b,<1"),
         (formats.as_markdown, "|  |  |\n| --- | --- |\n| =a\\_b | \\<1 |"),
-        (formats.as_latex, "{ll}\n\\hline\n=a\\_b & \\textless{}1 \\\\\n\\hline"),
+        (as_latex, "{ll}\n\\hline\n=a\\_b & \\textless{}1 \\\\\n\\hline"),
         (formats.as_html, "<table><tr><td>=a_b</td><td>&lt;1</td></tr></table>"),
     ],
 )
