@@ -1,6 +1,6 @@
 """Attacking a model in one call, for a loop of the user's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import random
 from ..errors import InputError
-from ..goals import MISCLASSIFICATION, Goal, Loss
+from ..goals import MISCLASSIFICATION, Goal, Loss, Targeted, class_numbers
 from ..models import CheckedModel, check_model
 from ..searches import (
     NOT_FINITE,
@@ -33,6 +33,7 @@ def perturb(
     seed: int | None = None,
     loss: Loss | None = None,
     goal: Goal = MISCLASSIFICATION,
+    target: int | Sequence[int] | Tensor | None = None,
 ) -> Tensor:
     """The images `x`, attacked so that `model` gets their labels `y` wrong.
 
@@ -51,11 +52,18 @@ def perturb(
         loss: `loss(logits, y)` for each example, which the attack maximises. By default it is
             the goal's cross-entropy, or its margin if it has none.
         goal: What the attacker wants, if not a wrong class.
+        target: The class that the model is to give, or one for each image. A `loss` is then called
+            as `loss(logits, y, target)`. `goals.random_targets` draws some.
     """
     if isinstance(attack, torch.nn.Module) or not callable(attack) or not isinstance(x, Tensor):
         raise TypeError(RIGHT_CALL)
     if not x.is_floating_point():
         raise InputError(f"An attack needs images as floats, but these are {x.dtype}.")
+    if target is not None:
+        if goal != MISCLASSIFICATION:
+            raise InputError("A target is a goal. Give either target or goal.")
+        goal = Targeted(torch.as_tensor(target).tolist())
+        loss = None if loss is None else partial(_with_target_apart, loss)
     if seed is None:
         seed = int(torch.randint(2**63 - 1, (), device="cpu"))
     key = random.key(seed, x.device)
@@ -65,7 +73,10 @@ def perturb(
         if not len(x):
             return x
         checked = attackable(model, x[:2], copy=False)
-        if y.shape != (len(x), checked.classes):  # Soft labels stay as they are.
+        are_soft = y.shape == (len(x), checked.classes) and goal.reads == "classes"
+        if are_soft and isinstance(goal, Targeted):
+            y, are_soft = class_numbers(y), False
+        if not are_soft:
             y = goal.labels(y, len(x))
             goal.check_labels(y, checked.classes)
 
@@ -83,6 +94,10 @@ def perturb(
         soften = softens(attack) and can_soften(checked, x)
         score = ModelScore(logits, y, loss=loss, goal=goal, soften=soften)
         return attack(score, x, ordinary(key)).detach()
+
+
+def _with_target_apart(loss: Loss, logits: Tensor, labels_and_targets: Tensor) -> Tensor:
+    return loss(logits, *labels_and_targets.unbind(1))
 
 
 def attackable(model: Callable[[Tensor], Any], x: Tensor, *, copy: bool = True) -> CheckedModel:

@@ -27,6 +27,7 @@ def evaluate(
     suite: Choice = "standard",
     *,
     goal: Goal = MISCLASSIFICATION,
+    bits: int | None = None,
     radii: Sequence[float] = (),
     budget: float = 1.0,
     minimum: bool = False,
@@ -60,7 +61,7 @@ def evaluate(
             the suite "clean", that search runs alone.
     """
     kind = MinimumRadii if minimum else Robustness
-    robustness = kind(threat, suite, goal=goal, budget=budget, individual=individual)
+    robustness = kind(threat, suite, goal=goal, bits=bits, budget=budget, individual=individual)
     options = Options(
         seed=seed,
         flip=flip,

@@ -77,7 +77,9 @@ class Result:
         goal: What counted as broken.
         classes: How many logits the model gives.
         clean_top5: The likeliest classes of each clean image, best first (N×min(5, classes)).
-        correct: Whether each clean image is unbroken, which by default is classified correctly.
+        correct: Whether the model is right on each clean image.
+        attacked: Whether each clean image is unbroken. Those are the correct ones, and under a
+            targeted goal also those that are wrong in another way.
         clean_losses: The cross-entropy of each clean image. It is NaN if the goal has none, or if
             the model is randomised.
         losses: That of the adversarial image, or else of the clean one.
@@ -97,9 +99,13 @@ class Result:
         members: From a `Union`, the result under each threat model, by its name.
         budget: The factor that scaled the strong suite and the search for minimum radii.
         minimum_radii: From `MinimumRadii`, the size of the smallest perturbation that was
-            confirmed to fool the model, in float64. It is 0 for a misclassified image, and ∞ if
-            none was found.
+            confirmed to fool the model, in float64. It is 0 for an image that needs none,
+            and ∞ if none was found.
         nearest: From `MinimumRadii`, the images that have those sizes, held like `adversarial`.
+        bits: 8 if only 8-bit images counted.
+        survives_rounding: For each image of `adversarial`, or after a search for minimum radii
+            alone of `nearest`, whether it still reaches the goal once it is rounded to 8 bits.
+            That is None with `bits`, for a randomised model, and for inputs that are no pictures.
     """
 
     suite: str
@@ -111,6 +117,7 @@ class Result:
     labels: Tensor = field(repr=False)
     clean_top5: Tensor = field(repr=False)
     correct: Tensor = field(repr=False)
+    attacked: Tensor = field(repr=False)
     clean_losses: Tensor = field(repr=False)
     losses: Tensor = field(repr=False)
     predictions: Tensor = field(repr=False)
@@ -130,6 +137,8 @@ class Result:
     budget: float = 1.0
     minimum_radii: Tensor | None = field(default=None, repr=False)
     nearest: Mapping[int, Tensor] = field(default_factory=dict, repr=False)
+    bits: int | None = None
+    survives_rounding: Mapping[int, bool | None] = field(default_factory=dict, repr=False)
 
     @property
     def n(self) -> int:
@@ -148,6 +157,11 @@ class Result:
     def robust(self) -> Tensor:
         """Whether each example is correct and withstood every attack."""
         return self.correct & (self.broken_by < 0)
+
+    @property
+    def broken(self) -> Tensor:
+        """Whether the goal was reached on each example, by an attack or without one."""
+        return ~self.attacked | (self.broken_by >= 0)
 
     @property
     def clean_correct(self) -> int:
@@ -204,7 +218,7 @@ class Result:
         points = [(0, self.clean_correct)]
         for place, stage in enumerate(self.stages):
             passes += stage.forward_passes
-            fallen = int(((self.broken_by >= 0) & (self.broken_by <= place)).sum())
+            fallen = int((self.correct & (self.broken_by >= 0) & (self.broken_by <= place)).sum())
             points.append((passes, self.clean_correct - fallen))
         return tuple(points)
 

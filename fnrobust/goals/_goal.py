@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from ..errors import InputError
 Loss: TypeAlias = Callable[..., Tensor]
 """`loss(outputs, y)`, or `loss(outputs, y, target)` in a run with a target: a number for each
 example, which an attack maximises."""
+
+Reads: TypeAlias = Literal["classes", "logits", "values"]
+"""What a model's outputs are taken for. See `Goal.reads`."""
 
 
 class Goal(ABC):
@@ -23,7 +26,14 @@ class Goal(ABC):
     Every method takes a batch: the model's `outputs` (N×K), and labels `y` with a row for each
     example. What differs between examples belongs in `y`. `margin`, `margins`, `broken` and the
     losses run inside attacks, so they must not read a tensor's values on the host.
+
+    Attributes:
+        reads: What the outputs are. With "classes", the likeliest is the model's answer. With
+            "logits", each answers a question of its own. In both, an evaluation undoes a final
+            softmax or sigmoid. "values" are taken as they are.
     """
+
+    reads: ClassVar[Reads] = "classes"
 
     @property
     def name(self) -> str:
@@ -45,6 +55,10 @@ class Goal(ABC):
     def broken(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Whether each example is broken. A margin that is not a number counts as broken."""
         return ~(self.margin(outputs, y) <= 0)
+
+    def correct(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Whether the model is right on each clean example. By default, if it is not broken."""
+        return ~self.broken(outputs, y)
 
     def targets(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The separate ways to break each clean example (N×T whole numbers), the nearest first.
@@ -71,6 +85,12 @@ class Goal(ABC):
         """The loss of this name, or the margin if it has none."""
         return self.losses.get(name, self.margin)
 
+    def reported_loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """The loss that reports give. By default it is "ce", or NaN if there is none."""
+        if "ce" in self.losses:
+            return self.losses["ce"](outputs, y)
+        return outputs.new_full((len(outputs),), torch.nan)
+
     def labels(self, given: Tensor, count: int) -> Tensor:
         """The labels of `count` examples as the other methods take them, or else a refusal."""
         if given.shape[:1] != (count,):
@@ -79,6 +99,10 @@ class Goal(ABC):
                 f"{tuple(given.shape)}."
             )
         return given
+
+    def true_labels(self, y: Tensor) -> Tensor:
+        """The labels for a report: `y`, without anything that `labels` added."""
+        return y
 
     def check_labels(self, y: Tensor, width: int) -> None:  # noqa: B027
         """Refuse labels that do not fit a model with `width` outputs. By default all do."""

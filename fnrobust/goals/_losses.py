@@ -18,7 +18,7 @@ from ..tree.types import Key
 
 def cross_entropy(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Tensor:
     """−Σ q·log softmax(f), or with a target the logarithm of that class's probability."""
-    log_p = _at_least_float32(logits).log_softmax(-1)
+    log_p = at_least_float32(logits).log_softmax(-1)
     if target is not None:
         return _of_class(log_p, target)
     if y.ndim == logits.ndim and y.shape[-1] > 1:
@@ -28,14 +28,14 @@ def cross_entropy(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Te
 
 def kl(clean_logits: Tensor, logits: Tensor) -> Tensor:
     """KL(softmax(clean_logits) ‖ softmax(logits)), as TRADES uses. Finite for large logits."""
-    log_p = _at_least_float32(clean_logits).log_softmax(-1)
-    log_q = _at_least_float32(logits).log_softmax(-1)
+    log_p = at_least_float32(clean_logits).log_softmax(-1)
+    log_q = at_least_float32(logits).log_softmax(-1)
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
 def margin(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Tensor:
     """f_t − f_y, where t is `target` or else the best wrong class. Positive means fooled."""
-    logits, y = _at_least_float32(logits), class_numbers(y, logits.ndim)
+    logits, y = at_least_float32(logits), class_numbers(y, logits.ndim)
     if target is not None:
         return _of_class(logits, target) - _of_class(logits, y)
     own = y.unsqueeze(-1) == torch.arange(logits.shape[-1], device=y.device)
@@ -54,7 +54,7 @@ def dlr(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Tensor:
             f"The DLR loss needs {needed} classes, but there are {logits.shape[-1]}. "
             "Use the margin or the cross-entropy."
         )
-    top = _at_least_float32(logits).topk(needed).values
+    top = at_least_float32(logits).topk(needed).values
     return margin(logits, y, target) / (top[..., 0] - top[..., 2:].mean(-1) + TINY)
 
 
@@ -76,7 +76,7 @@ def random_targets(key: Key, y: Tensor, classes: int) -> Tensor:
     return (class_numbers(y) + 1 + random.randint(row_keys(key, y), classes - 1)) % classes
 
 
-def _at_least_float32(logits: Tensor) -> Tensor:
+def at_least_float32(logits: Tensor) -> Tensor:
     return logits if logits.dtype == torch.float64 else logits.float()
 
 

@@ -103,6 +103,7 @@ def pooled_result(case: Case, corrupted: CorruptionsResult | None, options: Opti
         labels=labels,
         clean_top5=top5,
         correct=in_top_k(top5, labels, 1),
+        attacked=in_top_k(top5, labels, 1),
         clean_losses=unknown_losses,
         losses=unknown_losses,
         predictions=top5[:, 0],

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ... import random
 from ...errors import InputError
+from ...goals import Reads
 from ...parallel import World
 from ...probe import Probe
 from ...speed.compile import cannot_compile
@@ -49,6 +50,11 @@ class Measurement(ABC, Generic[T]):
     def name(self) -> str:
         """What the report and the state file call it. By default the class's name in lower case."""
         return type(self).__name__.lower()
+
+    @property
+    def reads(self) -> Reads:
+        """What it takes the model's outputs for, as `Goal.reads` says."""
+        return "classes"
 
     def check(self, examples: Examples, options: Options) -> None:
         """Raise `InputError` if it cannot work. All measurements are checked before any runs."""
@@ -88,7 +94,8 @@ def measure(
             _check_kind_and_name(measurement)
             measurement.check(examples, options)
         batching = Batching(options.batch_size or INSPECTED_IMAGES, world)
-        inspected = _inspect(model, examples, options, batching)
+        raw = any(measurement.reads == "values" for measurement in measurements)
+        inspected = _inspect(model, examples, options, batching, raw=raw)
         voter = Voter(inspected, batching)
         engine = Engine(inspected, examples, options, world, batching, voter, journals)
         results = [engine.run(measurement) for measurement in measurements]
@@ -107,7 +114,7 @@ def _check_kind_and_name(measurement: object) -> None:
 
 
 def _inspect(
-    model: Logits, examples: Examples, options: Options, batching: Batching
+    model: Logits, examples: Examples, options: Options, batching: Batching, *, raw: bool
 ) -> InspectedModel:
     """Check the model, and choose the batch size if the options leave that open."""
     world = batching.world
@@ -126,7 +133,7 @@ def _inspect(
         ran_out_of_memory = batching.size < INSPECTED_IMAGES
         batching.size = min(world.gather(min(size, batching.size) if ran_out_of_memory else size))
     inspected = batching.locally(
-        lambda: inspect_model(wrapped, x, batching.size, flip=options.flip)
+        lambda: inspect_model(wrapped, x, batching.size, flip=options.flip, raw=raw)
     )
     # All processes must take the same path, whatever their own draws showed.
     seen = world.first((inspected.randomised, inspected.dynamic, inspected.outputs))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ...goals import Goal
-from ...threats import SLACK, ThreatModel, outside_box
+from ...threats import SLACK, ThreatModel, is_8_bit, outside_box
 from .threats import for_examples
 
 _VALUES_AT_ONCE = 2**24  # So that no step copies all of a large data set.
@@ -76,9 +76,25 @@ class Examples:
     @property
     def hash(self) -> str:
         """SHA-256 of the images and the labels."""
+        return self.hash_with(self.y)
+
+    def hash_with(self, y: Tensor) -> str:
+        """SHA-256 of the images and of these labels."""
         whole = self._images_hash.copy()
-        whole.update(_bytes_of(self.y))
+        whole.update(_bytes_of(y))
         return whole.hexdigest()
+
+    @property
+    def are_pictures(self) -> bool:
+        """Whether they are grey or colour images in [0, 1], as an image file holds."""
+        has_channels = len(self.shape) == 4 and self.shape[1] in (1, 3)
+        return has_channels and self.low >= -SLACK and self.high <= 1 + SLACK
+
+    def are_8_bit(self) -> bool:
+        """Whether every pixel is a multiple of 1/255. For floats, this reads all the images."""
+        if _as_tensor(self.x[:1]).dtype == torch.uint8:
+            return True
+        return all(is_8_bit(as_float32(part)) for _, part in self._parts())
 
     def images(self, rows: Tensor, device: torch.device) -> Tensor:
         """The images of these rows, in float32."""

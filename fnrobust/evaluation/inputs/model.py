@@ -73,8 +73,14 @@ def wrap_model(model: Logits, x: Tensor) -> WrappedModel:
     return WrappedModel(model, function, checked.classes, checked.no_gradient)
 
 
-def inspect_model(model: WrappedModel, x: Tensor, batch_size: int, *, flip: bool) -> InspectedModel:
-    """Try a model on a few images, of which it gets `batch_size` at a time."""
+def inspect_model(
+    model: WrappedModel, x: Tensor, batch_size: int, *, flip: bool, raw: bool = False
+) -> InspectedModel:
+    """Try a model on a few images, of which it gets `batch_size` at a time.
+
+    Args:
+        raw: Take the outputs as they are, even if they look like probabilities or labels.
+    """
     unflipped, batch = model.function, x[:batch_size]
     with true_float32(x.device):
         with torch.no_grad():
@@ -84,7 +90,7 @@ def inspect_model(model: WrappedModel, x: Tensor, batch_size: int, *, flip: bool
         def in_batches(z: Tensor) -> Tensor:
             return torch.cat([unflipped(part) for part in z.split(len(batch))])
 
-        outputs = inspect_outputs(in_batches, x)
+        outputs = Outputs() if raw else inspect_outputs(in_batches, x)
     return InspectedModel(
         unflipped=unflipped,
         flip=flip,

@@ -98,13 +98,21 @@ def _classify(
             )
         verdict = verdicts.of_outputs(outputs, y)
         _check_verdict(goal, verdict.broken, len(x))
+        correct = verdicts.correct(outputs, y)
+        if (correct & verdict.broken).any():
+            raise InputError(
+                f"The goal {goal.name} is reached on some images just because the model is right "
+                "on them. Leave out the images whose class is their target."
+            )
         margins = Clean.of(goal, engine.model.outputs.as_logits(outputs), y, targets)
         logits, classes = outputs.sort(dim=1, descending=True, stable=True)
         columns = {
             "logits": logits[:, : 1 + targets],
             "classes": classes[:, : 1 + targets],
             "losses": verdict.loss,
-            **margins._replace(unbroken=~verdict.broken)._asdict(),
+            **margins._replace(
+                unbroken=~verdict.broken, mistaken=~verdict.broken & ~correct
+            )._asdict(),
         }
         return {name: values.to("cpu", copy=True) for name, values in columns.items()}
 

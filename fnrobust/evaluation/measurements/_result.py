@@ -1,11 +1,13 @@
 """From the attacks at one radius to their `Result`."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ...report.caveats import Caveat
 from ...report.results import ADDED, THEN
 from ..engine.engine import Engine
 from ..result import Audit, Result
+from ..search.finds import Find
 from ..suites import checks
 from ..suites.cascade import Cascade
 from ..suites.suite import Suite
@@ -22,6 +24,7 @@ def result_of(
     predictions[list(cascade.finds)] = predictions.new_tensor([find.prediction for find in finds])
     losses[list(cascade.finds)] = losses.new_tensor([find.loss for find in finds])
     added = dict.fromkeys(stage.name for stage in cascade.stages if ADDED in stage.budget)
+    labels = context.goal.true_labels(examples.y)
     result = Result(
         suite=suite.name,
         title=f"{suite.title}{THEN}{' and '.join(added)}" if added else suite.title,
@@ -29,9 +32,10 @@ def result_of(
         threat=cascade.threat,
         goal=context.goal,
         classes=engine.model.classes,
-        labels=examples.y,
+        labels=labels,
         clean_top5=clean.classes[:, :5],
-        correct=clean.margins.unbroken,
+        correct=clean.margins.correct,
+        attacked=clean.margins.unbroken,
         clean_losses=clean.losses,
         losses=losses,
         predictions=predictions,
@@ -50,11 +54,17 @@ def result_of(
         flip=engine.model.flip,
         individual=cascade.individual,
         weights_hash=engine.model.weights_hash,
-        data_hash=examples.hash,
+        data_hash=examples.hash_with(labels),
         budget=float(context.budget),
+        bits=8 if context.verdicts.eight_bit else None,
+        survives_rounding=_survivals(cascade.nearest if suite.name == "minimum" else cascade.finds),
     )
     every = [*checks.of_accuracy(result), *warnings, *cascade.warnings]
     every += checks.of_logits(result.audit.nan_count)
     if not cascade.threat.chooses_positions:  # There random search leads even on ordinary models.
         every += checks.of_stages(cascade.stages, cascade.families, examples.n, cascade.individual)
     return replace(result, warnings=tuple(dict.fromkeys(every)))
+
+
+def _survivals(finds: Mapping[int, Find]) -> dict[int, bool | None]:
+    return {example: find.survives for example, find in finds.items()}

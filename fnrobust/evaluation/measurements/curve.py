@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ...goals import Reads
 from ..engine.engine import Engine, Measurement
 from ..engine.options import Options
 from ..inputs.examples import Examples
@@ -25,6 +26,10 @@ class Curve(Measurement[Result]):
     @property
     def name(self) -> str:
         return self.robustness.name
+
+    @property
+    def reads(self) -> Reads:
+        return self.robustness.reads
 
     def check(self, examples: Examples, options: Options) -> None:
         self.robustness.check_at(self.radii, examples)

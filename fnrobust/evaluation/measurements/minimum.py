@@ -36,6 +36,6 @@ class MinimumRadii(Robustness):
         return self._chosen_suite()
 
     def _completed(self, result: Result, last: Cascade) -> Result:
-        radii = torch.where(result.correct, math.inf, 0.0).double()
+        radii = torch.where(result.attacked, math.inf, 0.0).double()
         radii[list(last.nearest)] = radii.new_tensor([find.norm for find in last.nearest.values()])
         return replace(result, minimum_radii=radii, nearest=last.context.store.images(last.nearest))

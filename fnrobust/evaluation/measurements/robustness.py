@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ...errors import InputError, check_range
-from ...goals import MISCLASSIFICATION, Goal
-from ...threats import THREAT_MODELS, ThreatModel
+from ...goals import MISCLASSIFICATION, Goal, Reads
+from ...threats import THREAT_MODELS, ThreatModel, check_8_bit
 from ..engine.engine import INSPECTED_IMAGES, Engine, Measurement
 from ..engine.identity import (
     PROBED_IMAGES,
@@ -57,6 +57,7 @@ class Robustness(Measurement[Result]):
     Attributes:
         suite: A name from `SUITES`, or a list of suites, attacks and stages.
         goal: What counts as broken. By default any wrong class.
+        bits: With 8, only images that a file can hold count. The clean ones must be such too.
         budget: Scales the passes of the strong suite, and of the search for minimum radii.
         individual: Run each attack on all the correct examples, to compare the attacks.
         code: Digests of anything behind the threat model that must not change before resuming.
@@ -66,6 +67,7 @@ class Robustness(Measurement[Result]):
     suite: Choice = "standard"
     _: KW_ONLY
     goal: Goal = MISCLASSIFICATION
+    bits: int | None = None
     budget: float = 1.0
     individual: bool = False
     code: Sequence[str] = ()
@@ -76,10 +78,18 @@ class Robustness(Measurement[Result]):
         if not isinstance(self.goal, Goal):
             raise InputError(f"goal must be a goals.Goal, but is {self.goal!r}.")
         check_range("budget", self.budget, at_least=0.01, at_most=1000)
+        if self.bits not in (None, 8):
+            raise InputError(f"bits can only be 8, but is {self.bits!r}.")
+        if self.bits:
+            check_8_bit(self.threat)
 
     @property
     def name(self) -> str:
         return ROBUSTNESS
+
+    @property
+    def reads(self) -> Reads:
+        return self.goal.reads
 
     def check(self, examples: Examples, options: Options) -> None:
         self.check_at((), examples)
@@ -95,6 +105,11 @@ class Robustness(Measurement[Result]):
             raise InputError("A budget acts only on the strong suite and on minimum radii.")
         examples = examples.under(self.threat, self.goal)
         threats = at_radii(self.threat, radii, examples.shape)
+        if self.bits and not examples.are_8_bit():
+            raise InputError(
+                "With 8 bits the clean images must have 8 bits too, but some pixels are no "
+                "multiples of 1/255. Give them as uint8, or round them: (x * 255).round() / 255."
+            )
         if self.individual and (suite.adaptive or len(threats) > 1):
             raise InputError(
                 "Individual attacks cannot be combined with the fast suite, the strong suite, "
@@ -113,6 +128,11 @@ class Robustness(Measurement[Result]):
         threats = at_radii(self.threat, radii, examples.shape)
         (own_threat,) = at_radii(self.threat, (), examples.shape)
         self.goal.check_labels(examples.y, model.classes)
+        if model.randomised and self.goal.reads != "classes":
+            raise InputError(
+                f"The model is randomised, and the goal {self.goal.name} has no class to vote on. "
+                "Fix its random draws, or have it return the mean of some fixed ones."
+            )
 
         # 1. Fit the suite to the model, and refuse it if it could not succeed.
         suite = self._labelled(self._suite_for(engine), threats[-1], options)
@@ -144,7 +164,7 @@ class Robustness(Measurement[Result]):
         context = Context(
             examples=examples,
             goal=self.goal,
-            verdicts=Verdicts(engine, self.goal),
+            verdicts=Verdicts(engine, self.goal, eight_bit=self.bits == 8),
             exact=exact,
             quick=quick,
             classes=model.classes,
@@ -192,6 +212,8 @@ class Robustness(Measurement[Result]):
             suite = qualified(suite, f"under {threat.norm}")
         if self.goal != MISCLASSIFICATION:
             suite = qualified(suite, f"with the goal {self.goal.name}")
+        if self.bits:
+            suite = qualified(suite, f"in {self.bits} bits")
         if options.precision != "float32":
             suite = qualified(suite, f"searched in {options.precision}")
         return suite
@@ -230,6 +252,7 @@ class Robustness(Measurement[Result]):
             "radius": [largest_radius(each) for each in threats],
             "threat model": None if is_usual(threat) else content_digest(threat),
             "goal": None if self.goal == MISCLASSIFICATION else settings_digest(self.goal),
+            "bits": self.bits,
             "attacks": _described(suite, self.individual),
             "code": self._code(engine.options),
             "precision": engine.options.precision,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...errors import InputError
+from ...goals import Reads
 from ...report.caveats import Caveat
 from ..engine.engine import Engine, Measurement
 from ..engine.options import Options
@@ -25,6 +26,10 @@ class Union(Measurement[Result]):
     """
 
     members: Mapping[str, Robustness]
+
+    @property
+    def reads(self) -> Reads:
+        return next((member.reads for member in self.members.values()), "classes")
 
     def check(self, examples: Examples, options: Options) -> None:
         goals = [member.goal for member in self.members.values()]
@@ -47,16 +52,18 @@ def _worst_case(results: Mapping[str, Result]) -> Result:
     broken_by = torch.full_like(first.broken_by, -1)
     stages: list[StageResult] = []
     for name, result in results.items():
-        standing = first.correct & (broken_by < 0)
+        standing = first.attacked & (broken_by < 0)
         falls = standing & (result.broken_by >= 0)
         predictions = torch.where(falls, result.predictions, predictions)
         losses = torch.where(falls, result.losses, losses)
         broken_by = torch.where(falls, result.broken_by + len(stages), broken_by)
         for place, stage in enumerate(result.stages):
             fallen = falls & (result.broken_by <= place)
-            count = stage.robust_correct if first.individual else int((standing & ~fallen).sum())
+            robust = first.correct & standing & ~fallen
+            count = stage.robust_correct if first.individual else int(robust.sum())
             stages.append(stage._replace(name=f"{name}: {stage.name}", robust_correct=count))
     images: Any = [result.adversarial for result in every]
+    survivals: Any = [result.survives_rounding for result in every]
     return replace(
         first,
         title="; ".join(dict.fromkeys(result.title for result in every)),
@@ -67,6 +74,7 @@ def _worst_case(results: Mapping[str, Result]) -> Result:
         broken_by=broken_by,
         stages=tuple(stages),
         adversarial=ChainMap(*images),
+        survives_rounding=dict(ChainMap(*survivals)),
         warnings=_warnings(results),
         audit=Audit(
             largest_norm=first.audit.largest_norm,

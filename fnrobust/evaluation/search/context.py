@@ -23,12 +23,14 @@ class Clean(NamedTuple):
 
     Attributes:
         unbroken: Whether there is anything left to attack (N).
+        mistaken: Whether the model is wrong on an unbroken image (N), as under a targeted goal.
         margin: The goal's margin (N).
         targets: The goal's nearest targets, in order (N×T). T may be 0.
         target_margins: The margin toward each of those (N×T).
     """
 
     unbroken: Tensor
+    mistaken: Tensor
     margin: Tensor
     targets: Tensor
     target_margins: Tensor
@@ -39,7 +41,14 @@ class Clean(NamedTuple):
         target_margins = torch.zeros(targets.shape, device=logits.device)
         for rank in range(targets.shape[1]):
             target_margins[:, rank] = goal.margin_toward(logits, y, targets[:, rank])
-        return cls(~goal.broken(logits, y), goal.margin(logits, y), targets, target_margins)
+        unbroken = ~goal.broken(logits, y)
+        mistaken = unbroken & ~goal.correct(logits, y)
+        return cls(unbroken, mistaken, goal.margin(logits, y), targets, target_margins)
+
+    @property
+    def correct(self) -> Tensor:
+        """Whether the model is right on each image (N)."""
+        return self.unbroken & ~self.mistaken
 
     @property
     def target_count(self) -> int:

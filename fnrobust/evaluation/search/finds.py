@@ -27,6 +27,7 @@ class Find(NamedTuple):
         high: Its highest pixel.
         loss: The goal's cross-entropy, or NaN if that is not known.
         image: A tensor, its place in a `Store`'s file, or None if it is not kept.
+        survives: Whether it still breaks the example once rounded to 8 bits, if that is known.
     """
 
     run: int
@@ -37,6 +38,7 @@ class Find(NamedTuple):
     high: float
     loss: float
     image: Tensor | int | None
+    survives: bool | None = None
 
 
 class Store:
@@ -129,6 +131,8 @@ def as_record(finds: Sequence[Find], store: Store) -> Record:
         "finds": torch.tensor(table, dtype=torch.float64),
         "losses": torch.tensor([find.loss for find in finds], dtype=torch.float64),
     }
+    if all(find.survives is not None for find in finds):
+        record["survivors"] = torch.tensor([find.survives for find in finds], dtype=torch.bool)
     for find in finds:
         if find.image is not None:
             record[f"image {find.example}"] = store.get(find.image)
@@ -136,11 +140,14 @@ def as_record(finds: Sequence[Find], store: Store) -> Record:
 
 
 def from_record(record: Record) -> list[Find]:
-    """The finds of a record, which may lack their losses and their images."""
+    """The finds of a record, which may lack all but the table."""
     table = record["finds"].tolist()
     losses = record["losses"].tolist() if "losses" in record else [math.nan] * len(table)
+    survivors = record["survivors"].tolist() if "survivors" in record else [None] * len(table)
     finds = []
-    for (run, example, prediction, norm, low, high), loss in zip(table, losses, strict=True):
-        image = record.get(f"image {int(example)}")
-        finds.append(Find(int(run), int(example), int(prediction), norm, low, high, loss, image))
+    for row, loss, survives in zip(table, losses, survivors, strict=True):
+        run, example, prediction = map(int, row[:3])
+        norm, low, high = row[3:]
+        image = record.get(f"image {example}")
+        finds.append(Find(run, example, prediction, norm, low, high, loss, image, survives))
     return finds

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -11,10 +11,11 @@ from ... import tree
 from ...rows import per_row
 from ...threats import ThreatModel
 from ..engine.votes import MOST_VOTES
+from .eight_bits import nearest_in_8_bits
 from .finds import Find
 from .work import Inputs, Tally, Work, empty_tally
 
-_STRETCHES = 1.001, 1.0, 1.01, 1.05
+_STRETCHES: tuple[float, ...] = 1.001, 1.0, 1.01, 1.05
 """A point on the boundary is moved out by the first of these that fools the unmodified model. The
 first keeps the verdict from resting on rounding."""
 
@@ -97,7 +98,12 @@ class Group:
     ) -> tuple[list[Find], Tensor]:
         """The finds for points on the boundary, and the other rows. This measures their radii."""
         finds: list[Find] = []
-        for stretch in _STRETCHES:
+        verdicts, stretches = self.context.verdicts, _STRETCHES
+        if verdicts.eight_bit and len(rows):
+            inputs = self.inputs(rows)
+            points = nearest_in_8_bits(inputs.x, points, partial(verdicts.broken, y=inputs.y))
+            stretches = (1.0,)
+        for stretch in stretches:
             if not len(rows):
                 break
             x, threat = self.inputs(rows).x, self.work.threat_of(self.runs[rows])

@@ -13,7 +13,16 @@ from torch import Tensor
 
 from ...goals import Goal, predictions
 from ...rows import per_row, where_rows
-from ...threats import L1, L2, Linf, ThreatModel, project_if_outside
+from ...threats import (
+    L1,
+    L2,
+    Linf,
+    ThreatModel,
+    nearest_8_bit,
+    project_if_outside,
+    round_within,
+    size_in_8_bits,
+)
 from ..engine.engine import Engine
 from ..engine.votes import MOST_VOTES
 from ..inputs.model import true_float32
@@ -26,7 +35,7 @@ class Verdict(NamedTuple):
 
     Attributes:
         prediction: The likeliest class, or −1 if the logits are not numbers.
-        loss: The goal's cross-entropy. It is NaN if the goal has none, or the model is randomised.
+        loss: The goal's `reported_loss`, or NaN if the model is randomised.
     """
 
     broken: Tensor
@@ -35,24 +44,39 @@ class Verdict(NamedTuple):
 
 
 class Verdicts:
-    """Decides under a goal. A randomised model is decided on by its majority vote."""
+    """Decides under a goal. A randomised model is decided on by its majority vote.
 
-    def __init__(self, engine: Engine, goal: Goal) -> None:
+    Attributes:
+        eight_bit: Whether only 8-bit images count.
+    """
+
+    def __init__(self, engine: Engine, goal: Goal, *, eight_bit: bool = False) -> None:
         self._engine = engine
         self._goal = goal
         self.randomised = engine.model.randomised
         self.logits = engine.logits
+        self.eight_bit = eight_bit
+        # Votes on a second image would double the cost of confirming.
+        self._tries_rounding = engine.examples.are_pictures and not (eight_bit or self.randomised)
 
     @torch.no_grad()
     def of_outputs(self, outputs: Tensor, y: Tensor) -> Verdict:
         """The verdict on outputs that `logits` gave."""
-        model = self._engine.model
         logits = self._as_logits(outputs)
-        if self._goal.has_loss("ce", model.classes, targeted=False) and not model.randomised:
-            loss = self._goal.loss("ce")(logits, y).double()
-        else:
+        if self.randomised:
             loss = outputs.new_full((len(outputs),), math.nan, dtype=torch.float64)
+        else:
+            loss = self._goal.reported_loss(logits, y).double()
         return Verdict(self._goal.broken(logits, y), predictions(outputs), loss)
+
+    @torch.no_grad()
+    def correct(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Whether the model is right on clean images, from the outputs that `logits` gave."""
+        return self._goal.correct(self._as_logits(outputs), y)
+
+    def broken(self, z: Tensor, y: Tensor) -> Tensor:
+        """Whether these images reach the goal, wherever they lie."""
+        return self._of_images(z, y, MOST_VOTES).broken
 
     def confirm(
         self,
@@ -71,23 +95,32 @@ class Verdicts:
             rows: The example of each.
             votes: The most that a randomised model casts on a point.
         """
-        z, sizes, allowed = confined(threat, x, points)
+        confine = confined_to_8_bits if self.eight_bit else confined
+        z, sizes, allowed = confine(threat, x, points)
         verdict = self._of_images(z, y, votes)
+        survives = self._survives_rounding(z, y)
         low, high = z.flatten(1).aminmax(dim=1)
         # One table, so that one copy brings it all to the host.
         columns = allowed, verdict.broken, verdict.prediction, sizes, low, high, verdict.loss
-        table = torch.stack([column.double() for column in columns], 1).cpu()
+        table = torch.stack([column.double() for column in (*columns, survives)], 1).cpu()
         was_allowed, was_broken = table[:, 0].bool(), table[:, 1].bool()
         confirmed = (was_allowed & was_broken).nonzero().flatten()
         images = z[confirmed.to(z.device)].cpu()
         finds = []
         for place, image in zip(confirmed.tolist(), images, strict=True):
-            prediction, size, lowest, highest, loss = table[place, 2:].tolist()
+            prediction, size, lowest, highest, loss, survived = table[place, 2:].tolist()
             run, example = int(runs[place]), int(rows[place])
-            finds.append(
-                Find(run, example, int(prediction), size, lowest, highest, loss, image.clone())
-            )
+            find = Find(run, example, int(prediction), size, lowest, highest, loss, image.clone())
+            finds.append(find if math.isnan(survived) else find._replace(survives=bool(survived)))
         return finds, int((~was_allowed).sum())
+
+    def _survives_rounding(self, z: Tensor, y: Tensor) -> Tensor:
+        """Whether each image reaches the goal once it is saved in 8 bits, or NaN if not tried."""
+        unknown = z.new_full((len(z),), math.nan)
+        if not self._tries_rounding:
+            return unknown
+        fits_a_file = ((z >= 0) & (z <= 1)).flatten(1).all(1)
+        return torch.where(fits_a_file, self.broken(nearest_8_bit(z), y), unknown)
 
     @torch.no_grad()
     def _of_images(self, z: Tensor, y: Tensor, votes: int) -> Verdict:
@@ -123,6 +156,14 @@ def confined(threat: ThreatModel, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor,
     # The size of another threat model may not shrink with the perturbation.
     z = where_rows(threat.relative_size(z - x) > 1, threat.project(z, x), z)
     return z, threat.size(z - x).double(), allowed
+
+
+def confined_to_8_bits(threat: ThreatModel, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As `confined`, with points that are 8-bit images, as `x` are."""
+    allowed = in_ball(threat, z - x) & in_box(threat, z)
+    z = round_within(threat, where_rows(allowed, z, x), x)
+    sizes, within_radius = size_in_8_bits(threat, z, x)
+    return z, sizes, allowed & within_radius
 
 
 def _scaled_into_ball(threat: ThreatModel, x: Tensor, z: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ... import random
+from ...attacks.rounding import through_rounding
 from ...searches import Attack, Search
 from ...threats import ThreatModel
 from ..inputs.threats import for_examples
@@ -110,10 +111,13 @@ class Work:
     def _build(self, threat: ThreatModel, restart: bool) -> Task | Attack:
         context, plan, goal = self.context, self.plan, self.context.goal
         like = torch.zeros(1, *context.examples.shape[1:], device=context.batching.world.device)
-        boundaries = context.classes if context.clean.target_count else 1
+        y = context.examples.y[:1].to(like.device)
+        boundaries = goal.margins(like.new_zeros(1, context.classes), y).shape[1]
         attack = plan.attack(threat, like, boundaries, restart, goal)
         if not isinstance(attack, Search):
             return attack
+        if context.verdicts.eight_bit and not plan.minimal:
+            attack = through_rounding(attack, threat)
         shared = threat is self.threat
         return Task(attack, plan.loss_for(goal), goal=goal, eot=plan.eot, shared=shared)
 

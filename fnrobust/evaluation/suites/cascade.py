@@ -7,7 +7,7 @@ to resume: the journal gives back each finished stage, so the suite makes the sa
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -85,7 +85,8 @@ class Cascade:
         self.finds = self._within_radius(earlier.nearest) | earlier.finds
         self.broken_by[list(self.finds)] = 0
         budget = f"found up to {earlier.radius:.6g}"
-        self.stages.append(StageResult(INHERITED, budget, len(self.survivors()), 0.0, 0, 0))
+        standing = self._count_correct(self.survivors().tolist())
+        self.stages.append(StageResult(INHERITED, budget, standing, 0.0, 0, 0))
         self.families.append("")
 
     def correct_examples(self) -> Tensor:
@@ -148,6 +149,10 @@ class Cascade:
     def _to_attack(self) -> Tensor:
         return self.correct_examples() if self.individual else self.survivors()
 
+    def _count_correct(self, examples: Iterable[int]) -> int:
+        """A targeted goal also attacks images on which the model is wrong. Those are not robust."""
+        return int(self.context.clean.correct[list(examples)].sum())
+
     def _within_radius(self, finds: dict[int, Find]) -> dict[int, Find]:
         return {i: find for i, find in finds.items() if find.norm <= self.radius}
 
@@ -180,13 +185,13 @@ class Cascade:
                 self.dependencies = digest(self.dependencies + code, [])
 
     def _run_stage(self, work: Work, budget: str) -> None:
-        plan, standing = work.plan, len(self._to_attack())
+        plan, attacked = work.plan, self._to_attack().tolist()
 
         def report(done: float, fallen: int) -> None:
             if plan.minimal:
                 fallen = len(self._newly_broken(work))
             self.progress(
-                Progress(self.radius, plan.name, done, standing - fallen, len(self.correct))
+                Progress(self.radius, plan.name, done, len(attacked) - fallen, len(self.correct))
             )
 
         finish(work, report)
@@ -197,11 +202,11 @@ class Cascade:
         self.finds.update(new)
         self.broken_by[list(new)] = len(self.stages)
         # In individual mode, a stage also gets the credit for what others broke before it.
-        fallen = len(new) if plan.minimal else len(work.finds)
+        fallen = new if plan.minimal else work.finds
         result = StageResult(
             name=plan.name,
             budget=budget,
-            robust_correct=standing - fallen,
+            robust_correct=self._count_correct(attacked) - self._count_correct(fallen),
             seconds=float(work.tally[Tally.SECONDS]),
             forward_passes=int(work.tally[Tally.FORWARD]),
             backward_passes=int(work.tally[Tally.BACKWARD]),
