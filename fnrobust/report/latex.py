@@ -31,6 +31,7 @@ _ESCAPES = {
     "|": r"\textbar{}",
     "−": "$-$",
 }
+_RULE = r"\hline\noalign{\vskip 2pt}"  # Tall letters would touch a plain one.
 _SPECIAL = re.compile("|".join(map(re.escape, _ESCAPES)))
 
 
@@ -39,9 +40,9 @@ def as_latex(table: Table) -> str:
     columns = list(zip(*table.rows, strict=True))
     widths = [2 if any(map(_spread, column)) else 1 for column in columns]
     alignment = "".join(map(_alignment, columns, widths))
-    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline"]
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", _RULE]
     if table.header:
-        lines += [_line(list(map(_heading, table.header, widths))), r"\hline"]
+        lines += [_line(list(map(_heading, table.header, widths))), _RULE]
     lines += [_line(list(map(_cell, row, widths))) for row in table.rows]
     lines += [r"\hline", r"\end{tabular}"]
     lines += [f"% {_escape(printable(note))}" for note in table.notes]

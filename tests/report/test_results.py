@@ -67,7 +67,7 @@ def test_columns_line_up_whatever_the_script():
         (formats.as_text, "=a_b  <1"),
         (formats.as_csv, "'=a_b,<1"),
         (formats.as_markdown, "|  |  |\n| --- | --- |\n| =a\\_b | \\<1 |"),
-        (as_latex, "{ll}\n\\hline\n=a\\_b & \\textless{}1 \\\\\n\\hline"),
+        (as_latex, "2pt}\n=a\\_b & \\textless{}1 \\\\\n\\hline"),
         (formats.as_html, "<table><tr><td>=a_b</td><td>&lt;1</td></tr></table>"),
     ],
 )
