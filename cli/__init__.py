@@ -8,7 +8,7 @@ import fnrobust
 
 from . import compare, doctor, evaluate, export, info, pack, recipes, sweep, train
 from ._choices import OBJECTIVES, OPTIMIZERS
-from ._console import fail, warnings_shown
+from ._console import fail, show, warnings_shown
 from ._options import FACTORY
 
 _PARTS = (
@@ -51,12 +51,15 @@ def _common_options(
 
 
 def main(args: list[str] | None = None) -> None:
-    """Run a command. A user's mistake exits with status 2, and a failed run with 1."""
+    """Run a command. A failed run exits with status 1, a mistake with 2, a failed gate with 3."""
     try:
         with warnings_shown():
             app(args, prog_name="fnrobust")
     except fnrobust.InputError as error:
         fail(str(error), status=2)
+    except fnrobust.GateError as error:
+        show(error.report)
+        fail(str(error), status=3)
     except (fnrobust.RunError, OSError) as error:
         fail(str(error), status=1)
     except (MemoryError, RuntimeError) as error:

@@ -30,6 +30,15 @@ def evaluate(
     corruptions: option.Corruptions = None,
     goal: option.Goal = None,
     measure: option.Measure = None,
+    checklist: Annotated[
+        bool, typer.Option("--checklist", help="Also run a reviewer's checks for masked gradients.")
+    ] = False,
+    fail_under: Annotated[
+        float | None,
+        typer.Option(
+            metavar="0.4", help="Exit with status 3 if the accuracy is lower, or cannot be trusted."
+        ),
+    ] = None,
     limit: option.Limit = None,
     files: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A list of the images to take, by line.")

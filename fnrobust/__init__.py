@@ -7,7 +7,7 @@ those are made of. Everything is imported on first use, so that the command line
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import InputError, RunError
+from .errors import GateError, InputError, RunError
 
 if TYPE_CHECKING:
     from .commands.compare import compare
@@ -25,6 +25,7 @@ __all__ = [
     "Comparison",
     "Diagnosis",
     "Export",
+    "GateError",
     "Info",
     "InputError",
     "Report",

@@ -1,4 +1,4 @@
-"""The two kinds of failure, and the checks that most modules share."""
+"""The kinds of failure, and the checks that most modules share."""
 
 import difflib
 import importlib
@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -75,6 +75,18 @@ def key_and_value(text: object, what: str, example: str) -> tuple[str, str]:
     if not (key and equals):
         raise InputError(f"Write {what} as KEY=VALUE, such as {example}, not {text!r}.")
     return key, value
+
+
+class GateError(_PrintableError):
+    """A figure that is below `fail_under`, or cannot be trusted. The command exits with status 3.
+
+    Attributes:
+        report: The finished report, whose files have been written.
+    """
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:

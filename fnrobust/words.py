@@ -33,3 +33,9 @@ def toml_or_text(typed: str) -> Any:
         return tomllib.loads(f"value = {typed}")["value"]
     except (ValueError, RecursionError):
         return typed
+
+
+def in_words(names: Sequence[str]) -> str:
+    """Each name once, as in "a, b and c"."""
+    *others, last = dict.fromkeys(names)
+    return f"{', '.join(others)} and {last}" if others else last

@@ -22,6 +22,7 @@ class AttackKind(NamedTuple):
 
     Attributes:
         summary: What it is, for the help.
+        title: What papers call it. By default its name in capitals.
         search: From a threat model and a budget to its search. None for the user's own attack.
         family: "gradient" if it follows a loss's gradient, "boundary" if it seeks the nearest
             point of positive margin, or "random" if it uses no gradient.
@@ -46,6 +47,7 @@ class AttackKind(NamedTuple):
     large_radii: bool = False
     softens: bool = False
     minimal: bool = False
+    title: str = ""
 
 
 _APGD = AttackKind("", search=apgd_for_evaluation, large_radii=True)
@@ -64,6 +66,7 @@ ATTACKS = {
     "anneal": AttackKind(
         "Gradient steps at each likely class, with noise and a softening that fade",
         search=anneal_for_evaluation,
+        title="Annealing",
         softens=True,
         loss="margin",
         targets=9,
@@ -73,12 +76,14 @@ ATTACKS = {
     "greedy": AttackKind(
         "For l0 and patch: the pixels whose gradients promise most, at each likely class",
         search=greedy_for_evaluation,
+        title="Greedy attack",
         loss="margin",
         targets=9,
     ),
     "square": AttackKind(
         "Random search with no gradients",
         search=square_for_evaluation,
+        title="Square",
         family="random",
         loss="margin",
         steps=5000,
@@ -94,3 +99,10 @@ NEAREST = AttackKind(
     minimal=True,
 )
 """It has no name in `ATTACKS`, as it does not keep to the threat model's radius."""
+
+
+def attack_title(name: str) -> str:
+    """Such as "APGD-T" or "Square". An attack of the user's own keeps its name."""
+    if name not in ATTACKS:
+        return name
+    return ATTACKS[name].title or name.upper()

@@ -15,6 +15,7 @@ from ..goals import Goal
 from ..opening import Location, ModelSource, Subject, find_model
 from ..report.report import Report
 from ..runs.launch import must_spread, spread
+from ._gate import check_fail_under, enforce_gate, with_gate
 from ._outputs import checked_paths, figure_suffix, refuse_overwriting_inputs, saving
 from .cases.case import Case, device_for, open_case
 from .cases.choices import DataChoice, MeasurementChoice, Norm, OwnMeasurements, Radius, Suite
@@ -48,6 +49,7 @@ class _Job:
     options: Options
     device: str | None
     files: _Files
+    fail_under: float | None
     keep_images: bool
     quiet: bool
 
@@ -69,6 +71,8 @@ def evaluate(
     transfer_from: Subject | None = None,
     corruptions: Location | None = None,
     measure: OwnMeasurements | None = None,
+    checklist: bool = False,
+    fail_under: float | None = None,
     split: str | None = None,
     limit: int | None = None,
     files: Location | None = None,
@@ -126,6 +130,9 @@ def evaluate(
         corruptions: A folder laid out as CIFAR-10-C or ImageNet-C, to measure accuracy on too.
         measure: An `evaluation.Measurement` of your own, a FILE.py:FACTORY that returns one, or a
             list of those. Their figures are the report's `measurements`.
+        checklist: Also run the checks for masked gradients that a reviewer asks for.
+        fail_under: Raise `GateError`, once the files are written, if the robust accuracy is below
+            this fraction or cannot be trusted.
         split: The name of the split to take, in place of the test split.
         limit: Take only so many images: the first, or an even spread if they are sorted by class.
         files: A text file that lists the images to take.
@@ -150,7 +157,7 @@ def evaluate(
         state: A file for the finished work, in place of the cache.
         json: Write the figures to this file.
         html: Write the page to this file.
-        figure: Write the curve of accuracy by radius to this .pdf or .svg file.
+        figure: Write the curve of accuracy by radius to this .pdf, .svg or .png file.
         adversarial: Write the attacked images to this .npz file.
         keep_images: Keep what `Report.x_adv` needs.
         trust_code: Run the Python code that someone else's run names.
@@ -166,6 +173,7 @@ def evaluate(
         minimum=minimum,
         budget=budget,
         individual=individual,
+        checklist=checklist,
         transfer_from=transfer_from,
         corruptions=corruptions,
         measure=measure,
@@ -183,6 +191,7 @@ def evaluate(
     options = Options(
         seed=seed, flip=flip, batch_size=batch_size, precision=precision, compile=compile
     )
+    check_fail_under(fail_under)
     figure_suffix(figure)
     json, html, adversarial, figure, state = checked_paths(json, html, adversarial, figure, state)
     with silenced(quiet):
@@ -204,10 +213,10 @@ def evaluate(
     place = device_for(device, source, data)
     if device is None and place and (must_spread(devices) or "LOCAL_RANK" in os.environ):
         place = place.partition(":")[0]  # Each process adds its rank to the device's number.
-    job = _Job(source, images, wanted, options, place, paths, keep_images, quiet)
-    if must_spread(devices):
-        return spread(_run, {"job": job}, devices, place)
-    return _run(job)
+    job = _Job(source, images, wanted, options, place, paths, fail_under, keep_images, quiet)
+    report = spread(_run, {"job": job}, devices, place) if must_spread(devices) else _run(job)
+    enforce_gate(report)
+    return report
 
 
 def _attack_flags(files: _Files, options: Options) -> list[str]:
@@ -231,6 +240,8 @@ def _run(job: _Job) -> Report:
         options = replace(job.options, world=world, batch_size=batch_size, state=files.state)
         keep_images = job.keep_images or files.adversarial is not None
         report = measure_case(case, options, keep_images=keep_images, quiet=job.quiet)
+    if job.fail_under is not None:
+        report.results = with_gate(report.results, job.fail_under)
     outputs = [
         (files.json, ".json"),
         (files.html, ".html"),

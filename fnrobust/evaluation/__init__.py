@@ -9,6 +9,7 @@ from ._evaluate import evaluate
 from .engine.engine import Engine, Measurement, measure
 from .engine.options import Options
 from .inputs.examples import Examples
+from .measurements.checklist import Checklist
 from .measurements.curve import Curve
 from .measurements.minimum import MinimumRadii
 from .measurements.robustness import Robustness
@@ -21,6 +22,7 @@ from .suites.named import SUITES, check_suite
 __all__ = [
     "SUITES",
     "Audit",
+    "Checklist",
     "Curve",
     "Engine",
     "Examples",

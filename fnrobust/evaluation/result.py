@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..goals import Goal
 from ..report.caveats import Caveat
+from ..report.judgements import Check
 from ..threats import ThreatModel
 from .inputs.threats import largest_radius
 
@@ -102,6 +103,7 @@ class Result:
             confirmed to fool the model, in float64. It is 0 for an image that needs none,
             and ∞ if none was found.
         nearest: From `MinimumRadii`, the images that have those sizes, held like `adversarial`.
+        checks: From a `Checklist`, each check with its figures.
         bits: 8 if only 8-bit images counted.
         survives_rounding: For each image of `adversarial`, or after a search for minimum radii
             alone of `nearest`, whether it still reaches the goal once it is rounded to 8 bits.
@@ -137,6 +139,7 @@ class Result:
     budget: float = 1.0
     minimum_radii: Tensor | None = field(default=None, repr=False)
     nearest: Mapping[int, Tensor] = field(default_factory=dict, repr=False)
+    checks: tuple[Check, ...] = field(default=(), repr=False)
     bits: int | None = None
     survives_rounding: Mapping[int, bool | None] = field(default_factory=dict, repr=False)
 

@@ -10,10 +10,12 @@ from pydantic import JsonValue
 
 from ..words import counted
 from ._curves import counts_by_radius, radius_grid
+from .judgements import Check
 from .results import UNTARGETED, Corruptions, Results, RobustCount
 from .table import Cell, Estimate, Table
 
 _MOST_CLASSES = 40
+_OUTCOMES = {True: "passed", False: "FAILED", None: "not run"}
 
 
 class Headline(NamedTuple):
@@ -49,6 +51,10 @@ def headlines(results: Results) -> Iterator[Headline]:
         yield _median_headline(results.median_radius, results.threat.norm)
     if results.corruptions is not None:
         yield _corruptions_headline(results.corruptions)
+    if results.checklist is not None:
+        yield _checklist_headline(results.checklist)
+    if results.gate is not None:
+        yield Headline("gate", "Gate", _OUTCOMES[results.gate.passed], results.gate.reason)
 
 
 def _count_note(correct: int, n: int, interval: Sequence[float]) -> str:
@@ -77,6 +83,12 @@ def _corruptions_headline(corruptions: Corruptions) -> Headline:
     return Headline("corrupted", "Accuracy under corruptions", value, note)
 
 
+def _checklist_headline(checks: Sequence[Check]) -> Headline:
+    outcomes = [check.passed for check in checks if check.passed is not None]
+    note = f"{sum(outcomes)} of the {len(outcomes)} checks that ran hold"
+    return Headline("checked", "Checklist", _OUTCOMES[all(outcomes)], note)
+
+
 def sections(results: Results) -> Iterator[Section]:
     if results.per_class:
         yield _classes_section(results)
@@ -88,6 +100,8 @@ def sections(results: Results) -> Iterator[Section]:
         yield Section("threats", "Under each threat model alone", table)
     if results.corruptions is not None:
         yield _corruptions_section(results.corruptions)
+    if results.checklist is not None:
+        yield _checklist_section(results.checklist)
     for place, (name, figures) in enumerate(results.measurements.items()):
         yield from _measurement_sections(f"measurement-{place}", name, figures)
 
@@ -151,6 +165,14 @@ def _corruptions_section(corruptions: Corruptions) -> Section:
         rows.append([name, *cells, _percentage(row.accuracy)])
     header = ["Corruption", *map(str, severities), "Mean"]
     return Section("corruptions", "By corruption and severity", Table(header, rows))
+
+
+def _checklist_section(checks: Sequence[Check]) -> Section:
+    rows = []
+    for check in checks:
+        claim = check.claim if check.threat is None else f"{check.threat}: {check.claim}"
+        rows.append([claim, _OUTCOMES[check.passed], check.finding])
+    return Section("checklist", "Checklist", Table(["Check", "Outcome", "Figures"], rows))
 
 
 def _measurement_sections(

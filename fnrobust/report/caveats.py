@@ -10,6 +10,8 @@ DISTRUSTING = (
     "nonfinite_gradients",
     "dynamic_defence",
     "unaveraged_attacks",
+    "checklist_failed",
+    "weak_suite",
     "idle_attack",
     "attack_out_of_bounds",
     "training_images",

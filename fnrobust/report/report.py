@@ -38,6 +38,7 @@ class Report(Printed):
         clean_accuracy: The first count as a fraction.
         robust_accuracy: The second count as a fraction.
         warnings: Every reason that was found to doubt the figures.
+        warning_codes: A stable word for each of those.
         results: All the fields, as one typed value.
     """
 
@@ -131,8 +132,8 @@ class Report(Printed):
             yield from table_lines(section.table)
         for headline in headlines(self.results):
             yield Line(f"{headline.caption}: {headline.value}, {headline.note}", "bold")
-        for warning in self.results.warnings:
-            yield Line(f"Warning: {warning}", "yellow")
+        for warning, code in zip(self.results.warnings, self.results.warning_codes, strict=True):
+            yield Line(f"Warning: {warning} [{code}]", "yellow")
 
     def _require_images(self) -> AttackedImages:
         if self._images is None:

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from .. import __version__
+from .judgements import Check, Gate
 from .record import Record
 from .statistics import wilson_interval
 
@@ -284,6 +285,8 @@ class Results(Attacked):
     threats: list[UnionMember] | None = None
     corruptions: Corruptions | None = None
     measurements: dict[str, Figures] = Field(default_factory=dict)
+    checklist: list[Check] | None = None
+    gate: Gate | None = None
 
     model: Model
     transfer_from: Model | None = None

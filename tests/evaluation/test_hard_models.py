@@ -120,7 +120,7 @@ def test_squashed_and_huge_logits_give_the_count_of_the_logits(form):
 
 def test_a_saturated_cross_entropy_is_followed_by_the_margin():
     result = evaluate(lambda z: 1e6 * MODEL(z), X, Y, THREAT, "pgd")
-    assert torch.equal(result.robust, TRUTH) and result.title == "PGD-50, then apgd-t"
+    assert torch.equal(result.robust, TRUTH) and result.title == "PGD-50, then APGD-T"
     assert evaluate(MODEL, X, Y, THREAT, "pgd").title == "PGD-50"
 
 
@@ -142,9 +142,9 @@ def test_outputs_that_hide_the_logits_are_refused(form):
 
 def test_masked_gradients_bring_the_attacks_that_see_through_them():
     result = evaluate(reversed_gradient, X, Y, THREAT, "pgd")
-    assert nearly_true(result) and result.title == "PGD-50, then anneal and square"
+    assert nearly_true(result) and result.title == "PGD-50, then Annealing and Square"
     result = evaluate(rounded, X, Y, THREAT)
-    assert result.title == "AutoAttack (standard), then anneal" and not result.autoattack
+    assert result.title == "AutoAttack (standard), then Annealing" and not result.autoattack
     assert "Gradient masking" in result.warnings[0] and evaluate(MODEL, X, Y, THREAT).autoattack
 
 

@@ -55,6 +55,7 @@ def results_of(
         median_radius=result.median_radius,
         threats=members,
         corruptions=None if corrupted is None else corrupted.figures,
+        checklist=list(result.checks) or None,
         measurements={
             measurement.name: _figures(found)
             for measurement, found in zip(case.own, own, strict=True)

@@ -12,7 +12,16 @@ from ... import evaluation
 from ...data.formats.corruptions import Corrupted, open_corruptions
 from ...data.options import ReadOptions
 from ...errors import InputError
-from ...evaluation import Curve, Measurement, MinimumRadii, Result, Robustness, Transfer, Union
+from ...evaluation import (
+    Checklist,
+    Curve,
+    Measurement,
+    MinimumRadii,
+    Result,
+    Robustness,
+    Transfer,
+    Union,
+)
 from ...evaluation.measurements.corruptions import Corruptions
 from ...evaluation.suites.named import suite_of
 from ...goals import Goal
@@ -85,7 +94,7 @@ def open_case(
         model=model,
         inputs=inputs,
         threats=threats,
-        attack=attack,
+        attack=Checklist(attack) if wanted.checklist else attack,
         own=own,
         transfer_source=transfer,
     )
@@ -131,7 +140,7 @@ def _with_corruptions(
 
 def _attack_measurement(
     wanted: MeasurementChoice, threats: list[Threat], goal: Goal, transfer: TransferSource | None
-) -> Measurement[Result]:
+) -> Robustness | Curve | Union:
     """The measurement of robustness that the keywords ask for."""
     kind: Any = MinimumRadii if wanted.minimum else Robustness
     if transfer is not None:

@@ -64,6 +64,7 @@ class MeasurementChoice:
     minimum: bool = False
     budget: float = 1.0
     individual: bool = False
+    checklist: bool = False
     transfer_from: Subject | None = None
     corruptions: Location | None = None
     measure: OwnMeasurements | None = None
@@ -100,6 +101,7 @@ class MeasurementChoice:
             "budget": self.budget != 1,
             "transfer-from": self.transfer_from is not None,
             "individual": self.individual,
+            "checklist": self.checklist,
         }
         return [flag for flag in is_given if is_given[flag]]
 

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ...attacks.table import attack_title
 from ...report.caveats import Caveat
 from ...report.results import ADDED, THEN
+from ...words import in_words
 from ..engine.engine import Engine
 from ..result import Audit, Result
 from ..search.finds import Find
@@ -23,11 +25,11 @@ def result_of(
     predictions, losses = clean.classes[:, 0].clone(), clean.losses.clone()
     predictions[list(cascade.finds)] = predictions.new_tensor([find.prediction for find in finds])
     losses[list(cascade.finds)] = losses.new_tensor([find.loss for find in finds])
-    added = dict.fromkeys(stage.name for stage in cascade.stages if ADDED in stage.budget)
+    added = [attack_title(stage.name) for stage in cascade.stages if ADDED in stage.budget]
     labels = context.goal.true_labels(examples.y)
     result = Result(
         suite=suite.name,
-        title=f"{suite.title}{THEN}{' and '.join(added)}" if added else suite.title,
+        title=f"{suite.title}{THEN}{in_words(added)}" if added else suite.title,
         autoattack=suite.autoattack and not added,
         threat=cascade.threat,
         goal=context.goal,

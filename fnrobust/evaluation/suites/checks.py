@@ -14,7 +14,7 @@ MASKING = 0.002
 
 NOT_FINITE = Caveat("nonfinite_gradients", searches.NOT_FINITE)
 
-# Gradients are masked if Square, after them, breaks more than this share and this many images.
+# Gradients are masked if a blinder attack then breaks more than this share and this many images.
 _MASKED_SHARE = 0.02
 _MASKED_COUNT = 2
 
@@ -25,8 +25,8 @@ _RIVALS = {"random": ("gradient", "boundary"), "boundary": ("gradient",)}
 _LIMITS = {"random": MASKING, "boundary": _FAB_MASKING}
 
 
-def square_shows_masking(broken: int, n: int) -> bool:
-    """Whether Square broke more of `n` examples, after the gradients, than it does by chance."""
+def beyond_chance(broken: int, n: int) -> bool:
+    """Whether an attack broke more of `n` examples, after the gradients, than luck explains."""
     return broken > max(_MASKED_SHARE * n, _MASKED_COUNT)
 
 
@@ -111,7 +111,7 @@ def of_stages(
             continue
         gain = min(rival.robust_correct for rival in rivals) - stage.robust_correct
         if gain > _LIMITS[family] * n:
-            is_masked = family == "random" and square_shows_masking(gain, n)
+            is_masked = family == "random" and beyond_chance(gain, n)
             code = "gradient_masking" if is_masked else "possible_masking"
             warnings.append(
                 Caveat(

@@ -19,7 +19,7 @@ from ...words import counted
 from ..search.gradients import SAMPLE, Gradients, can_search_at_random, widespread
 from ..search.stages import Stage
 from .cascade import Cascade, all_runs
-from .checks import NOT_FINITE, square_shows_masking
+from .checks import NOT_FINITE, beyond_chance
 from .named import PIXEL_QUERIES, SUITES
 from .suite import Suite
 
@@ -28,6 +28,8 @@ _SATURATED = 16.0  # From this lead, the true class's probability rounds to 1 in
 
 def follow_up(cascade: Cascade, suite: Suite) -> None:
     """Add the attacks that this model needs beside the suite's."""
+    if not suite.followed_up:
+        return
     plans = [plan for plan in suite.plans if not plan.minimal and plan.kind.family != "transfer"]
     took_gradients = any(stage.backward_passes for stage in cascade.stages)
     if not (plans and took_gradients and cascade.radius) or cascade.context.verdicts.randomised:
@@ -91,7 +93,7 @@ def _square_shows_masking(cascade: Cascade, suite: Suite) -> bool:
     for place, family in enumerate(cascade.families):
         if family == "random" and "gradient" in cascade.families[:place]:
             broken += int((cascade.broken_by == place).sum())
-    return square_shows_masking(broken, len(cascade.correct))
+    return beyond_chance(broken, len(cascade.correct))
 
 
 def _add(cascade: Cascade, stage: Stage, examples: Tensor, reason: str) -> None:

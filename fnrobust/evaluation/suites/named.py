@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from ...attacks import ATTACKS
+from ...attacks.table import attack_title
 from ...errors import InputError, unknown
 from ...plugins import is_factory
 from ...searches import Attack
 from ...threats import ThreatModel
+from ...words import in_words
 from ..search.plans import Plan, plan_of
 from ..search.stages import Stage
 from . import minimum
@@ -97,7 +99,7 @@ _FOR_POSITIONS = {
 }
 """The suites under a threat model that chooses positions, for which AutoAttack has no version."""
 
-_CUSTOM = SuiteKind("Custom suite", "", lambda threat: [])
+_CUSTOM = SuiteKind("", "", lambda threat: [])
 _MINIMUM = SuiteKind(
     "Minimum radius", "", lambda threat: [], run=minimum.run_minimum, budgeted=True
 )
@@ -141,7 +143,8 @@ def suite_of(choice: Choice, threat: ThreatModel) -> Suite:
         else:
             parts.append((suites[name], [planned(stage) for stage in suites[name].stages(threat)]))
     if len(names) > 1 or names[0] is None:
-        return Suite("custom", _CUSTOM.title, autoattack=False, parts=parts, warnings=[])
+        titles = [kind.title or attack_title(plans[0].name) for kind, plans in parts]
+        return Suite("custom", in_words(titles), autoattack=False, parts=parts, warnings=[])
     kind = suites[names[0]]
     return Suite(names[0], kind.title, autoattack=kind.published, parts=parts, warnings=[])
 

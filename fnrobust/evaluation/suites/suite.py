@@ -47,6 +47,7 @@ class Suite(NamedTuple):
 
     Attributes:
         autoattack: Whether it runs as a version of AutoAttack was published.
+        followed_up: Whether attacks are added where it leaves too many examples standing.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Suite(NamedTuple):
     autoattack: bool
     parts: list[tuple[SuiteKind, list[Plan]]]
     warnings: list[Caveat]
+    followed_up: bool = True
 
     @property
     def plans(self) -> list[Plan]:

@@ -1,0 +1,31 @@
+"""`fail_under`: checked before the work, recorded in the report, and enforced last of all."""
+
+from ..errors import GateError, InputError
+from ..report.judgements import gate_of
+from ..report.report import Report
+from ..report.results import Results
+
+
+def check_fail_under(fail_under: float | None) -> None:
+    if fail_under is None:
+        return
+    is_number = isinstance(fail_under, int | float) and not isinstance(fail_under, bool)
+    if not is_number or not 0 <= fail_under <= 1:
+        raise InputError(
+            f"--fail-under takes a fraction from 0 to 1, such as 0.4 for 40%, not {fail_under!r}."
+        )
+
+
+def with_gate(results: Results, fail_under: float) -> Results:
+    """The results with a gate on the robust accuracy, or with no attack on the plain one."""
+    figure, accuracy = "robust accuracy", results.robust_accuracy
+    if not results.is_attacked:
+        figure, accuracy = "accuracy with no attack", results.clean_accuracy
+    gate = gate_of(figure, accuracy, fail_under, results.warning_codes)
+    return results.model_copy(update={"gate": gate})
+
+
+def enforce_gate(report: Report) -> None:
+    gate = report.results.gate
+    if gate is not None and not gate.passed:
+        raise GateError(f"The gate failed: {gate.reason}.", report)
