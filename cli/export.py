@@ -26,6 +26,7 @@ def export(
     options: option.ModelOptions = None,
     size: option.Size = None,
     channels: option.Channels = None,
+    onnx: Annotated[bool, typer.Option("--onnx", help="Also write model.onnx.")] = False,
     trust_code: option.TrustCode = False,
 ) -> None:
     """Write a model in forms that load without fnrobust.

@@ -18,6 +18,8 @@ class Budget(NamedTuple):
         restart: Whether this is a later run of a "boundary" attack, and so must start at random.
         large_radii: Whether to run at three and two times the radius first.
         goal: What counts as broken.
+        stops: Whether a search for the nearest point ends once it is within the threat model.
+        known: Some other images with the model's outputs, from which such a search may begin.
     """
 
     like: Tensor
@@ -27,3 +29,5 @@ class Budget(NamedTuple):
     restart: bool = False
     large_radii: bool = False
     goal: Goal = MISCLASSIFICATION
+    stops: bool = True
+    known: tuple[Tensor, Tensor] | None = None

@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from .. import data, models
-from ..errors import InputError, RunError
+from ..errors import InputError, RunError, require
 from ..files import atomic, check_writable, writing
 from ..models.checked import FunctionModule
 from ..models.logits import logits_of
 from ..models.normalize import network_of
-from ..models.origins import EXPORT_DESCRIPTION, EXPORT_PROGRAM, Network, Timm
+from ..models.origins import EXPORT_DESCRIPTION, EXPORT_PROGRAM, Network, Shipped, Timm
+from ..models.shipped import onnx_bytes
 from ..opening import Location, ModelSource, OpenedModel, Subject, find_model, open_model
+from ..plugins import remember_file
 from ..report.text import Line, Printed
 from ..runs.storage.remote import is_remote, local_path
 from ..speed.check import error_summary, is_close
@@ -29,6 +31,7 @@ from ._export_transformers import transformers_files
 FORMAT_VERSION = 1
 
 _WEIGHTS = "weights.pt"
+_ONNX = "model.onnx"
 _TRANSFORMERS = "transformers"
 _STRIDE = 32  # That of most networks, which may need sides that it divides.
 
@@ -45,6 +48,7 @@ class Export(Printed):
         normalization: What the program puts in front of the network.
         any_size: Whether the program takes other sizes of image too, as its model does.
         transformers: For an `hf:` model, a folder that this library's `from_pretrained` loads.
+        onnx: The same program as an ONNX file, if that was asked for.
     """
 
     program: Path
@@ -54,6 +58,7 @@ class Export(Printed):
     normalization: str
     any_size: bool = False
     transformers: Path | None = None
+    onnx: Path | None = None
 
     def _lines(self) -> Iterator[Line]:
         yield Line(f"Exported {self.origin}.")
@@ -68,6 +73,8 @@ class Export(Printed):
         )
         if self.transformers is not None:
             yield Line(f"transformers loads {str(self.transformers)!r} with from_pretrained.")
+        if self.onnx is not None:
+            yield Line(f"{str(self.onnx)!r} is the same program, from `images` to `logits`.")
 
 
 def export(
@@ -84,6 +91,7 @@ def export(
     size: int | Sequence[int] | None = None,
     channels: int | None = None,
     trust_code: bool = False,
+    onnx: bool = False,
 ) -> Export:
     """Write a model in forms that load without fnrobust.
 
@@ -95,7 +103,11 @@ def export(
         size: The side of the images, or their height and width. A factory, a module and a
             function need it.
         channels: Those of the images, for a model that does not say. By default 3.
+        onnx: Also write model.onnx, once onnxruntime has given the model's logits with it.
     """
+    if onnx:
+        for package in ("onnxruntime", "onnxscript"):
+            require(package, "onnx")
     source = find_model(
         subject,
         model=model,
@@ -136,7 +148,16 @@ def export(
             f"Wrote {folder / _WEIGHTS}, but torch.export cannot capture this model. "
             f"{error_summary(error)}"
         ) from error
+    if onnx:
+        try:
+            description = files[folder / EXPORT_DESCRIPTION].decode()
+            files[folder / _ONNX] = onnx_bytes(program, description, _ramp(3, *shape))
+        except Exception as error:
+            raise RunError(
+                f"This model cannot be written as ONNX, so nothing was. {error_summary(error)}"
+            ) from error
     _write_all(files)
+    remember_file(files[folder / EXPORT_PROGRAM])
     return Export(
         weights=folder / _WEIGHTS,
         program=folder / EXPORT_PROGRAM,
@@ -147,6 +168,7 @@ def export(
         normalization=opened.normalization,
         any_size=any_size,
         transformers=folder / _TRANSFORMERS if for_transformers else None,
+        onnx=folder / _ONNX if onnx else None,
     )
 
 
@@ -158,7 +180,7 @@ def _output_folder(out: Location | None, source: ModelSource) -> Path:
     elif is_remote(str(out)):
         raise InputError(f"An export is written to a folder on this machine, and not to {out}.")
     folder = Path(out).expanduser()
-    for name in (_WEIGHTS, EXPORT_PROGRAM, EXPORT_DESCRIPTION, _TRANSFORMERS):
+    for name in (_WEIGHTS, EXPORT_PROGRAM, EXPORT_DESCRIPTION, _ONNX, _TRANSFORMERS):
         if (folder / name).exists():
             raise InputError(f"{out} already holds {name}. Delete it, or choose another --out.")
     return folder
@@ -166,6 +188,8 @@ def _output_folder(out: Location | None, source: ModelSource) -> Path:
 
 def _open(source: ModelSource, channels: int | None) -> OpenedModel:
     origin = source.origin
+    if isinstance(origin, Shipped):
+        raise origin.refusal()
     if isinstance(origin, Timm) and origin.name == source.subject:
         try:
             origin.defaults()

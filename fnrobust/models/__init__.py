@@ -9,6 +9,7 @@ from .origins import ModelDefaults, model_names
 from .spec import ModelSpec
 from .stateless.functional import Model, functional, to_module
 from .surgery import copy_module, freeze
+from .surrogate import WithSurrogate
 from .weights.loading import FinetuneReport, finetune_from, load_weights
 from .weights.positions import resize_positions
 from .weights.read import read_weights
@@ -22,6 +23,7 @@ __all__ = [
     "ModelSpec",
     "Normalized",
     "OtherChannels",
+    "WithSurrogate",
     "check_model",
     "copy_module",
     "count_model",

@@ -17,6 +17,7 @@ from ..models.origins import (
     HuggingFace,
     Origin,
     PythonModel,
+    Shipped,
     Timm,
     hub_hint,
     parse_origin,
@@ -132,7 +133,7 @@ def _named_origin(subject: str) -> Origin | None:
     if is_remote(subject) or os.path.exists(path / LAST):  # noqa: PTH110
         return None
     origin = parse_origin(subject)
-    if isinstance(origin, HuggingFace):
+    if isinstance(origin, (HuggingFace, Shipped)):
         return origin
     if os.path.exists(path) and not subject.lower().endswith(".py"):  # noqa: PTH110
         return None

@@ -14,7 +14,7 @@ from ..data.labels import spelt_as
 from ..data.transforms.preprocess import crop_options
 from ..errors import InputError
 from ..models.normalize import Statistics, network_of
-from ..models.origins import Origin, PythonModel
+from ..models.origins import Origin, PythonModel, Shipped
 from ..models.surgery import classifier_names
 from ..models.weights.positions import fit_positions
 from ..models.weights.wrappers import unwrap
@@ -24,6 +24,7 @@ from ._assumptions import recognition_in_words, usual_statistics
 from ._checkpoint import open_checkpoint
 from ._finetune import FineTuning, open_to_finetune
 from ._imagenet import with_imagenet_names
+from ._shipped import open_shipped
 from ._types import ModelSource, OpenedModel, WeightsFile
 
 
@@ -48,6 +49,10 @@ def open_model(
         finetuning: Make the model fit `images` and `classes`, and load only what then fits.
             Without it, the model is the one that its weights were made for, and all must fit.
     """
+    if isinstance(source.origin, Shipped):
+        if finetuning is not None or source.checkpoint is not None or not pretrained:
+            raise source.origin.refusal()
+        return open_shipped(source, source.origin, images)
     if finetuning is not None:
         return open_to_finetune(source, images, classes, finetuning, pretrained=pretrained)
     if source.checkpoint is not None:

@@ -33,6 +33,23 @@ def authorise(
         )
 
 
+def authorise_file(what: str, sha256: str, *, trust_code: bool) -> None:
+    """Refuse a file whose loading can run code, unless the user wrote it here or vouches for it.
+
+    Naming such a file is not enough, as it looks like data.
+    """
+    if not trust_code and not is_remembered(sha256):
+        raise InputError(
+            f"{what}. Loading it can run any code that its author put in it, and nothing shows "
+            "that you made it here. If you trust it, add --trust-code (in Python, trust_code=True)."
+        )
+
+
+def remember_file(content: bytes) -> None:
+    """Record that the user wrote a file with this content, so that it opens with no flag."""
+    _record(_entry(hashlib.sha256(content).hexdigest(), None))
+
+
 def remember(name: str, options: Mapping[str, Any] | None = None) -> None:
     """Record that the user saved work made with this factory, so that it opens with no flag.
 
@@ -40,10 +57,7 @@ def remember(name: str, options: Mapping[str, Any] | None = None) -> None:
     checkpoint approves nothing.
     """
     if is_factory(name) and was_loaded(name):
-        entry = _entry(absolute(name), options)
-        with suppress(OSError):  # The cost of a read-only cache is a flag, later.
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            entry.touch()
+        _record(_entry(absolute(name), options))
 
 
 def is_remembered(name: str, options: Mapping[str, Any] | None = None) -> bool:
@@ -81,6 +95,12 @@ def find_trusted_file(
             raise InputError(f"{changed} To use the file as it is now, add --trust-code.")
         log.warning("%s It is used as it is now.", changed)
     return name, digest
+
+
+def _record(entry: Path) -> None:
+    with suppress(OSError):  # The cost of a read-only cache is a flag, later.
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        entry.touch()
 
 
 def _entry(name: str, options: Mapping[str, Any] | None) -> Path:

@@ -1,4 +1,4 @@
-"""Models from elsewhere: files that hold programs, and models for grey or RGB images only."""
+"""Models from elsewhere that are for grey or RGB images only."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,6 @@ from torch import nn
 
 import fnrobust
 from fnrobust import InputError, models
-
-# A model with one Identity node, from x to y, in ONNX's protocol buffer.
-ONNX = (
-    b"\x08\x08\x12\x02me\x3a\x15\x0a\x10\x0a\x01x\x12\x01y\x22\x08Identity\x12\x01g\x42\x02\x10\x11"
-)
 
 FACTORY = """
 import torch
@@ -27,57 +22,6 @@ def make(channels={}):
 def network(channels=3):
     torch.manual_seed(0)
     return nn.Sequential(nn.Conv2d(channels, 3, 8), nn.Flatten()).eval()
-
-
-@pytest.fixture(scope="module")
-def programs(tmp_path_factory):
-    """Files by the name of their format. Their endings do not give it away."""
-    folder, x = tmp_path_factory.mktemp("programs"), torch.zeros(2, 3, 8, 8)
-    torch.jit.trace(network(), x).save(folder / "script.pth")
-    batch = {0: torch.export.Dim.DYNAMIC}
-    program = torch.export.export(network(), (x,), dynamic_shapes=[batch])
-    torch.export.save(program, folder / "model.pt2")
-    (folder / "model.json").write_text("{}")
-    (folder / "graph.bin").write_bytes(ONNX)
-    names = {"TorchScript": "script.pth", "torch.export": "model.pt2", "ONNX": "graph.bin"}
-    return {kind: folder / name for kind, name in names.items()}
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("kind", ["TorchScript", "torch.export", "ONNX"])
-def test_the_format_of_a_program_is_named_by_every_route(programs, kind, cli, train, toy, tmp_path):
-    path = programs[kind]
-    for result in (
-        cli("evaluate", path, "--data", toy),
-        cli("evaluate", "--model", path, "--data", toy),
-        cli("evaluate", "--weights", path, "--data", toy),
-        cli("evaluate", "--model=small-cnn", "--weights", path, "--data", toy),
-        cli("info", path),
-        cli("export", path, "--out", tmp_path / "export"),
-        train("--weights", path),
-        train("--model", path),
-    ):
-        assert result.status == 2 and kind in result.err and "damaged" not in result.err
-    (tmp_path / "cut").write_bytes(path.read_bytes()[:20])
-    with pytest.raises(InputError, match="damaged"):
-        models.read_weights(tmp_path / "cut")
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_the_advice_for_a_program_works(programs, cli, toy, tmp_path):
-    assert "torch.export" in cli("evaluate", programs["ONNX"].parent, "--data", toy).err
-    calls = {
-        "TorchScript": "torch.jit.load({!r})",
-        "torch.export": "torch.export.load({!r}).module()",
-    }
-    settings = {"data": toy, "suite": "pgd", "eps": 0.01, "limit": 8}
-    expected = fnrobust.evaluate(network(), **settings)
-    for kind, call in calls.items():
-        file = tmp_path / f"load{len(kind)}.py"
-        file.write_text(f"import torch\ndef make(): return {call.format(str(programs[kind]))}")
-        report = fnrobust.evaluate(model=f"{file}:make", **settings)
-        assert report.robust_correct == expected.robust_correct
-        torch.testing.assert_close(report.x_adv[:], expected.x_adv[:])
 
 
 @pytest.mark.parametrize("channels", [1, 3])

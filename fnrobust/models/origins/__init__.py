@@ -9,6 +9,7 @@ from ._hugging_face import HuggingFace
 from ._names import hub_hint, model_names
 from ._parse import EXPORT_DESCRIPTION, EXPORT_PROGRAM, parse_origin, program_at
 from ._python import Factory, PythonModel, SmallCnn
+from ._shipped import Shipped
 from ._timm import Timm
 from ._torchvision import Torchvision
 from ._transformers import RESIZE, Network, save_pretrained, version_advice
@@ -23,6 +24,7 @@ __all__ = [
     "Network",
     "Origin",
     "PythonModel",
+    "Shipped",
     "SmallCnn",
     "Timm",
     "Torchvision",

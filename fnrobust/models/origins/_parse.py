@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from ...errors import InputError
 from ...plugins import is_factory
 from ..spec import SMALL_CNN
 from ..weights.hub import CONFIG, Repository
@@ -11,6 +12,7 @@ from ._base import Origin
 from ._hugging_face import HuggingFace
 from ._names import TORCHVISION
 from ._python import Factory, SmallCnn
+from ._shipped import LOADERS, Shipped
 from ._timm import Timm
 from ._torchvision import Torchvision
 
@@ -19,10 +21,7 @@ EXPORT_PROGRAM, EXPORT_DESCRIPTION = "model.pt2", "model.json"
 
 
 def parse_origin(name: str) -> Origin:
-    """The origin that a name means. A name of no other form is taken for one of timm's.
-
-    A file that holds a whole program, such as an ONNX model, is refused by its format.
-    """
+    """The origin that a name means. A name of no other form is taken for one of timm's."""
     if is_factory(name):
         return Factory(name)
     if name.lower().replace("_", "-") == SMALL_CNN:
@@ -34,9 +33,14 @@ def parse_origin(name: str) -> Origin:
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if os.path.isfile(path / CONFIG) and not Timm(name).exists():  # noqa: PTH113
         return HuggingFace.at(Repository(name))
-    program = program_at(path)
-    if program is not None and not Timm(name).exists():
-        refuse_program(program)
+    file = program_at(path)
+    if file is not None and not Timm(name).exists():
+        program = program_in(file)
+        if program is not None and program in LOADERS:
+            return Shipped(name, file, program)
+        refuse_program(file)
+    if path.suffix.lower() in (".onnx", ".pt2") and os.path.isfile(path):  # noqa: PTH113
+        raise InputError(f"{name} is truncated or damaged: it is no whole {path.suffix} file.")
     if name.lower().startswith(TORCHVISION):
         return Torchvision(name)
     return Timm(name)

@@ -15,27 +15,26 @@ class Program(NamedTuple):
     advice: str
 
 
+_AS_SUBJECT = "It holds a whole model, and not only weights. Run: fnrobust evaluate FILE --data …"
 _IN_A_FACTORY = (
-    "If you trust the file, write a function that returns {}, and name it with "
-    "--model FILE.py:FACTORY. Or give the run or the weights that it was made from."
+    "fnrobust does not open that format. If you trust the file, write a function that returns its "
+    "model, and name it with --model FILE.py:FACTORY."
 )
-_THE_ORIGINAL = (
-    "Attacks need gradients, so give the PyTorch model that it was made from, as --model NAME "
-    "--weights FILE or --model FILE.py:FACTORY."
+_CONVERT = (
+    "fnrobust does not open that format. Convert it to ONNX, or call its runtime from a module of "
+    "your own, and name that with --model FILE.py:FACTORY."
 )
-_TORCHSCRIPT = Program("a TorchScript program", _IN_A_FACTORY.format("torch.jit.load(PATH)"))
-_EXPORTED = Program(
-    "a torch.export program (.pt2)", _IN_A_FACTORY.format("torch.export.load(PATH).module()")
-)
-_PACKAGE = Program("a torch.package archive", _IN_A_FACTORY.format("its model"))
-_ONNX = Program("an ONNX model", _THE_ORIGINAL)
-_KERAS = Program("a Keras or HDF5 file", _THE_ORIGINAL)
-_TFLITE = Program("a TensorFlow Lite model", _THE_ORIGINAL)
+TORCHSCRIPT = Program("a TorchScript program", _AS_SUBJECT)
+EXPORTED = Program("a torch.export program (.pt2)", _AS_SUBJECT)
+ONNX = Program("an ONNX model", _AS_SUBJECT)
+_PACKAGE = Program("a torch.package archive", _IN_A_FACTORY)
+_KERAS = Program("a Keras or HDF5 file", _CONVERT)
+_TFLITE = Program("a TensorFlow Lite model", _CONVERT)
 
 _MEMBERS = {
-    "archive_format": _EXPORTED,
-    "serialized_exported_program.json": _EXPORTED,  # As torch wrote it before 2.8.
-    "constants.pkl": _TORCHSCRIPT,
+    "archive_format": EXPORTED,
+    "serialized_exported_program.json": EXPORTED,  # As torch wrote it before 2.8.
+    "constants.pkl": TORCHSCRIPT,
     "extern_modules": _PACKAGE,
     "model.weights.h5": _KERAS,
 }
@@ -59,7 +58,7 @@ def program_in(path: Path) -> Program | None:
                 return _KERAS
             if start[4:] == b"TFL3":
                 return _TFLITE
-            return _ONNX if _protobuf_fields(file) >= _ONNX_FIELDS else None
+            return ONNX if _protobuf_fields(file) >= _ONNX_FIELDS else None
     except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
         return None
 
@@ -72,10 +71,7 @@ def refuse_program(path: Path, location: object = None) -> None:
     """
     program = program_in(path)
     if program is not None:
-        raise InputError(
-            f"{location or path} is {program.name}, which fnrobust does not open by itself. "
-            f"{program.advice}"
-        )
+        raise InputError(f"{location or path} is {program.name}. {program.advice}")
 
 
 def _program_in_archive(file: BinaryIO) -> Program | None:
