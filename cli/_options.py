@@ -72,7 +72,18 @@ Corruptions = Annotated[
 ]
 Goal = Annotated[
     str | None,
-    typer.Option(metavar=FACTORY, help="What counts as broken. By default any wrong class."),
+    typer.Option(
+        metavar="GOAL",
+        help=f"What counts as broken: multi-label, regression:TOLERANCE or {FACTORY}. By default "
+        "any wrong class.",
+    ),
+]
+TargetClass = Annotated[
+    str | None,
+    typer.Option("--target", metavar="CLASS|random", help="The class to turn images into."),
+]
+Bits = Annotated[
+    int | None, typer.Option(metavar="8", help="Count only images that a PNG file can hold.")
 ]
 Measure = Annotated[
     list[str] | None,

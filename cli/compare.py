@@ -35,6 +35,8 @@ def compare(
     transfer_from: option.TransferFrom = None,
     corruptions: option.Corruptions = None,
     goal: option.Goal = None,
+    target_class: option.TargetClass = None,
+    bits: option.Bits = None,
     measure: option.Measure = None,
     limit: option.Limit = None,
     names: Annotated[

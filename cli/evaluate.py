@@ -29,6 +29,8 @@ def evaluate(
     transfer_from: option.TransferFrom = None,
     corruptions: option.Corruptions = None,
     goal: option.Goal = None,
+    target_class: option.TargetClass = None,
+    bits: option.Bits = None,
     measure: option.Measure = None,
     checklist: Annotated[
         bool, typer.Option("--checklist", help="Also run a reviewer's checks for masked gradients.")
@@ -74,7 +76,10 @@ def evaluate(
     figure: option.Figure = None,
     adversarial: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.npz", help="Write the attacked images here, as float32."),
+        typer.Option(
+            metavar="FILE.npz|FOLDER",
+            help="Write the attacked images as float32, or with --bits 8 as PNG files.",
+        ),
     ] = None,
     trust_code: option.TrustCode = False,
     quiet: option.Quiet = False,

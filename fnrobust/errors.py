@@ -15,6 +15,12 @@ _SYSTEM_PACKAGES = {
     "ffcv": " (after: apt-get install libopencv-dev libturbojpeg0-dev libgl1 pkg-config)"
 }
 
+OTHER_TASKS = (
+    "To evaluate a model that chooses no single class, give --goal multi-label, --goal "
+    "regression:TOLERANCE, or a goal of your own."
+)
+"""The end of a refusal of labels or outputs that are not a classifier's."""
+
 _MALFORMED = (
     OSError,
     ValueError,

@@ -34,6 +34,14 @@ def checked_paths(*outputs: Location | None) -> list[Path | None]:
     return paths
 
 
+def is_folder(output: Location | None) -> bool:
+    """Whether an output names a folder: one that exists, or a new name with no file's ending."""
+    if output is None:
+        return False
+    path = Path(output).expanduser()
+    return path.is_dir() if path.exists() else not re.fullmatch(r"\.[a-zA-Z]\w*", path.suffix)
+
+
 def figure_suffix(path: Location | None) -> str | None:
     """The ending of a figure's file, once it is known to be one that can be drawn."""
     if path is None:

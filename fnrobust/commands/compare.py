@@ -46,6 +46,8 @@ def compare(
     eps: Radius | None = None,
     threats: str | Sequence[Any] | None = None,
     goal: str | Goal | None = None,
+    target: str | int | None = None,
+    bits: int | None = None,
     radii: str | Sequence[str | float] | None = None,
     minimum: bool = False,
     budget: float = 1.0,
@@ -80,6 +82,8 @@ def compare(
         eps: As for `evaluate`.
         threats: As for `evaluate`. Each gets a column, and so does their union.
         goal: As for `evaluate`.
+        target: As for `evaluate`.
+        bits: As for `evaluate`.
         radii: As for `evaluate`.
         minimum: As for `evaluate`.
         budget: As for `evaluate`.
@@ -112,6 +116,8 @@ def compare(
         eps=eps,
         threats=threats,
         goal=goal,
+        target=target,
+        bits=bits,
         radii=radii,
         minimum=minimum,
         budget=budget,

@@ -13,10 +13,11 @@ from ..errors import InputError, check_range
 from ..evaluation import Options
 from ..goals import Goal
 from ..opening import Location, ModelSource, Subject, find_model
+from ..report.pngs import check_png_folder, check_pngs
 from ..report.report import Report
 from ..runs.launch import must_spread, spread
 from ._gate import check_fail_under, enforce_gate, with_gate
-from ._outputs import checked_paths, figure_suffix, refuse_overwriting_inputs, saving
+from ._outputs import checked_paths, figure_suffix, is_folder, refuse_overwriting_inputs, saving
 from .cases.case import Case, device_for, open_case
 from .cases.choices import DataChoice, MeasurementChoice, Norm, OwnMeasurements, Radius, Suite
 from .cases.measure import measure_case
@@ -28,15 +29,21 @@ class _Files:
     """The files of one call.
 
     Attributes:
+        pngs: `adversarial`, if it names a folder.
         inputs: The keywords that may name a file that is read, which no output may replace.
     """
 
     json: Path | None
     html: Path | None
     adversarial: Path | None
+    pngs: Path | None
     figure: Path | None
     state: Path | None
     inputs: Sequence[object]
+
+    @property
+    def needs_images(self) -> bool:
+        return self.adversarial is not None or self.pngs is not None
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,8 @@ def evaluate(
     eps: Radius | None = None,
     threats: str | Sequence[Any] | None = None,
     goal: str | Goal | None = None,
+    target: str | int | None = None,
+    bits: int | None = None,
     radii: str | Sequence[str | float] | None = None,
     minimum: bool = False,
     budget: float = 1.0,
@@ -120,8 +129,11 @@ def evaluate(
         eps: The radius: a number, a fraction such as "8/255", or a tensor of radii.
         threats: In place of those two, several threat models, as in "linf:8/255,l2:0.5" or in a
             list of such texts and `ThreatModel`s. An image is robust if it withstands them all.
-        goal: What counts as broken: a `goals.Goal`, or a FILE.py:FACTORY that returns one. By
-            default any wrong class.
+        goal: What counts as broken: "multi-label", "regression:TOLERANCE", a `goals.Goal`, or a
+            FILE.py:FACTORY that returns one. By default any wrong class.
+        target: The class to turn images into, by name or number. Its own images are left out.
+            "random" draws a wrong class for each image.
+        bits: With 8, only adversarial images that a PNG file can hold count.
         radii: More radii, for a curve.
         minimum: Find each image's smallest adversarial radius. With no radius given, that search
             takes the place of the standard suite.
@@ -158,7 +170,8 @@ def evaluate(
         json: Write the figures to this file.
         html: Write the page to this file.
         figure: Write the curve of accuracy by radius to this .pdf, .svg or .png file.
-        adversarial: Write the attacked images to this .npz file.
+        adversarial: Write the attacked images to this .npz file. With `bits`, a folder gets a PNG
+            file for each adversarial image.
         keep_images: Keep what `Report.x_adv` needs.
         trust_code: Run the Python code that someone else's run names.
         quiet: Print nothing.
@@ -169,6 +182,9 @@ def evaluate(
         eps=eps,
         threats=threats,
         goal=goal,
+        target=target,
+        seed=seed,
+        bits=bits,
         radii=radii,
         minimum=minimum,
         budget=budget,
@@ -193,6 +209,9 @@ def evaluate(
     )
     check_fail_under(fail_under)
     figure_suffix(figure)
+    pngs = None
+    if adversarial is not None and is_folder(adversarial):
+        pngs, adversarial = Path(adversarial).expanduser(), None
     json, html, adversarial, figure, state = checked_paths(json, html, adversarial, figure, state)
     with silenced(quiet):
         source = find_model(
@@ -208,7 +227,7 @@ def evaluate(
             trust_code=trust_code,
         )
     inputs = [source.subject, model, weights, classes, files, *wanted.named_inputs]
-    paths = _Files(json, html, adversarial, figure, state, inputs)
+    paths = _Files(json, html, adversarial, pngs, figure, state, inputs)
     wanted.check(_attack_flags(paths, options))
     place = device_for(device, source, data)
     if device is None and place and (must_spread(devices) or "LOCAL_RANK" in os.environ):
@@ -222,7 +241,7 @@ def evaluate(
 def _attack_flags(files: _Files, options: Options) -> list[str]:
     """Those that were given, of the flags outside `MeasurementChoice` that only an attack reads."""
     is_given = {
-        "adversarial": files.adversarial is not None,
+        "adversarial": files.needs_images,
         "figure": files.figure is not None,
         "precision": options.precision != "float32",
     }
@@ -235,10 +254,10 @@ def _run(job: _Job) -> Report:
     with silenced(job.quiet), parallel.join(job.device) as world:
         with world.together():
             case = open_case(job.model, job.data, job.wanted, world.device)
-            _check_files(files, case)
+            _check_files(files, case, job.wanted.bits)
         batch_size = None if total_batch_size is None else max(total_batch_size // world.size, 1)
         options = replace(job.options, world=world, batch_size=batch_size, state=files.state)
-        keep_images = job.keep_images or files.adversarial is not None
+        keep_images = job.keep_images or files.needs_images
         report = measure_case(case, options, keep_images=keep_images, quiet=job.quiet)
     if job.fail_under is not None:
         report.results = with_gate(report.results, job.fail_under)
@@ -252,18 +271,26 @@ def _run(job: _Job) -> Report:
         if path is not None and world.rank == 0:
             with saving(path, report):
                 report.save(path, suffix=suffix)
+    if files.pngs is not None and world.rank == 0:
+        with saving(files.pngs, report):
+            report.save_pngs(files.pngs)
     if not job.keep_images:
         report.drop_images()
     return report
 
 
-def _check_files(files: _Files, case: Case) -> None:
+def _check_files(files: _Files, case: Case, bits: int | None) -> None:
     """Refuse outputs that this case cannot give, or that would replace what it reads."""
-    if case.attack is None and (files.adversarial or files.figure):
+    if case.attack is None and (files.needs_images or files.figure):
         raise InputError("--adversarial and --figure need an attack, and so need --data.")
     radii = [torch.as_tensor(threat.model.eps) for threat in case.threats]
     if files.figure and all(radius.numel() > 1 for radius in radii):
         raise InputError("--figure needs a radius that is one number.")
+    if files.pngs is not None:
+        check_pngs(bits, case.inputs.x.shape)
+        if files.pngs.resolve().is_relative_to(Path(case.inputs.data.name).expanduser().resolve()):
+            raise InputError(f"{files.pngs} lies within the data, where it could pass for a class.")
+        check_png_folder(files.pngs)
     factories = [threat.factory for threat in case.threats]
     refuse_overwriting_inputs(
         [files.json, files.html, files.adversarial, files.figure, files.state],

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..errors import InputError
+from ..errors import OTHER_TASKS, InputError
 from ..words import counted
 from .options import Ambiguous, ReadOptions, read_flag
 
@@ -72,6 +72,7 @@ def _one_for_each_image(name: str, labels: np.ndarray) -> tuple[np.ndarray, int]
             f"The labels of {name} must be a class number, a name or a one-hot row for each "
             f"image, but have the shape {labels.shape}."
             + (" Not every row is a single 1 among zeros." if labels.ndim == 2 else "")
+            + f" {OTHER_TASKS}"
         )
     if len(labels) == 0:
         raise InputError(f"{name} is empty: it holds no images.")
@@ -84,7 +85,9 @@ def _check_whole(name: str, labels: np.ndarray) -> None:
     if labels.dtype.kind == "f":
         odd = labels[~np.isfinite(labels) | (labels != np.rint(labels))]
         if len(odd):
-            raise InputError(f"The labels of {name} must be whole numbers, but one is {odd[0]}.")
+            raise InputError(
+                f"The labels of {name} must be whole numbers, but one is {odd[0]}. {OTHER_TASKS}"
+            )
 
 
 def _first_label(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import OTHER_TASKS, InputError
 from ..words import counted
 from ._goal import Goal, Loss
 from ._losses import class_numbers, classes_for_dlr, cross_entropy, dlr, margin, predictions
@@ -56,7 +56,7 @@ class Misclassification(Goal):
         if y.shape != (count,) or has_fractions:
             raise InputError(
                 f"y must hold a class number for each image, {count} in all, but is {given.dtype} "
-                f"of shape {tuple(given.shape)}."
+                f"of shape {tuple(given.shape)}. {OTHER_TASKS}"
             )
         return y.to(torch.int64, copy=True)
 

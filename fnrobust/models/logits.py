@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import OTHER_TASKS, InputError
+
+_ROW_OF_NUMBERS = f"{OTHER_TASKS} Wrap a detector or a segmenter, to give a row for each image."
 
 
 def logits_of(output: Any, x: Tensor) -> Tensor:
@@ -27,7 +29,7 @@ def rows_of(output: Any, x: Tensor) -> Tensor:
     if not (squeezed or padded):
         raise InputError(
             f"For {count} images the model must give logits of {count}×classes, but gave "
-            f"{tuple(found.shape)}."
+            f"{tuple(found.shape)}. {_ROW_OF_NUMBERS}"
         )
     return found.reshape(count, -1)
 
@@ -46,7 +48,7 @@ def tensor_of(output: Any, x: Tensor) -> Tensor:
         return tensor_of(output[0], x)
     raise InputError(
         f"The model must give logits alone, or something with an attribute or an entry `logits`, "
-        f"but gave {type(output).__name__}."
+        f"but gave {type(output).__name__}. {_ROW_OF_NUMBERS}"
     )
 
 

@@ -1,6 +1,7 @@
 """Accuracy by radius, from an evaluation's radii, threat models or minimum radii."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -27,8 +28,9 @@ def radius_grid(evaluations: Iterable[Results], points: int = _POINTS) -> list[f
 def counts_by_radius(results: Results, grid: Sequence[float]) -> dict[str, dict[float, int]]:
     """For each norm, how many examples stand at each radius. Minimum radii are read at `grid`."""
     if results.minimum_radii is not None:
-        radii = sorted(math.inf if radius is None else radius for radius in results.minimum_radii)
-        standing = {radius: results.n - bisect.bisect(radii, radius) for radius in grid}
+        of_correct = itertools.compress(results.minimum_radii, results.examples.correct)
+        radii = sorted(math.inf if radius is None else radius for radius in of_correct)
+        standing = {radius: len(radii) - bisect.bisect(radii, radius) for radius in grid}
         return {results.threat.norm: standing}
     curves: dict[str, dict[float, int]] = {}
     for attacked in results.by_threat:

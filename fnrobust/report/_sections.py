@@ -10,11 +10,14 @@ from pydantic import JsonValue
 
 from ..words import counted
 from ._curves import counts_by_radius, radius_grid
+from .confusions import Confusion
 from .judgements import Check
 from .results import UNTARGETED, Corruptions, Results, RobustCount
+from .statistics import wilson_interval
 from .table import Cell, Estimate, Table
 
 _MOST_CLASSES = 40
+_MOST_CONFUSIONS = 10
 _OUTCOMES = {True: "passed", False: "FAILED", None: "not run"}
 
 
@@ -47,8 +50,12 @@ def headlines(results: Results) -> Iterator[Headline]:
         attack = f"{results.title}, {results.threat_name}"
         note = f"{count}; {attack}{_loss_note(results.adversarial_loss)}"
         yield Headline("robust", "Robust accuracy", f"{results.robust_accuracy:.2%}", note)
+    if results.target_reached is not None:
+        reached, n = results.target_reached, results.n
+        note = f"{_count_note(reached, n, wilson_interval(reached, n))}; {results.goal}"
+        yield Headline("reached", "Target reached", f"{reached / n:.2%}", note)
     if results.minimum_radii is not None:
-        yield _median_headline(results.median_radius, results.threat.norm)
+        yield _median_headline(results)
     if results.corruptions is not None:
         yield _corruptions_headline(results.corruptions)
     if results.checklist is not None:
@@ -66,8 +73,10 @@ def _loss_note(loss: float | None) -> str:
     return "" if loss is None else f"; cross-entropy {loss:.4g}"
 
 
-def _median_headline(median: float | None, norm: str) -> Headline:
-    note = f"{norm}; a misclassified image counts as 0"
+def _median_headline(results: Results) -> Headline:
+    median, norm = results.median_radius, results.threat.norm
+    needs_none = "a misclassified image" if results.goal == UNTARGETED else "a broken clean image"
+    note = f"{norm}; {needs_none} counts as 0"
     if median is not None and norm == "linf":
         note = f"{255 * median:.3g}/255, {note}"
     value = "not found" if median is None else f"{median:.4g}"
@@ -92,6 +101,8 @@ def _checklist_headline(checks: Sequence[Check]) -> Headline:
 def sections(results: Results) -> Iterator[Section]:
     if results.per_class:
         yield _classes_section(results)
+    if results.confusions:
+        yield _confusions_section(results.confusions)
     if results.stages:
         yield _stages_section(results)
     if results.threats is not None:
@@ -143,6 +154,18 @@ def _classes_section(results: Results) -> Section:
             row.append(_percentage(counts.robust_correct / counts.n))
         rows.append(row)
     return Section("classes", title, Table(header, rows))
+
+
+def _confusions_section(confusions: Sequence[Confusion]) -> Section:
+    title = "Which class is turned into which"
+    if len(confusions) > _MOST_CONFUSIONS:
+        title += f": the {_MOST_CONFUSIONS} surest of {len(confusions)} pairs"
+    rows: list[list[Cell]] = []
+    for each in confusions[:_MOST_CONFUSIONS]:
+        rate = Estimate(each.rate, each.interval, spec=".1%")
+        rows.append([each.name, each.into, each.n, each.already, each.turned, rate])
+    header = ["Class", "Into", "Images", "Before", "After", "Rate"]
+    return Section("confusions", title, Table(header, rows))
 
 
 def _stages_section(results: Results) -> Section:
@@ -230,6 +253,9 @@ def _attack_facts(results: Results) -> dict[str, str]:
         texts["Attacks"] += f", budget {results.budget:g}"
     if results.transfer_from is not None:
         texts["Source"] = f"{results.transfer_from.name} ({results.transfer_from.weights})"
+    if results.survive_rounding is not None and results.adversarial_images:
+        images = counted(results.adversarial_images, "adversarial image")
+        texts["In 8 bits"] = f"{results.survive_rounding:,} of {images} survive rounding"
     audit = results.audit
     largest = " and ".join(f"{attacked.audit.largest_norm:.6g}" for attacked in results.by_threat)
     texts["Audit"] = (

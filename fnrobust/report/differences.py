@@ -58,6 +58,7 @@ class _Attack(NamedTuple):
     stages: list[tuple[str, str]]
     threats: list[object]
     goal: str
+    bits: int | None
     transfer_from: Model | None
     budget: float
 
@@ -163,6 +164,7 @@ def _attack_of(results: Results) -> _Attack | None:
         stages=[(stage.name, stage.budget) for stage in listed if ADDED not in stage.budget],
         threats=[attacked.threat.identity for attacked in results.by_threat],
         goal=results.goal,
+        bits=results.bits,
         transfer_from=results.transfer_from,
         budget=results.budget,
     )

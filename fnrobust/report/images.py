@@ -109,10 +109,12 @@ def pictures_of(
         clean = as_floats(x[number : number + 1])[0]
         difference = adversarial[number] - clean
         stretched = 0.5 + difference / (2 * difference.abs().max().clamp(min=1e-12))
+        label = examples.labels[number]
+        prediction = examples.predictions[number] if isinstance(label, int) else "broken"
         picture = Picture(
-            number=number,
-            label=_class_name(examples.labels[number], classes),
-            prediction=_class_name(examples.predictions[number], classes),
+            number=examples.rows[number] if examples.rows else number,
+            label=_class_name(label, classes),
+            prediction=_class_name(prediction, classes),
             clean=_png_url(clean),
             adversarial=_png_url(adversarial[number]),
             difference=_png_url(stretched),
@@ -127,8 +129,13 @@ def _class_name(label: object, classes: Sequence[str]) -> str:
     return classes[label] if label >= 0 else "no class"
 
 
-def _png_url(image: Tensor) -> str:
+def as_pillow_image(image: Tensor) -> Image.Image:
+    """A grey or colour image of floats (C×H×W), rounded to 8 bits."""
     pixels = (image.clamp(0, 1) * 255).round().to(torch.uint8)
+    return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())
+
+
+def _png_url(image: Tensor) -> str:
     file = io.BytesIO()
-    Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy()).save(file, "PNG")
+    as_pillow_image(image).save(file, "PNG")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

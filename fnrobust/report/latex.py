@@ -14,8 +14,17 @@ _GREEK = {
 }
 _SYMBOLS = {
     **{letter: name.title() if letter.isupper() else name for letter, name in _GREEK.items()},
-    "ε": "varepsilon", "ϵ": "epsilon", "ℓ": "ell", "∞": "infty", "±": "pm", "×": "times",
-    "≤": "leq", "≥": "geq", "≈": "approx", "→": "to", "·": "cdot",
+    "ε": "varepsilon",
+    "ϵ": "epsilon",
+    "ℓ": "ell",
+    "∞": "infty",
+    "±": "pm",
+    "×": "times",
+    "≤": "leq",
+    "≥": "geq",
+    "≈": "approx",
+    "→": "to",
+    "·": "cdot",
 }
 _ESCAPES = {
     **NORMS_IN_TEX,

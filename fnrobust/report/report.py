@@ -1,5 +1,6 @@
 """The report of one evaluation: its results and images, which it prints, saves and displays."""
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from ._sections import facts, headlines, radius_sections, sections
 from .charts import FIGURES, as_figure
 from .images import AttackedImages, Picture
 from .page import Epochs, render_page
+from .pngs import check_pngs, write_pngs
 from .record import read_json
 from .results import FORMAT_VERSION, Results
 from .text import Line, Printed, table_lines
@@ -96,6 +98,22 @@ class Report(Printed):
         check_writable(path)
         with writing(path):
             write(path)
+
+    def save_pngs(self, folder: str | PathLike[str]) -> None:
+        """Write each adversarial image of an evaluation in 8 bits, named by its example's number.
+
+        They replace those that an earlier report wrote there.
+        """
+        images, examples = self._require_images(), self.results.examples
+        check_pngs(self.results.bits, images.clean.shape)
+        numbered = zip(
+            examples.rows or range(self.results.n),
+            itertools.chain.from_iterable(images.parts()),
+            strict=True,
+        )
+        with writing(folder):
+            found = itertools.compress(numbered, examples.adversarial or ())
+            write_pngs(Path(folder).expanduser(), found)
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON report as plain values."""

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from .. import __version__
+from .confusions import Confusion
 from .judgements import Check, Gate
 from .record import Record
 from .statistics import wilson_interval
@@ -101,6 +102,9 @@ class Examples(Record):
         correct: Whether the model is right on the clean image.
         robust: Whether it is, and no attack reached its goal.
         images: A 32-bit hash of the pixels, by which a comparison pairs examples.
+        adversarial: Whether an attack found an image for the example.
+        targets: The class at which it was aimed.
+        rows: Its number before the images of the target's class were left out.
     """
 
     labels: list[JsonValue]
@@ -109,6 +113,9 @@ class Examples(Record):
     correct: list[bool]
     robust: list[bool]
     images: list[int] | None = None
+    adversarial: list[bool] | None = None
+    targets: list[int] | None = None
+    rows: list[int] | None = None
 
 
 class Threat(Record):
@@ -260,6 +267,10 @@ class Results(Attacked):
 
     Attributes:
         goal: What counted as broken, in a few words. Reports with equal goals can be compared.
+        bits: 8 if only 8-bit images counted.
+        target_reached: The images that end as their target, whatever the model first called them.
+        adversarial_images: How many the attacks found.
+        survive_rounding: How many of those still reach the goal once they are rounded to 8 bits.
         top5_accuracy: None, like an empty `per_class`, if the labels are not classes.
         clean_loss: The mean cross-entropy on the clean images.
         adversarial_loss: That on the adversarial images, or the clean ones where there are none.
@@ -275,9 +286,14 @@ class Results(Attacked):
     clean_loss: FiniteOrNone = None
     adversarial_loss: FiniteOrNone = None
     goal: str = UNTARGETED
+    bits: int | None = None
+    target_reached: int | None = None
+    adversarial_images: int | None = None
+    survive_rounding: int | None = None
     warnings: list[str]
     warning_codes: list[str]
     per_class: list[ClassCounts]
+    confusions: list[Confusion] | None = None
 
     curve: list[CurvePoint] = Field(default_factory=list)
     minimum_radii: list[FiniteOrNone] | None = None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import data, models
+from ...data.labels import numerals
 from ...data.limit import limited_rows
 from ...data.options import ReadOptions
 from ...data.source import read_lines
@@ -33,6 +34,9 @@ class Inputs:
         x: A tensor, or images that are read on demand.
         classes: The name of each output, if the data has names.
         identities: A hash of each image, as the report has them.
+        targets: The class at which each image is aimed.
+        rows: Each image's number before those of the target's class were left out.
+        left_out: A few of those, as floats.
     """
 
     x: Any
@@ -41,6 +45,9 @@ class Inputs:
     data: results.Data
     preprocessing: results.Preprocessing
     identities: list[int] | None = None
+    targets: list[int] | None = None
+    rows: list[int] | None = None
+    left_out: Tensor | None = None
     warnings: Sequence[Caveat] = ()
 
 
@@ -79,11 +86,11 @@ def open_with_images(
     """The images are prepared as the model expects, and their classes matched to its outputs."""
     split = open_for_test(choice.data, choice.limit, options)
     chosen = choose_images(split, source, choice.limit, choice.files)
-    as_they_come = _as_they_come(split, source.size)
+    usual = as_they_come(split, source.size)
     model = open_model(
-        source, as_they_come, chosen.source.classes, device=device, resize=choice.preprocess
+        source, usual, chosen.source.classes, device=device, resize=choice.preprocess
     )
-    preprocess, warnings = _preprocess_for(model.preprocess or as_they_come, chosen.source, choice)
+    preprocess, warnings = preprocess_for(model.preprocess or usual, chosen.source, choice)
     x = data.LazyImages(chosen.source, preprocess)
     outputs = imagenet_outputs(_outputs_of(model, x, device), chosen.source.classes)
     test = data.match_classes(chosen.source, outputs)
@@ -103,7 +110,7 @@ def open_with_images(
     )
 
 
-def _as_they_come(split: Split, size: tuple[int, int] | None) -> data.Preprocess:
+def as_they_come(split: Split, size: tuple[int, int] | None) -> data.Preprocess:
     """The preprocessing for a model that has none. What a user's own pipeline gives is final."""
     usual = data.default_preprocess(split.whole)
     if size is None and split.path is None:
@@ -111,7 +118,7 @@ def _as_they_come(split: Split, size: tuple[int, int] | None) -> data.Preprocess
     return usual if size is None else data.Preprocess(size=size, channels=usual.channels)
 
 
-def _preprocess_for(
+def preprocess_for(
     preprocess: data.Preprocess, images: data.Source, choice: DataChoice
 ) -> tuple[data.Preprocess, list[Caveat]]:
     """What the images need of the model's preprocessing, with any warning."""
@@ -132,6 +139,13 @@ def _preprocess_for(
             )
         ]
     return preprocess, []
+
+
+def output_names(model: OpenedModel, inputs: Inputs, device: torch.device) -> Sequence[str]:
+    """The name of each output, or else its number as text."""
+    if inputs.classes is not None:
+        return inputs.classes
+    return numerals(models.check_model(model.module, as_floats(inputs.x[:2]).to(device)).classes)
 
 
 def _outputs_of(model: OpenedModel, x: Any, device: torch.device) -> Sequence[str] | int:

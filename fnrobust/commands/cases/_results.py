@@ -1,7 +1,7 @@
 """From what the measurements found to the `Results` that a report holds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from ...goals import MISCLASSIFICATION
 from ...opening import OpenedModel
 from ...report import results
 from ...report.caveats import Caveat
+from ...report.confusions import Confusion, confusions_of
 from ...threats import linf
 from ._threats import Threat
 from .case import Case
@@ -29,6 +30,7 @@ def results_of(
     inputs, n = case.inputs, result.n
     threats = [_threat(threat) for threat in case.threats]
     warnings = _warnings(inputs.warnings, result)
+    survivals, has_attacks = result.survives_rounding, result.suite != "clean"
     members = None
     if result.members:
         members = [
@@ -46,6 +48,11 @@ def results_of(
         goal=results.UNTARGETED if result.goal == MISCLASSIFICATION else result.goal.name,
         warnings=[str(warning) for warning in warnings],
         warning_codes=[warning.code for warning in warnings],
+        bits=result.bits,
+        target_reached=None if inputs.targets is None else int(result.broken.sum()),
+        confusions=_confusions(case, result),
+        adversarial_images=len(survivals) if has_attacks else None,
+        survive_rounding=_survivors(survivals) if has_attacks else None,
         per_class=_per_class(result, class_names(case, result)),
         curve=[
             results.CurvePoint(eps=point.radius, n=n, robust_correct=point.robust_correct)
@@ -78,6 +85,9 @@ def results_of(
             correct=result.correct.tolist(),
             robust=result.robust.tolist(),
             images=inputs.identities,
+            adversarial=[row in survivals for row in range(n)] if has_attacks else None,
+            targets=inputs.targets,
+            rows=inputs.rows,
         ),
     )
 
@@ -194,6 +204,25 @@ def _per_class(result: Result, names: Sequence[str]) -> list[results.ClassCounts
         for i, name in enumerate(names)
         if totals[i]
     ]
+
+
+def _confusions(case: Case, result: Result) -> list[Confusion] | None:
+    if result.suite == "clean" or not result.has_class_labels:
+        return None
+    return confusions_of(
+        class_names(case, result),
+        result.labels.tolist(),
+        before=result.clean_predictions.tolist(),
+        after=result.predictions.tolist(),
+        targets=case.inputs.targets,
+    )
+
+
+def _survivors(survivals: Mapping[int, bool | None]) -> int | None:
+    """How many adversarial images survive rounding, if that is known of all."""
+    if not survivals or None in survivals.values():
+        return None
+    return sum(map(bool, survivals.values()))
 
 
 def _figures(found: Any) -> dict[str, Any]:

@@ -30,7 +30,9 @@ from ...report.results import CORRUPTED
 from ...runs.experiment import is_object
 from ...threats import UNIT
 from ._corruptions import corruptions_measurement, corruptions_warnings
-from ._inputs import Inputs, is_raw, open_with_images, open_with_raw_inputs
+from ._inputs import Inputs, is_raw, open_with_images, open_with_raw_inputs, output_names
+from ._other_tasks import open_with_own_labels
+from ._targets import aimed
 from ._threats import Threat, threats_of, usual_threat
 from ._transfer import TransferSource, open_transfer_source
 from .choices import DataChoice, MeasurementChoice
@@ -80,12 +82,17 @@ def open_case(
     corrupted = _open_corrupted(wanted, options.for_related_data())
     if is_raw(data.data, UNIT if isinstance(threats, str) else threats[0].model.box):
         model, inputs = open_with_raw_inputs(source, data)
+    elif goal.reads != "classes":
+        model, inputs = open_with_own_labels(source, data, goal, device)
     else:
         model, inputs = open_with_images(source, data, options, device)
     if isinstance(threats, str):
         if len(inputs.x.shape) != 4 and wanted.suite_to_run != "clean" and wanted.attacks:
             raise InputError("These inputs are not images, so they need a radius: give eps.")
         threats = [usual_threat(threats, inputs.x.shape)]
+    if wanted.target is not None:
+        names = output_names(model, inputs, device)
+        goal, inputs, threats = aimed(wanted.target, names, inputs, threats, wanted.seed)
     transfer = None
     if wanted.transfer_from is not None:
         transfer = open_transfer_source(wanted.transfer_from, inputs, device, source.trust_code)
@@ -158,6 +165,7 @@ def _attack_measurement(
             threat.model,
             wanted.suite_to_run,
             goal=goal,
+            bits=wanted.bits,
             budget=budget,
             individual=wanted.individual,
             code=threat.code,

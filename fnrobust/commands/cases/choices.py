@@ -9,7 +9,7 @@ from torch import Tensor
 from ...data.options import Read, checked_read
 from ...errors import InputError, check_range
 from ...evaluation import Measurement, Stage
-from ...goals import MISCLASSIFICATION, Goal
+from ...goals import MISCLASSIFICATION, Goal, MultiLabel, Regression
 from ...opening import Location, Subject
 from ...plugins import call_factory, is_factory
 from ...threats import ThreatModel, parse_number
@@ -60,6 +60,9 @@ class MeasurementChoice:
     eps: Radius | None = None
     threats: str | Sequence[Any] | None = None
     goal: str | Goal | None = None
+    target: str | int | None = None
+    seed: int = 0
+    bits: int | None = None
     radii: str | Sequence[str | float] | None = None
     minimum: bool = False
     budget: float = 1.0
@@ -80,6 +83,8 @@ class MeasurementChoice:
             raise InputError(
                 f"--{given[0]} would have no effect, as the clean suite makes no attack."
             )
+        if self.target is not None and self.goal is not None:
+            raise InputError("--target is a goal, so it cannot be combined with --goal.")
         for flag, excluded in _EXCLUDES.items():
             for other in excluded:
                 if flag in given and other in given:
@@ -96,6 +101,8 @@ class MeasurementChoice:
             "norm": self.norm is not None,
             "eps": self.eps is not None,
             "threats": self.threats is not None,
+            "target": self.target is not None,
+            "bits": self.bits is not None,
             "radii": bool(self.more_radii),
             "minimum": self.minimum,
             "budget": self.budget != 1,
@@ -149,7 +156,11 @@ class MeasurementChoice:
         return [*single, *self.suite_entries, *self.measure_entries]
 
     def build_goal(self) -> Goal:
-        return MISCLASSIFICATION if self.goal is None else _built("--goal", self.goal, Goal)
+        if self.goal is None:
+            return MISCLASSIFICATION
+        if isinstance(self.goal, str) and not is_factory(self.goal):
+            return _named_goal(self.goal)
+        return _built("--goal", self.goal, Goal)
 
     def build_own_measurements(self) -> list[Measurement[Any]]:
         measurements = [_built("--measure", entry, Measurement) for entry in self.measure_entries]
@@ -163,6 +174,18 @@ class MeasurementChoice:
 def parse_radius(radius: Any) -> float:
     """A radius from a text such as "8/255", a number, or a tensor with one value."""
     return parse_number(radius if isinstance(radius, str) else float(radius))
+
+
+def _named_goal(text: str) -> Goal:
+    name, _, number = (part.strip().lower() for part in text.partition(":"))
+    if name == "multi-label":
+        return MultiLabel(parse_number(number)) if number else MultiLabel()
+    if name == "regression" and number:
+        return Regression(parse_number(number))
+    raise InputError(
+        "--goal takes multi-label, multi-label:THRESHOLD, regression:TOLERANCE, a Goal, or a "
+        f"FILE.py:FACTORY that returns one, but got {text!r}."
+    )
 
 
 def _built(flag: str, given: Any, kind: type) -> Any:

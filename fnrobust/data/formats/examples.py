@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...errors import InputError
+from ...errors import OTHER_TASKS, InputError
 from ...words import counted
 from .._decode import grey_or_rgb
 from .._reader import Pixels
@@ -143,7 +143,7 @@ def _label(given: Any, name: str) -> int | float | str:
         return int(label.argmax())
     raise InputError(
         f"Each label of {name} must be a class number, a name or a one-hot row, but one is "
-        f"{_kind(given)}. For soft labels, let Augment do the mixing."
+        f"{_kind(given)}. For soft labels, let Augment do the mixing. {OTHER_TASKS}"
     )
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from ...errors import InputError
+from ...errors import OTHER_TASKS, InputError
 from ...words import counted
 from .._names import SPLITS, end_alike, split_in
 from ..labels import nfc_text
@@ -103,7 +103,9 @@ def _rows(path: Path, options: ReadOptions) -> list[Row]:
         if len(labels) > 1:  # A column for each class, which its heading names.
             label = [lines[start - 1].cells[i] for i in labels if cells[i] not in NO] or [""]
         if len(label) > 1:
-            raise InputError(f"Line {line} of {path} marks several classes. Each image has one.")
+            raise InputError(
+                f"Line {line} of {path} marks several classes. Each image has one. {OTHER_TASKS}"
+            )
         rows.append(Row(line, cells[file].replace("\\", "/"), label_in(label[0]), own))
     if not rows:
         raise InputError(f"{path} lists no images.")
