@@ -176,7 +176,7 @@ def test_every_recipe_takes_real_steps_with_its_own_model(tmp_path, cli, name):
     changes.update({"model__weights": "none"} if recipe.model.weights else {})
     changes.update({"attack__steps": 1} if recipe.attack.name == "pgd" else {})
     flags = toys.flags(tmp_path / "data.npz", tmp_path / "run", **changes)
-    if recipe.perturbation.parallel:
+    if getattr(recipe.perturbation, "parallel", False):
         toys.run(*toys.FNROBUST, "train", name, "--devices=2", *flags)
     else:
         result = cli("train", name, *flags)
