@@ -27,7 +27,7 @@ def check_pngs(bits: int | None, shape: Sequence[int]) -> None:
 
 def check_png_folder(folder: Path) -> None:
     """Refuse a folder that cannot be written, or whose own pictures would pass for adversarial."""
-    check_writable(folder / ".png")
+    check_writable(folder / "00000.png")
     for file in _pngs_in(folder):
         if not _is_from_a_report(file):
             raise InputError(
