@@ -66,6 +66,14 @@ TransferFrom = Annotated[
     str | None,
     typer.Option(metavar="SUBJECT", help="Attack this run, checkpoint or model instead."),
 ]
+Surrogate = Annotated[
+    str | None,
+    typer.Option(metavar="SUBJECT", help="Take the gradients from this run, file or model."),
+]
+Queries = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Only query the model, at most so often for each image."),
+]
 Corruptions = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Also test on CIFAR-10-C, ImageNet-C or the like."),
@@ -112,7 +120,9 @@ Set = Annotated[
 ]
 Target = Annotated[
     str | None,
-    typer.Argument(metavar="[RUN_DIR | CHECKPOINT]", help="A path or URL, or a model's name."),
+    typer.Argument(
+        metavar="[RUN_DIR | CHECKPOINT | FILE.onnx]", help="A path or URL, or a model's name."
+    ),
 ]
 Which = Annotated[
     str | None, typer.Option(metavar="best|last", help="Which of a run's checkpoints. [best]")
@@ -157,7 +167,7 @@ Devices = Annotated[
 ]
 TrustCode = Annotated[
     bool,
-    typer.Option("--trust-code", help="Run the Python code that someone else's run names."),
+    typer.Option("--trust-code", help="Run the code in someone else's run, .pt2 or TorchScript."),
 ]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 Channels = Annotated[

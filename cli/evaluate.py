@@ -27,6 +27,8 @@ def evaluate(
     minimum: option.Minimum = False,
     budget: option.Budget = 1.0,
     transfer_from: option.TransferFrom = None,
+    surrogate: option.Surrogate = None,
+    queries: option.Queries = None,
     corruptions: option.Corruptions = None,
     goal: option.Goal = None,
     target_class: option.TargetClass = None,

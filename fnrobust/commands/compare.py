@@ -52,6 +52,8 @@ def compare(
     minimum: bool = False,
     budget: float = 1.0,
     transfer_from: Subject | None = None,
+    surrogate: Subject | None = None,
+    queries: int | None = None,
     corruptions: Location | None = None,
     measure: OwnMeasurements | None = None,
     split: str | None = None,
@@ -88,6 +90,8 @@ def compare(
         minimum: As for `evaluate`.
         budget: As for `evaluate`.
         transfer_from: As for `evaluate`.
+        surrogate: As for `evaluate`.
+        queries: As for `evaluate`.
         corruptions: As for `evaluate`.
         measure: As for `evaluate`. Each of their numbers gets a column.
         split: As for `evaluate`.
@@ -122,6 +126,8 @@ def compare(
         minimum=minimum,
         budget=budget,
         transfer_from=transfer_from,
+        surrogate=surrogate,
+        queries=queries,
         corruptions=corruptions,
         measure=measure,
     )

@@ -78,6 +78,8 @@ def evaluate(
     minimum: bool = False,
     budget: float = 1.0,
     transfer_from: Subject | None = None,
+    surrogate: Subject | None = None,
+    queries: int | None = None,
     corruptions: Location | None = None,
     measure: OwnMeasurements | None = None,
     checklist: bool = False,
@@ -117,8 +119,8 @@ def evaluate(
     on where it stopped. A module of your own is left as it was.
 
     Args:
-        subject: A run, its folder, a checkpoint, a model's name, a module, or a function from
-            images in [0, 1] to logits.
+        subject: A run, its folder, a checkpoint, a model's name, an ONNX, .pt2 or TorchScript
+            file, a module, or a function from images in [0, 1] to logits or to labels.
         data: A name, a folder, a file, a pair of tensors or arrays, a Dataset or a DataLoader.
         model: An architecture, or a module, to take the weights of the subject or of `weights`.
         weights: A file or URL of weights.
@@ -139,6 +141,10 @@ def evaluate(
             takes the place of the standard suite.
         budget: Scales the work of the strong suite, and of the search for minimum radii.
         transfer_from: Another subject, on which the suite's gradient attacks run instead.
+        surrogate: Another subject, which gives the gradients. The model still gives the logits and
+            the verdicts.
+        queries: Only query the model, at most this often for each image. One that gives labels
+            alone is always only queried, by default 5,000 times.
         corruptions: A folder laid out as CIFAR-10-C or ImageNet-C, to measure accuracy on too.
         measure: An `evaluation.Measurement` of your own, a FILE.py:FACTORY that returns one, or a
             list of those. Their figures are the report's `measurements`.
@@ -173,7 +179,8 @@ def evaluate(
         adversarial: Write the attacked images to this .npz file. With `bits`, a folder gets a PNG
             file for each adversarial image.
         keep_images: Keep what `Report.x_adv` needs.
-        trust_code: Run the Python code that someone else's run names.
+        trust_code: Run the Python code that someone else's run names, or their .pt2 or
+            TorchScript file.
         quiet: Print nothing.
     """
     wanted = MeasurementChoice(
@@ -191,6 +198,8 @@ def evaluate(
         individual=individual,
         checklist=checklist,
         transfer_from=transfer_from,
+        surrogate=surrogate,
+        queries=queries,
         corruptions=corruptions,
         measure=measure,
     )

@@ -9,6 +9,7 @@ from ._evaluate import evaluate
 from .engine.engine import Engine, Measurement, measure
 from .engine.options import Options
 from .inputs.examples import Examples
+from .inputs.other_model import OtherModel
 from .measurements.checklist import Checklist
 from .measurements.curve import Curve
 from .measurements.minimum import MinimumRadii
@@ -29,6 +30,7 @@ __all__ = [
     "Measurement",
     "MinimumRadii",
     "Options",
+    "OtherModel",
     "Progress",
     "Result",
     "Robustness",

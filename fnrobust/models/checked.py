@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import random
-from ..errors import InputError
-from ..speed.check import contrast, is_close, norm
+from ..errors import InputError, RunError
+from ..speed.check import contrast, error_summary, is_close, norm
 from ..speed.memory import is_out_of_memory
 from ..tree.types import Weights
 from ..words import counted
@@ -148,6 +148,8 @@ def explaining_failure(x: Tensor, *, train: bool) -> Iterator[None]:
         else:
             task = f"take images of {'×'.join(map(str, x.shape[1:]))} (C×H×W)"
         raise InputError(f"The model cannot {task}: {error}") from error
+    except OSError as error:  # It may be an endpoint.
+        raise RunError(f"The model failed ({error_summary(error)}).") from error
 
 
 def _returning_logits(model: Model) -> Model:

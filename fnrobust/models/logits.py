@@ -44,6 +44,8 @@ def tensor_of(output: Any, x: Tensor) -> Tensor:
         return tensor_of(output["logits"], x)
     if hasattr(output, "logits"):
         return tensor_of(output.logits, x)
+    if isinstance(output, list) and output and isinstance(output[0], (int, float, list)):
+        return torch.tensor(output, device=x.device)  # As JSON gives it.
     if isinstance(output, (tuple, list)) and len(output) == 1:
         return tensor_of(output[0], x)
     raise InputError(

@@ -15,6 +15,7 @@ from ..data.transforms.preprocess import crop_options
 from ..errors import InputError
 from ..models.normalize import Statistics, network_of
 from ..models.origins import Origin, PythonModel, Shipped
+from ..models.queried import Meter
 from ..models.surgery import classifier_names
 from ..models.weights.positions import fit_positions
 from ..models.weights.wrappers import unwrap
@@ -63,8 +64,9 @@ def open_model(
     labels = _published_labels(origin, classes) if is_published else None
     statistics = usual_statistics(source, pretrained=pretrained)
     preprocess = _preprocess(source, images, must_resize=resize and pretrained)
+    meter = Meter()
     if origin.is_users_own:
-        module, spec, channels = _users_model(source, origin, preprocess, statistics, device)
+        module, spec, channels = _users_model(source, origin, preprocess, statistics, device, meter)
     else:
         module, spec = _named_model(source, origin, preprocess, statistics, is_published)
         channels = spec.channels
@@ -81,6 +83,7 @@ def open_model(
         weights=_weights_in_words(source, is_published),
         spec=spec,
         is_callers_own=source.python_model is not None and source.weights is None,
+        meter=meter,
     )
 
 
@@ -175,6 +178,7 @@ def _users_model(
     preprocess: Preprocess,
     statistics: Statistics | None,
     device: torch.device | None,
+    meter: Meter,
 ) -> tuple[Callable[..., Any], models.ModelSpec | None, int]:
     """A factory's module, a module or a function, with any spec and the channels that it takes."""
     model: Callable[..., Any]
@@ -186,7 +190,7 @@ def _users_model(
         raise InputError("--option is for a model that is built by name, and this one is built.")
     else:
         model = origin.model if source.weights is None else origin.copy()
-    channels = _channels_taken(model, preprocess, device)
+    channels = _channels_taken(meter.around(model), preprocess, device)
     statistics = models.ModelSpec(channels=channels).with_statistics(statistics).statistics
     if statistics is not None:
         if not isinstance(model, nn.Module):

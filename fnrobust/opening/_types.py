@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..data import Preprocess
 from ..models import ModelDefaults, ModelSpec, Normalized
 from ..models.origins import Origin, PythonModel
+from ..models.queried import Meter
 from ..models.weights.wrappers import statistics_in
 from ..runs import Checkpoint, Run
 from ..tree.types import Weights
@@ -84,6 +85,8 @@ class OpenedModel:
         info: What its checkpoint recorded.
         history: The rows of its run's metrics.jsonl.
         is_callers_own: Whether `module` is or holds the caller's object, which must not change.
+        labels_alone: Whether it was found to give one-hot rows.
+        meter: Counts the images that it is sent through `metered`.
     """
 
     module: Callable[..., Any]
@@ -95,6 +98,12 @@ class OpenedModel:
     info: dict[str, Any] = field(default_factory=dict)
     history: list[dict[str, Any]] = field(default_factory=list)
     is_callers_own: bool = False
+    labels_alone: bool = False
+    meter: Meter = field(default_factory=Meter)
+
+    @property
+    def metered(self) -> Callable[..., Any]:
+        return self.meter.around(self.module)
 
     @property
     def name(self) -> str:

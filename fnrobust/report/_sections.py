@@ -54,6 +54,11 @@ def headlines(results: Results) -> Iterator[Headline]:
         reached, n = results.target_reached, results.n
         note = f"{_count_note(reached, n, wilson_interval(reached, n))}; {results.goal}"
         yield Headline("reached", "Target reached", f"{reached / n:.2%}", note)
+    if results.queries_sent is not None:
+        note = f"{results.queries_sent / results.n:,.0f} for an image on average"
+        if results.queries is not None:
+            note += f", of at most {results.queries:,}"
+        yield Headline("queries", "Queries sent", f"{results.queries_sent:,}", note)
     if results.minimum_radii is not None:
         yield _median_headline(results)
     if results.corruptions is not None:
@@ -253,6 +258,8 @@ def _attack_facts(results: Results) -> dict[str, str]:
         texts["Attacks"] += f", budget {results.budget:g}"
     if results.transfer_from is not None:
         texts["Source"] = f"{results.transfer_from.name} ({results.transfer_from.weights})"
+    if results.surrogate is not None:
+        texts["Surrogate"] = f"{results.surrogate.name} ({results.surrogate.weights})"
     if results.survive_rounding is not None and results.adversarial_images:
         images = counted(results.adversarial_images, "adversarial image")
         texts["In 8 bits"] = f"{results.survive_rounding:,} of {images} survive rounding"

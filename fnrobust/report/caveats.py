@@ -21,6 +21,7 @@ DISTRUSTING = (
 
 INFORMING = (
     "possible_masking",
+    "queries_only",
     "not_settled",
     "full_budget",
     "nonstandard_suite",

@@ -276,6 +276,8 @@ class Results(Attacked):
         adversarial_loss: That on the adversarial images, or the clean ones where there are none.
         warning_codes: A stable word for each of the `warnings`.
         minimum_radii: None stands for an image that nothing fooled.
+        queries: The most that could be sent for each image.
+        queries_sent: All the images that this call sent to a model that was only queried.
         threats: The members of a union. The other fields are then those of the union.
         measurements: The figures of any further measurement, under its name.
     """
@@ -306,6 +308,9 @@ class Results(Attacked):
 
     model: Model
     transfer_from: Model | None = None
+    surrogate: Model | None = None
+    queries: int | None = None
+    queries_sent: int | None = None
     data: Data
     preprocessing: Preprocessing
     budget: float = 1.0

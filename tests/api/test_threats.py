@@ -234,7 +234,7 @@ def test_transfer_from_the_model_itself_is_a_white_box_attack():
         ({"norm": "patch", "eps": 2, "radii": [2.5]}, "whole number"),
         ({"transfer_from": MODEL, "suite": "square"}, "no attack for transfer"),
         ({"transfer_from": spread_out(classes=4)[0]}, "has 4 classes"),
-        ({"transfer_from": lambda z: MODEL(z.detach())}, "source's gradient"),
+        ({"transfer_from": lambda z: MODEL(z.detach())}, "must have a gradient"),
         ({"transfer_from": "runs/none"}, "no run or checkpoint"),
         ({"figure": "curve.jpg"}, ".pdf, .svg, .png"),
     ],

@@ -95,11 +95,11 @@ LABELS = {
 
 
 @pytest.mark.parametrize("form", LABELS)
-def test_labels_alone_are_refused(form):
+def test_attacks_that_need_scores_refuse_labels_alone(form):
     with pytest.raises(InputError, match="labels alone"):
-        fnrobust.evaluate(LABELS[form], (X, Y), eps=EPS)
+        fnrobust.evaluate(LABELS[form], (X, Y), eps=EPS, suite="short")
     with pytest.raises(InputError, match="labels alone"):
-        AutoAttack(LABELS[form], eps=EPS).run_standard_evaluation(X, Y)
+        AutoAttack(LABELS[form], eps=EPS, version="rand").run_standard_evaluation(X, Y)
 
 
 RECOVERED = {

@@ -15,12 +15,12 @@ from ...data.options import ReadOptions
 from ...data.source import read_lines
 from ...data.transforms.preprocess import sample_shapes, usual_size
 from ...errors import InputError
-from ...evaluation.inputs.outputs import check_single_output
 from ...opening import ModelSource, OpenedModel, imagenet_outputs, open_model
 from ...report import results
 from ...report.caveats import Caveat
 from ...report.images import as_floats
 from ...threats import UNIT
+from ._labels import with_labels_read
 from ._numbering import check_numbering
 from .choices import DataChoice
 from .images import Split, choose_images, is_pair, open_for_test
@@ -92,10 +92,11 @@ def open_with_images(
     )
     preprocess, warnings = preprocess_for(model.preprocess or usual, chosen.source, choice)
     x = data.LazyImages(chosen.source, preprocess)
+    model = with_labels_read(model, x, len(chosen.source.classes), device)
     outputs = imagenet_outputs(_outputs_of(model, x, device), chosen.source.classes)
     test = data.match_classes(chosen.source, outputs)
     if split.path is not None:
-        check_numbering(model.module, x, chosen.source, test, device)
+        check_numbering(model.metered, x, chosen.source, test, device)
     list_hash = None
     if choice.files is not None:
         list_hash = hashlib.sha256(repr(read_lines(str(choice.files))).encode()).hexdigest()
@@ -145,18 +146,15 @@ def output_names(model: OpenedModel, inputs: Inputs, device: torch.device) -> Se
     """The name of each output, or else its number as text."""
     if inputs.classes is not None:
         return inputs.classes
-    return numerals(models.check_model(model.module, as_floats(inputs.x[:2]).to(device)).classes)
+    return numerals(models.check_model(model.metered, as_floats(inputs.x[:2]).to(device)).classes)
 
 
 def _outputs_of(model: OpenedModel, x: Any, device: torch.device) -> Sequence[str] | int:
     """The names of the model's outputs, or else their number."""
-    few = as_floats(x[:8]).to(device)
     if isinstance(model.module, torch.nn.Module):
-        count = models.count_outputs(model.module, tuple(x.shape[1:]))
+        count = models.count_outputs(model.metered, tuple(x.shape[1:]))
     else:
-        count = models.check_model(model.module, few[:2]).classes
-    if count == 2:  # It may be one number for each image, which is no logit.
-        check_single_output(models.check_model(model.module, few), few)
+        count = models.check_model(model.metered, as_floats(x[:2]).to(device)).classes
     if model.classes is not None and len(model.classes) != count:
         named = "1 class is" if len(model.classes) == 1 else f"{len(model.classes)} classes are"
         raise InputError(f"{named} named, but the model has {count}.")

@@ -68,7 +68,9 @@ def results_of(
             for measurement, found in zip(case.own, own, strict=True)
         },
         model=_model(case.model),
-        transfer_from=None if case.transfer_source is None else _model(case.transfer_source.model),
+        transfer_from=None if case.transfer_source is None else _model(case.transfer_source.opened),
+        surrogate=None if case.surrogate is None else _model(case.surrogate.opened),
+        queries=case.queries,
         data=inputs.data,
         preprocessing=inputs.preprocessing,
         budget=result.budget,

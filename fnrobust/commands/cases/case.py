@@ -31,10 +31,11 @@ from ...runs.experiment import is_object
 from ...threats import UNIT
 from ._corruptions import corruptions_measurement, corruptions_warnings
 from ._inputs import Inputs, is_raw, open_with_images, open_with_raw_inputs, output_names
+from ._labels import with_labels_read
 from ._other_tasks import open_with_own_labels
+from ._second_model import SecondModel, open_second_model
 from ._targets import aimed
 from ._threats import Threat, threats_of, usual_threat
-from ._transfer import TransferSource, open_transfer_source
 from .choices import DataChoice, MeasurementChoice
 from .images import Split, is_pair, options_for
 
@@ -48,6 +49,8 @@ class Case:
         attack: The measurement of robustness. There is none if all the images are corrupted ones.
         own: The user's measurements.
         transfer_source: The model that is attacked in this one's place.
+        surrogate: The model that gives this one's gradients.
+        queries: The most that may be sent for each image.
     """
 
     model: OpenedModel
@@ -56,7 +59,13 @@ class Case:
     attack: Measurement[Result] | None
     own: list[Measurement[Any]]
     corruptions: Corruptions | None = None
-    transfer_source: TransferSource | None = None
+    transfer_source: SecondModel | None = None
+    surrogate: SecondModel | None = None
+    queries: int | None = None
+
+    @property
+    def counts_queries(self) -> bool:
+        return self.queries is not None or self.model.labels_alone
 
 
 def open_case(
@@ -82,6 +91,8 @@ def open_case(
     corrupted = _open_corrupted(wanted, options.for_related_data())
     if is_raw(data.data, UNIT if isinstance(threats, str) else threats[0].model.box):
         model, inputs = open_with_raw_inputs(source, data)
+        if goal.reads == "classes" and len(inputs.y):
+            model = with_labels_read(model, inputs.x, int(inputs.y.max()) + 1, device)
     elif goal.reads != "classes":
         model, inputs = open_with_own_labels(source, data, goal, device)
     else:
@@ -93,10 +104,13 @@ def open_case(
     if wanted.target is not None:
         names = output_names(model, inputs, device)
         goal, inputs, threats = aimed(wanted.target, names, inputs, threats, wanted.seed)
-    transfer = None
+    transfer = surrogate = None
     if wanted.transfer_from is not None:
-        transfer = open_transfer_source(wanted.transfer_from, inputs, device, source.trust_code)
-    attack = _attack_measurement(wanted, threats, goal, transfer)
+        transfer = open_second_model(wanted.transfer_from, inputs, device, source.trust_code)
+    if wanted.surrogate is not None:
+        _check_use_of_gradients(wanted, threats)
+        surrogate = open_second_model(wanted.surrogate, inputs, device, source.trust_code)
+    attack = _attack_measurement(wanted, threats, goal, transfer, inputs.left_out)
     case = Case(
         model=model,
         inputs=inputs,
@@ -104,6 +118,8 @@ def open_case(
         attack=Checklist(attack) if wanted.checklist else attack,
         own=own,
         transfer_source=transfer,
+        surrogate=surrogate,
+        queries=wanted.queries,
     )
     return _with_corruptions(case, corrupted, data, wanted) if corrupted else case
 
@@ -145,19 +161,29 @@ def _with_corruptions(
     )
 
 
+def _check_use_of_gradients(wanted: MeasurementChoice, threats: list[Threat]) -> None:
+    plans = suite_of(wanted.suite_to_run, threats[0].model).plans
+    if not wanted.minimum and all(plan.kind.family == "random" for plan in plans):
+        raise InputError("--surrogate would have no effect, as these attacks take no gradient.")
+
+
 def _attack_measurement(
-    wanted: MeasurementChoice, threats: list[Threat], goal: Goal, transfer: TransferSource | None
+    wanted: MeasurementChoice,
+    threats: list[Threat],
+    goal: Goal,
+    transfer: SecondModel | None,
+    starts: Tensor | None,
 ) -> Robustness | Curve | Union:
     """The measurement of robustness that the keywords ask for."""
     kind: Any = MinimumRadii if wanted.minimum else Robustness
     if transfer is not None:
         kind = partial(
             Transfer,
-            source=transfer.model.module,
-            source_name=transfer.name,
-            source_size=transfer.size,
-            source_order=transfer.order,
-            source_code=transfer.code,
+            source=transfer.other.model,
+            source_name=transfer.other.name,
+            source_size=transfer.other.size,
+            source_order=transfer.other.order,
+            source_code=transfer.other.code,
         )
     members = {}
     for threat, budget in zip(threats, _budgets(wanted, threats), strict=True):
@@ -167,6 +193,8 @@ def _attack_measurement(
             goal=goal,
             bits=wanted.bits,
             budget=budget,
+            queries=None if wanted.queries is None else max(wanted.queries // len(threats), 1),
+            starts=starts,
             individual=wanted.individual,
             code=threat.code,
         )

@@ -21,7 +21,8 @@ OwnMeasurements = str | Measurement[Any] | Sequence[str | Measurement[Any]]
 
 _EXCLUDES = {
     "threats": ("norm", "eps", "radii", "minimum"),
-    "transfer-from": ("minimum", "budget", "precision"),
+    "transfer-from": ("minimum", "budget", "precision", "surrogate", "queries"),
+    "queries": ("budget", "precision", "checklist"),
 }
 
 
@@ -69,6 +70,8 @@ class MeasurementChoice:
     individual: bool = False
     checklist: bool = False
     transfer_from: Subject | None = None
+    surrogate: Subject | None = None
+    queries: int | None = None
     corruptions: Location | None = None
     measure: OwnMeasurements | None = None
 
@@ -78,6 +81,7 @@ class MeasurementChoice:
         Args:
             attack_flags: The other flags that were given, and that only an attack reads.
         """
+        check_range("--queries", self.queries, at_least=1, at_most=10**6)
         given = [*self.attack_flags, *attack_flags]
         if given and not self.attacks:
             raise InputError(
@@ -107,6 +111,8 @@ class MeasurementChoice:
             "minimum": self.minimum,
             "budget": self.budget != 1,
             "transfer-from": self.transfer_from is not None,
+            "surrogate": self.surrogate is not None,
+            "queries": self.queries is not None,
             "individual": self.individual,
             "checklist": self.checklist,
         }
@@ -152,7 +158,7 @@ class MeasurementChoice:
     @property
     def named_inputs(self) -> list[object]:
         """The keywords that may name a file or a folder."""
-        single = [self.norm, self.goal, self.transfer_from, self.corruptions]
+        single = [self.norm, self.goal, self.transfer_from, self.surrogate, self.corruptions]
         return [*single, *self.suite_entries, *self.measure_entries]
 
     def build_goal(self) -> Goal:

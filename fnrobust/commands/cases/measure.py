@@ -22,7 +22,8 @@ def measure_case(case: Case, options: Options, *, keep_images: bool, quiet: bool
         keep_images: Keep every adversarial image, and not only those of the page.
     """
     assert options.world is not None
-    is_first = options.world.rank == 0
+    world = options.world
+    is_first = world.rank == 0
     model, inputs = case.model, case.inputs
     measurements = [each for each in (case.attack, case.corruptions, *case.own) if each is not None]
     with progress(shown=is_first and not quiet) as show:
@@ -32,15 +33,20 @@ def measure_case(case: Case, options: Options, *, keep_images: bool, quiet: bool
             keep_images=None if keep_images or options.state else SHOWN_PICTURES,
             cache=None if options.state else cache_folder() / "evaluations",
             code=[] if model.code_digest is None else [model.code_digest],
+            surrogate=None if case.surrogate is None else case.surrogate.other,
             progress=show,
         )
-        found = evaluation.measure(
-            model.module, Examples(inputs.x, inputs.y), measurements, options
-        )
+        module = model.metered if case.counts_queries else model.module
+        found = evaluation.measure(module, Examples(inputs.x, inputs.y), measurements, options)
     attacked = None if case.attack is None else found.pop(0)
     corrupted = None if case.corruptions is None else found.pop(0)
     result = attacked or pooled_result(case, corrupted, options)
     results = results_of(case, result, corrupted, found)
+    if model.labels_alone:  # One-hot rows rank no classes, and have no loss.
+        unknown = dict.fromkeys(["top5_accuracy", "clean_loss", "adversarial_loss"])
+        results = results.model_copy(update=unknown)
+    if case.counts_queries:
+        results = results.model_copy(update={"queries_sent": sum(world.gather(model.meter.sent))})
 
     images = None
     if keep_images and is_first and attacked is not None:

@@ -21,10 +21,18 @@ from ...speed.memory import Batching, fitting_batch_size
 from ...threats import linf
 from ..inputs.examples import Examples, LabelledImages
 from ..inputs.model import InspectedModel, device_of, inspect_model, true_float32, wrap_model
+from ..inputs.other_model import with_surrogate
 from ..inputs.outputs import Logits
 from ..result import Progress
 from .batching import GROUP, concatenated, in_groups
-from .identity import PROBED_IMAGES, has_changed, model_probe, probe_record, settings_digest
+from .identity import (
+    PROBED_IMAGES,
+    content_digest,
+    has_changed,
+    model_probe,
+    probe_record,
+    settings_digest,
+)
 from .journal import Earlier, Journal, Record
 from .options import Options
 from .state import Journals
@@ -138,7 +146,11 @@ def _inspect(
     # All processes must take the same path, whatever their own draws showed.
     seen = world.first((inspected.randomised, inspected.dynamic, inspected.outputs))
     randomised, dynamic, outputs = seen
-    return replace(inspected, randomised=randomised, dynamic=dynamic, outputs=outputs)
+    inspected = replace(inspected, randomised=randomised, dynamic=dynamic, outputs=outputs)
+    surrogate = options.surrogate
+    if surrogate is None:
+        return inspected
+    return batching.locally(lambda: with_surrogate(inspected, surrogate, x[: batching.size]))
 
 
 @dataclass
@@ -248,11 +260,14 @@ class Engine:
             earlier: For some of its names, the values that earlier releases stored for the same.
         """
         assert self._measurement is not None
-        common = {
+        common: dict[str, Any] = {
             "model": [self.model.weights_hash, self.model.flip],
             "code": list(self.options.code),
             "seed": self.options.seed,
         }
+        surrogate = self.options.surrogate
+        if surrogate is not None:
+            common["surrogate"] = [content_digest(surrogate.model), *surrogate.code]
         self._journal = self._journals.open(self._measurement.name, {**common, **identity}, earlier)
         return self._journal
 

@@ -8,6 +8,7 @@ import torch
 
 from ...errors import InputError, check_range, choose
 from ...parallel import World
+from ..inputs.other_model import OtherModel
 from ..result import Progress
 
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
@@ -21,6 +22,7 @@ class Options:
     Attributes:
         seed: Decides every random draw.
         flip: Average the logits over each image and its mirror, and measure that model.
+        surrogate: Gives the gradients, while the model gives the outputs and the verdicts.
         batch_size: For each process. It changes only rounding. By default it follows from the
             memory that the model needs, and it is halved whenever memory runs out.
         precision: Of the search, "float32" or "bfloat16". Either way, an image counts as
@@ -37,6 +39,7 @@ class Options:
 
     seed: int = 0
     flip: bool = False
+    surrogate: OtherModel | None = None
     batch_size: int | None = None
     precision: str = "float32"
     compile: bool | None = None

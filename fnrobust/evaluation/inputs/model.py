@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from ... import tree
 from ...attacks.direct import attackable
+from ...errors import InputError, RunError
 from ...rows import finite_part
+from ...speed.check import error_summary
 from ...speed.memory import is_out_of_memory
 from ...speed.switches import ieee_float32
 from ...torch_internals.intercept import Intercept
@@ -35,6 +37,7 @@ class InspectedModel:
         no_gradient: Why its input has no gradient, or None if it has one.
         weights_hash: SHA-256 of a module's state, or None for a function.
         structure: Describes the model, so that others like it can share its compiled code.
+        surrogate: The logits of any model that stands in for its gradient.
     """
 
     unflipped: Logits
@@ -46,6 +49,7 @@ class InspectedModel:
     no_gradient: str | None
     weights_hash: str | None
     structure: str
+    surrogate: Logits | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         return mirror_averaged(self.unflipped)(x) if self.flip else self.unflipped(x)
@@ -69,7 +73,7 @@ def wrap_model(model: Logits, x: Tensor) -> WrappedModel:
     """Check that a model takes images like `x`. This needs little memory, unlike inspecting it."""
     with true_float32(x.device):
         checked = attackable(model, x)
-        function = checked if checked.no_gradient is None else _without_failure(checked, x)
+        function = checked if checked.no_gradient is None else _queried(checked, x)
     return WrappedModel(model, function, checked.classes, checked.no_gradient)
 
 
@@ -102,6 +106,24 @@ def inspect_model(
         weights_hash=weights_hash(model.given),
         structure=str(model.given),
     )
+
+
+def _queried(model: Logits, x: Tensor) -> Logits:
+    """A model with no gradient may be an endpoint, whose failure is no fault of any code here."""
+    model = _without_failure(model, x)
+
+    def query(z: Tensor) -> Tensor:
+        try:
+            return model(z)
+        except Exception as error:  # The model is anyone's code.
+            if is_out_of_memory(error) or isinstance(error, InputError):
+                raise
+            raise RunError(
+                f"The model failed ({error_summary(error)}). Repeat the command to go on from the "
+                "work that was finished."
+            ) from error
+
+    return query
 
 
 def _without_failure(model: Logits, x: Tensor) -> Logits:

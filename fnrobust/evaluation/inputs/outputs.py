@@ -1,7 +1,7 @@
 """What a model's outputs are. Logits are attacked as they are, and probabilities as their logits.
 
-Labels and saturated outputs do not say how near an image is to the boundary. No search can follow
-them, so they are refused.
+Labels and saturated outputs do not say how near an image is to the boundary. Only the attacks
+for labels alone can do without that.
 """
 
 from collections.abc import Callable
@@ -24,13 +24,17 @@ _SATURATED_SHARE = 0.1
 _TINY = torch.finfo(torch.float32).tiny
 
 _LABELS = (
-    "The model gives labels alone ({form}), and every attack here needs a score for each class. "
-    "Have it return its logits, without the final argmax, threshold or one-hot encoding."
+    "The model gives labels alone, and this needs a score for each class. Have it return its "
+    "logits, without the final argmax or threshold. The default suite attacks by labels alone."
+)
+_NUMBERS = (
+    "The model gives labels alone, as class numbers, which do not say how many classes there are. "
+    "Have it return one-hot rows or its logits, or call fnrobust.evaluate, which knows the classes."
 )
 _SATURATED = (
     "The model's outputs are saturated: {sign}, so they hide how near an image is to another "
     "class, and attacks would overrate the model. Have it return its logits, without the final "
-    "{layer}."
+    "{layer}. If it cannot, have it return only the class."
 )
 
 
@@ -41,11 +45,19 @@ class Outputs(NamedTuple):
         squashed_by: "softmax" or "sigmoid" if they are probabilities.
         constant: They were the same for every image.
         fault: Why no search can follow them, or None.
+        labels: They say only which class it is.
     """
 
     squashed_by: str | None = None
     constant: bool = False
     fault: str | None = None
+    labels: bool = False
+
+    def slope(self, outputs: Tensor) -> Tensor | float:
+        """The derivative of each output by what `as_logits` makes of it."""
+        if self.squashed_by is None:
+            return 1.0
+        return outputs * (1 - outputs) if self.squashed_by == "sigmoid" else outputs
 
     def as_logits(self, outputs: Tensor) -> Tensor:
         """Undo a final softmax or sigmoid, which keeps the order of the classes."""
@@ -80,7 +92,7 @@ def inspect_outputs(model: Logits, x: Tensor) -> Outputs:
     one_hot = (ordered[:, 0] == 1).all() and (ordered[:, 1:] == 0).all()
     only_order_changes = not constant and (ordered == ordered[0]).all()
     if one_hot or only_order_changes:
-        return Outputs(fault=_LABELS.format(form="one-hot rows"))
+        return Outputs(fault=_LABELS, labels=True)
     if constant:
         return Outputs(constant=True)
     squashed_by = _squashed_by(model, x, outputs)
@@ -91,9 +103,10 @@ def inspect_outputs(model: Logits, x: Tensor) -> Outputs:
 
 
 @torch.no_grad()
-def check_single_output(model: Logits, x: Tensor) -> None:
-    """Refuse a checked model whose one number for each image is a label or a probability."""
-    _check_single_column(model, x, _varied_outputs(model, x))
+def class_numbers(model: Logits, x: Tensor) -> Tensor | None:
+    """Some answers of a checked model, if it gives a class number for each image."""
+    numbers = _single_column(_varied_outputs(model, x))
+    return numbers if numbers is not None and _are_classes(numbers) else None
 
 
 def _varied_outputs(model: Logits, x: Tensor) -> Tensor:
@@ -107,14 +120,24 @@ def _varied_outputs(model: Logits, x: Tensor) -> Tensor:
     return outputs[outputs.isfinite().all(1)]
 
 
+def _single_column(outputs: Tensor) -> Tensor | None:
+    """The model's one number z for each image, if its outputs are the logits [0, z]."""
+    return outputs[:, 1] if outputs.shape[1] == 2 and not outputs[:, 0].any() else None
+
+
+def _are_classes(numbers: Tensor) -> bool:
+    if not numbers.is_floating_point():
+        return True
+    return bool((numbers == numbers.round()).all() and numbers.any())
+
+
 def _check_single_column(model: Logits, x: Tensor, outputs: Tensor) -> None:
-    """Refuse one number z for each image, which is read as the logits [0, z], if it is no logit."""
-    if outputs.shape[1] != 2 or outputs[:, 0].any():
+    """Refuse one number for each image, if it is no logit."""
+    numbers = _single_column(outputs)
+    if numbers is None:
         return
-    numbers = outputs[:, 1].float()
-    whole = (numbers == numbers.round()).all() and numbers.any()
-    if whole or not outputs.is_floating_point():
-        raise InputError(_LABELS.format(form="a class number for each image"))
+    if _are_classes(numbers):
+        raise InputError(_NUMBERS)
     if len(numbers.unique()) > 1 and _squashed_by(model, x, outputs.float()):
         raise InputError(
             "The model gives one probability for each image, but one number is read as a logit, "

@@ -1,10 +1,11 @@
 """The usual measurement: a suite of attacks under one threat model."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...errors import InputError, check_range
 from ...goals import MISCLASSIFICATION, Goal, Reads
@@ -39,12 +40,14 @@ from ..suites import checks
 from ..suites.adapt import averaged, fit
 from ..suites.cascade import Cascade
 from ..suites.named import check_abilities, suite_of
+from ..suites.queries import Querying, for_queries
 from ..suites.run import run_suite
 from ..suites.suite import Choice, Suite, qualified
 from ._clean import clean_pass
 from ._result import result_of
 
 _TARGETS = 9  # Those of an attack that is added to a suite.
+_WITHOUT_GRADIENTS = "random", "label", "transfer"  # Of the model itself.
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,9 @@ class Robustness(Measurement[Result]):
         goal: What counts as broken. By default any wrong class.
         bits: With 8, only images that a file can hold count. The clean ones must be such too.
         budget: Scales the passes of the strong suite, and of the search for minimum radii.
+        queries: The most to send for each image. The model is then only queried, as it is if it
+            gives labels alone.
+        starts: Images from which a search by labels may start, such as some of a target's class.
         individual: Run each attack on all the correct examples, to compare the attacks.
         code: Digests of anything behind the threat model that must not change before resuming.
     """
@@ -69,6 +75,8 @@ class Robustness(Measurement[Result]):
     goal: Goal = MISCLASSIFICATION
     bits: int | None = None
     budget: float = 1.0
+    queries: int | None = None
+    starts: Tensor | None = field(default=None, repr=False)
     individual: bool = False
     code: Sequence[str] = ()
 
@@ -78,6 +86,7 @@ class Robustness(Measurement[Result]):
         if not isinstance(self.goal, Goal):
             raise InputError(f"goal must be a goals.Goal, but is {self.goal!r}.")
         check_range("budget", self.budget, at_least=0.01, at_most=1000)
+        check_range("queries", self.queries, at_least=1, at_most=10**6)
         if self.bits not in (None, 8):
             raise InputError(f"bits can only be 8, but is {self.bits!r}.")
         if self.bits:
@@ -135,7 +144,8 @@ class Robustness(Measurement[Result]):
             )
 
         # 1. Fit the suite to the model, and refuse it if it could not succeed.
-        suite = self._labelled(self._suite_for(engine), threats[-1], options)
+        suite = self._for_queries(self._suite_for(engine), engine, threats)
+        suite = self._labelled(suite, threats[-1], options)
         _check_searchable(suite, model.outputs.fault)
         available = _count_targets(engine, examples, self.goal)
         suite = fit(suite, self.goal, model.classes, targets=available)
@@ -155,7 +165,7 @@ class Robustness(Measurement[Result]):
             _check_searchable(suite, model.outputs.fault_in(clean.logits))
 
         # 3. Look at the gradients of some correct examples.
-        uses_gradients = any(plan.kind.family not in ("random", "transfer") for plan in suite.plans)
+        uses_gradients = any(plan.kind.family not in _WITHOUT_GRADIENTS for plan in suite.plans)
         sample = clean.margins.unbroken.nonzero().flatten()[: SAMPLE if uses_gradients else 0]
         gradients = survey(exact, examples, sample, own_threat, batching, self.goal)
         faulty = gradients.flat | gradients.saturated | gradients.not_finite
@@ -178,6 +188,7 @@ class Robustness(Measurement[Result]):
             outputs=model.outputs,
             refusal=refusal,
             budget=self.budget,
+            queried=suite.queried,
         )
         batching.release.append(quick.release)
         cascades = run_suite(context, suite, threats, self.individual, engine.report)
@@ -202,6 +213,26 @@ class Robustness(Measurement[Result]):
     def _completed(self, result: Result, last: Cascade) -> Result:
         return result
 
+    def _for_queries(self, suite: Suite, engine: Engine, threats: list[ThreatModel]) -> Suite:
+        querying = Querying(
+            model=engine.model,
+            threat=threats[-1],
+            goal=self.goal,
+            queries=self.queries,
+            images=engine.examples.n,
+            radii=len(threats),
+            starts=self.starts,
+        )
+        suite, options = for_queries(suite, querying), engine.options
+        if suite.queried and (
+            self.budget != 1 or options.precision != "float32" or options.compile
+        ):
+            raise InputError(
+                "This model is only queried, so --budget, --precision and --compile would have no "
+                "effect. Set the work with --queries."
+            )
+        return suite
+
     def _labelled(self, suite: Suite, threat: ThreatModel, options: Options) -> Suite:
         """The suite, with a title that says where it departs from the published attacks."""
         if not suite.plans:
@@ -214,6 +245,8 @@ class Robustness(Measurement[Result]):
             suite = qualified(suite, f"with the goal {self.goal.name}")
         if self.bits:
             suite = qualified(suite, f"in {self.bits} bits")
+        if options.surrogate is not None:
+            suite = qualified(suite, f"with gradients from {options.surrogate.name}")
         if options.precision != "float32":
             suite = qualified(suite, f"searched in {options.precision}")
         return suite
@@ -224,6 +257,9 @@ class Robustness(Measurement[Result]):
 
         def build() -> tuple[Runner, Runner]:
             x = examples.first(min(engine.batching.size, INSPECTED_IMAGES), engine.world.device)
+            if suite.queried:  # Trying other forms of the model would take queries.
+                plain = exact_runner(engine.model, x, ())
+                return plain, plain
             exact = exact_runner(engine.model, x, suite.plans)
             quick = quick_runner(engine.model, x, suite.plans, exact, engine.options, passes=passes)
             return exact, quick
@@ -235,7 +271,7 @@ class Robustness(Measurement[Result]):
     ) -> str | None:
         """`check_can_move` on the first examples, if anything is to move."""
         has_room = largest_radius(threat) > 0 or any(plan.minimal for plan in suite.plans)
-        if not suite.plans or not has_room or engine.model.outputs.constant:
+        if not suite.plans or suite.queried or not has_room or engine.model.outputs.constant:
             return None
         rows = torch.arange(min(examples.n, INSPECTED_IMAGES))
         gradients = survey(exact, examples, rows, threat, engine.batching, self.goal)
@@ -277,7 +313,7 @@ def _check_fixed_attacks(suite: Suite, threats: list[ThreatModel], examples: Exa
 
 def _check_searchable(suite: Suite, fault: str | None) -> None:
     """Refuse outputs that no search can follow. Transfer, or the user's function, may need none."""
-    on_model = [plan for plan in suite.plans if plan.kind.family != "transfer"]
+    on_model = [plan for plan in suite.plans if plan.kind.family not in ("label", "transfer")]
     if fault and any(plan.steps or plan.packaged for plan in on_model):
         raise InputError(fault)
 

@@ -74,6 +74,7 @@ class Context:
         outputs: What the outputs of `verdicts` are. The runners and `clean` have them as logits.
         refusal: What to say to a function of the user's that asks for a gradient, if there is none.
         budget: Scales the passes of the suites that choose how to spend them.
+        queried: Passes are queries, which may be dear and may fail, so work is recorded more often.
     """
 
     examples: Examples
@@ -92,3 +93,4 @@ class Context:
     outputs: Outputs
     refusal: str | None
     budget: float
+    queried: bool

@@ -166,11 +166,11 @@ def check_can_move(
         return plan.softens and not _most(gradients.blind)
 
     cause = model.no_gradient or "its gradient is zero or NaN at most of the images"
-    remedy = "Attack a similar model that has one, with --transfer-from."
+    remedy = "Take it from a similar model that has one, with --surrogate or --transfer-from."
     if model.randomised:
         cause += ", and it is randomised, which defeats Square"
     elif can_search_at_random(threat, shape):
-        remedy = "The suites standard and square search without one: use --suite standard."
+        remedy = "Give a --surrogate that has one, or search without one: use --suite standard."
     if any(plan.minimal and not moves(plan) for plan in plans):
         raise InputError(
             f"The search for minimum radii needs the model's gradient, but {cause}. {remedy} For "

@@ -6,6 +6,7 @@ the outcome is that of making each run alone, in order. Each finished group is r
 journal.
 """
 
+import math
 import time
 from collections.abc import Callable
 
@@ -18,6 +19,8 @@ from .attacking import attack_group
 from .finds import Find, as_record, from_record
 from .group import Group
 from .work import Tally, Work
+
+_QUERIED_GROUPS = 4  # The fewest in a stage of queries, so that a failure loses only one.
 
 Report = Callable[[float, int], None]
 """Hears the finished share of a stage, and how many examples have fallen to it."""
@@ -60,6 +63,8 @@ def _next_runs(work: Work) -> tuple[Tensor, int]:
     """As many of the next runs as fill a group, and the run at which the group after begins."""
     batching, total = work.context.batching, len(work.example)
     room = GROUP * batching.size * batching.world.size
+    if work.context.queried:
+        room = min(room, max(math.ceil(total / _QUERIED_GROUPS), batching.world.size))
     # Read only a little ahead, so that the time does not grow with the square of the runs.
     runs, end = torch.arange(0), work.cursor
     while len(runs) <= room and end < total:

@@ -48,6 +48,7 @@ class Suite(NamedTuple):
     Attributes:
         autoattack: Whether it runs as a version of AutoAttack was published.
         followed_up: Whether attacks are added where it leaves too many examples standing.
+        queried: Whether each pass is a query, of which as few as possible are to be sent.
     """
 
     name: str
@@ -56,6 +57,7 @@ class Suite(NamedTuple):
     parts: list[tuple[SuiteKind, list[Plan]]]
     warnings: list[Caveat]
     followed_up: bool = True
+    queried: bool = False
 
     @property
     def plans(self) -> list[Plan]:

@@ -1,4 +1,4 @@
-"""Opening the model on which a transferred attack runs."""
+"""Opening a second model: a surrogate, or the one on which a transferred attack runs."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,24 +8,22 @@ import torch
 from ... import data
 from ...data.labels import numerals
 from ...errors import InputError
+from ...evaluation import OtherModel
 from ...opening import OpenedModel, Subject, find_model, open_model
 from ._inputs import Inputs
 
 
-class TransferSource(NamedTuple):
-    """That model. The other fields are the `source_…` attributes of `evaluation.Transfer`."""
+class SecondModel(NamedTuple):
+    """That model as it was opened, and as the engine takes it."""
 
-    model: OpenedModel
-    name: str
-    size: tuple[int, int] | None
-    order: list[int] | None
-    code: list[str]
+    opened: OpenedModel
+    other: OtherModel
 
 
-def open_transfer_source(
+def open_second_model(
     subject: Subject, inputs: Inputs, device: torch.device, trust_code: bool
-) -> TransferSource:
-    """Open the source for the inputs and the classes of the evaluated model."""
+) -> SecondModel:
+    """Open it for the inputs and the classes of the evaluated model."""
     source, shape = find_model(subject, trust_code=trust_code), inputs.x.shape
     are_images = len(shape) == 4 and shape[1] in (1, 3)
     images = data.Preprocess()
@@ -35,13 +33,14 @@ def open_transfer_source(
     code = [str(model.classes)]
     if model.code_digest is not None:
         code.append(model.code_digest)
-    return TransferSource(
-        model=model,
+    other = OtherModel(
+        model=model.module,
         name=source.subject or model.name,
         size=model.preprocess.size if are_images and model.preprocess else None,
         order=_class_order(model.classes, inputs.classes),
         code=code,
     )
+    return SecondModel(model, other)
 
 
 def _class_order(source: Sequence[str] | None, wanted: Sequence[str] | None) -> list[int] | None:
@@ -54,5 +53,5 @@ def _class_order(source: Sequence[str] | None, wanted: Sequence[str] | None) -> 
     places = {name: place for place, name in enumerate(source)}
     for name in wanted:
         if name not in places:
-            raise InputError(f"The source of the transfer does not know the class {name!r}.")
+            raise InputError(f"The other model does not know the class {name!r}.")
     return [places[name] for name in wanted]
