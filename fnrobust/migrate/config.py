@@ -16,6 +16,7 @@ SWEEP_PLAN_VERSION = 2
 
 _FORMER_DEFAULTS: dict[str, Any] = {
     "attack.smoothed": False,
+    "execution.attack_precision": "same",
     "objective.smoothing": 0.0,
     "optimizer.name": "adamw",
     "optimizer.weight_decay": 0.01,

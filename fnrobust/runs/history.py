@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ..speed.precision import AttackPrecision
 from .experiment import ROBUST_CRITERIA, Row
 
 STEPS = "steps"
@@ -25,6 +26,7 @@ class History:
         sums: The metrics of the unfinished epoch, summed over its steps.
         clock: The unfinished epoch's seconds: of "training", and of that, "waiting" for data.
         logged: What `sums` was when steps were last logged, in the unfinished epoch.
+        attack_precision: What `attack_precision="auto"` has chosen, if it has measured one.
     """
 
     step: int = 0
@@ -33,6 +35,7 @@ class History:
     sums: dict[str, float] = field(default_factory=dict)
     clock: dict[str, float] = field(default_factory=lambda: {"training": 0.0, "waiting": 0.0})
     logged: dict[str, float] = field(default_factory=dict)
+    attack_precision: AttackPrecision | None = None
 
     @property
     def scores(self) -> list[float | None]:

@@ -1,6 +1,7 @@
 """Mixed precision: running a model's convolutions and matrix products in a narrower type."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from ..tree.types import Weights
 
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 """The type to which each precision lowers convolutions and matrix products."""
+
+AttackPrecision = Literal["same", "bfloat16", "int8"]
+"""That of an attack's passes, where "same" is the precision of everything else."""
 
 
 def autocast(dtype: torch.dtype | None, x: Tensor) -> AbstractContextManager[object]:

@@ -14,6 +14,11 @@ def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
+def cpu_has_vnni() -> bool:
+    """Whether AVX-512 here has an instruction for sums of products of bytes."""
+    return torch.cpu._is_vnni_supported()
+
+
 @contextmanager
 def deterministic_algorithms() -> Iterator[None]:
     """Turn them on, and afterwards restore all three switches that torch's one call sets."""

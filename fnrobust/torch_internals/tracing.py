@@ -23,6 +23,11 @@ def is_vmapped(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and torch._C._functorch.is_batchedtensor(x)
 
 
+def is_vmapped_gradient(grad: Tensor) -> bool:
+    """Whether it stands for several, as under `autograd.grad(..., is_grads_batched=True)`."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
 def is_transformed() -> bool:
     """True inside `vmap` or another torch.func transform, compiled or not."""
     return torch._C._are_functorch_transforms_active()

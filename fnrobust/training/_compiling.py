@@ -31,7 +31,8 @@ def build_step(
 
     compile_passes = traces_model and not context.form.beats_compiler
     is_slow_to_compile = state.key.is_cpu and len(state.params) > _MANY_TENSORS
-    compile_update = traces_update and not (compile_passes and is_slow_to_compile)
+    may_skip_update = compile_passes or context.form.blocks
+    compile_update = traces_update and not (may_skip_update and is_slow_to_compile)
     context = replace(context, in_place=context.donate and compile_update)
     if not execution.compile:
         return make_stages(context).step

@@ -17,7 +17,7 @@ from ..models import Model
 from ..searches import checking_images
 from ..speed.graphs import GraphedStep, Graphs
 from ..speed.memory import is_out_of_memory
-from ..speed.quick import describe
+from ..speed.quick import PLAIN, require_int8
 from ..torch_internals.derivatives import is_differentiated
 from ..torch_internals.tracing import is_plain_eager
 from ..tree import Tree
@@ -27,11 +27,12 @@ from ._compiling import build_step
 from ._execution import Execution
 from ._initial import initial_state
 from ._state import Method, State
-from ._tuning import tuned_form
+from ._tuning import Tuning
 from .objectives.memory import teacher_of
 from .objectives.protocols import Metrics, Sizes
 from .step.context import Context
 from .step.forward import ModelPass
+from .step.gain import attack_gains
 from .step.stages import Step, make_stages, refresh
 
 
@@ -43,6 +44,7 @@ class Dispatcher:
         model: Model,
         context: Context,
         execution: Execution,
+        tuning: Tuning,
         *,
         stacked: bool,
         sizes: Sizes | None,
@@ -50,11 +52,11 @@ class Dispatcher:
         self._model = model
         self._context = context
         self._execution = execution
+        self._tuning = tuning
         self._stacked = stacked
         self._sizes = sizes
         plain_step = make_stages(context).step
         self._plain_step: Step = tree.vmap(plain_step) if stacked else plain_step
-        self._tuned: dict[tuple[int, ...], Context] = {}  # By the shape of an image.
         self._steps: dict[Hashable, Step] = {}  # By the signature of a batch.
         self._checked: set[Hashable] = set()
         self._graphs = Graphs()
@@ -98,8 +100,12 @@ class Dispatcher:
         refresh_one = partial(refresh, self._context_for(batches))
         return (tree.vmap(refresh_one) if self._stacked else refresh_one)(state, batches)
 
+    def attack_gains(self, state: State, batches: Batches) -> Tensor:
+        self._ensure_teacher(state)
+        return attack_gains(self._context_for(batches), state, batches)
+
     def tuning(self, batches: Batches) -> str | None:
-        return describe() if self._context_for(batches).form.kernels else None
+        return self._context_for(batches).form.describe()
 
     def _first_step(self, state: State, batches: Batches) -> tuple[State, Metrics]:
         execution, signature = self._execution, _signature(batches)
@@ -166,17 +172,16 @@ class Dispatcher:
 
     def _context_for(self, batches: Batches) -> Context:
         """The context with the model's tuned form for such images, where there can be one."""
-        context = self._context
-        # The form is checked by running it, which cannot be done while tracing.
-        if not (self._execution.tuned and context.dtype is None and is_plain_eager()):
-            return context
         x, axes = tree.leaves(batches)[0], 5 if self._stacked else 4
-        if not (isinstance(x, Tensor) and x.is_cpu and x.ndim == axes):
-            return context
-        shape = tuple(x.shape[-3:])
-        if shape not in self._tuned:
-            self._tuned[shape] = replace(context, form=tuned_form(self._model, shape))
-        return self._tuned[shape]
+        form = PLAIN
+        # The form is checked by running it, which cannot be done while tracing.
+        if is_plain_eager() and isinstance(x, Tensor) and x.ndim == axes:
+            form = self._tuning.form(tuple(x.shape[-3:]), x.device)
+        if self._stacked and form.blocks:  # Those kernels do not run under vmap.
+            form = PLAIN
+        if self._context.attack_in_int8:
+            require_int8(form)
+        return replace(self._context, form=form)
 
 
 def _signature(batches: Batches) -> tuple[object, ...]:

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from ..errors import InputError, check_range, choose, unknown
-from ..speed.precision import PRECISIONS
+from ..speed.precision import PRECISIONS, AttackPrecision
 
 Precision = Literal["float32", "bfloat16", "float16"]
-AttackPrecision = Literal["same", "bfloat16"]
 BatchNorm = Literal["average", "broadcast", "sync"]
 
 
@@ -35,10 +34,12 @@ class Execution:
     cuda_graph: bool = False
     """Launch the whole step as one CUDA graph. Nothing in it may wait for the device."""
     tuned: bool = True
-    """On a CPU in float32, use the tuned convolution where it suits the model, if it can be built
-    and gives the model's own values and gradients. It changes only rounding."""
-    attack_precision: AttackPrecision = "same"
-    """With "bfloat16" the attack's passes alone are lowered, and the weights' gradient is not."""
+    """On a CPU in float32, use the tuned kernels where they suit the model, if they can be built
+    and give the model's own values and gradients. They change only rounding."""
+    attack_precision: AttackPrecision | Literal["auto"] = "same"
+    """Lowers the attack's passes alone, and not the weights' gradient. "int8" needs the tuned
+    kernels of a ViT or a ConvNeXt. With "auto" a run measures and chooses; a trainer by itself has
+    nothing to measure on, and lowers nothing."""
     recompute: bool = False
     """Activation checkpointing: keep only the input of each block of the model, and compute the
     rest again in the backward pass. A block is a compound item of a `Sequential` or a `ModuleList`.
@@ -51,13 +52,25 @@ class Execution:
     So batch norm sees as many on one device as on several."""
 
     def __post_init__(self) -> None:
-        if self.attack_precision not in get_args(AttackPrecision):
-            raise unknown("attack_precision", self.attack_precision, get_args(AttackPrecision))
+        attack_precisions = ("auto", *get_args(AttackPrecision))
+        if self.attack_precision not in attack_precisions:
+            raise unknown("attack_precision", self.attack_precision, attack_precisions)
         choose("precision", self.precision, PRECISIONS)
+        can_be_tuned = self.tuned and self.precision == "float32" and not self.recompute
+        if self.attack_precision == "int8" and not can_be_tuned:
+            raise InputError(
+                "attack_precision=int8 needs the tuned kernels, and so tuned=true, "
+                "precision=float32 and recompute=false."
+            )
         check_range("accumulate", self.accumulate, at_least=1)
         check_range("part_size", self.part_size, at_least=1)
         if self.batch_norm not in get_args(BatchNorm):
             raise unknown("batch_norm", self.batch_norm, get_args(BatchNorm))
+
+    @property
+    def is_lowered(self) -> bool:
+        """Whether it asks for any pass in less than float32."""
+        return self.precision.lower() != "float32" or self.attack_precision in ("bfloat16", "int8")
 
 
 def parts_for(execution: Execution, examples: int) -> int:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+
+import torch
+from torch import Tensor
 
 from ..errors import InputError
 from ..models import Model
 from ..models.stateless.functional import ModuleApply
 from ..parallel import World
-from ..speed.precision import PRECISIONS
+from ..speed.precision import PRECISIONS, AttackPrecision
 from ..tree.types import Batches
 from ._dispatch import Dispatcher
 from ._execution import Execution, parts_for
 from ._host_average import with_host_average
 from ._state import Method, State
+from ._tuning import Shape, Tuning
 from .frozen import frozen_names
 from .objectives.protocols import Sizes
 from .step.context import Context
@@ -38,6 +42,11 @@ class Trainer:
         check: `check(state, batch)` takes an eager step and throws it away. Like the first step on
             each shape of batch, it refuses normalised images, and an attack that needs a gradient
             which the model does not give.
+        lower_precisions: `lower_precisions(shape, device)` lists those in which an attack on such
+            images should be quicker than in float32.
+        with_attack_precision: `with_attack_precision(name)` is this trainer with one of those.
+        attack_gains: `attack_gains(state, batch)` gives how much the attack raises the mean loss of
+            this process's examples, and how much it would if it were not lowered.
     """
 
     init: Callable[..., State]
@@ -45,6 +54,10 @@ class Trainer:
     refresh: Callable[[State, Batches], State]
     tuning: Callable[[Batches], str | None] = lambda batches: None
     check: Callable[[State, Batches], None] = lambda state, batches: None
+    _: KW_ONLY
+    lower_precisions: Callable[[Shape, torch.device], list[AttackPrecision]]
+    with_attack_precision: Callable[[AttackPrecision], Trainer]
+    attack_gains: Callable[[State, Batches], Tensor]
 
 
 def make_trainer(
@@ -81,9 +94,7 @@ def make_trainer(
     if execution.cuda_graph and not donate:
         raise InputError("A CUDA graph works in fixed memory, so it needs donate=True.")
     dtype = PRECISIONS[execution.precision.lower()]
-    is_same = execution.attack_precision == "same"
-    attack_dtype = dtype if is_same else PRECISIONS[execution.attack_precision]
-    if stacked and (dtype or attack_dtype or world.size > 1):
+    if stacked and (execution.is_lowered or world.size > 1):
         raise InputError("Stacked models train in float32, and each on one process.")
     if execution.recompute:
         if stacked or not isinstance(model.apply, ModuleApply):
@@ -97,7 +108,7 @@ def make_trainer(
         model=ModelPass(model.apply, synced=world if syncs_norm else None),
         method=(lambda: method) if isinstance(method, Method) else method,
         dtype=dtype,
-        attack_dtype=attack_dtype,
+        attack_dtype=dtype,
         parts=parts,
         channels_last=execution.channels_last and not stacked,
         batch_norm=execution.batch_norm,
@@ -105,8 +116,24 @@ def make_trainer(
         frozen=frozen_names(model),
         donate=donate,
     )
-    dispatcher = Dispatcher(model, context, execution, stacked=stacked, sizes=sizes)
-    step: Step = dispatcher.step
-    if execution.ema_on_cpu:
-        step = with_host_average(step, context, stacked=stacked)
-    return Trainer(dispatcher.init, step, dispatcher.refresh, dispatcher.tuning, dispatcher.check)
+    tuning = Tuning(model, execution)
+
+    def with_attack_precision(name: str) -> Trainer:
+        attack_dtype = torch.bfloat16 if name == "bfloat16" else dtype
+        lowered = replace(context, attack_dtype=attack_dtype, attack_in_int8=name == "int8")
+        dispatcher = Dispatcher(model, lowered, execution, tuning, stacked=stacked, sizes=sizes)
+        step: Step = dispatcher.step
+        if execution.ema_on_cpu:
+            step = with_host_average(step, lowered, stacked=stacked)
+        return Trainer(
+            dispatcher.init,
+            step,
+            dispatcher.refresh,
+            dispatcher.tuning,
+            dispatcher.check,
+            lower_precisions=tuning.lower_precisions,
+            with_attack_precision=with_attack_precision,
+            attack_gains=dispatcher.attack_gains,
+        )
+
+    return with_attack_precision(execution.attack_precision)

@@ -296,7 +296,7 @@ def tried_form():
         trained, _ = outcome(form, Net([]), DARK)
         return [], [*attacked.values(), *trained.values()]
 
-    form = quick.quicken(respond, kernels=True)
+    form = quick.quicken(respond, kernels="convolutions")
     assert form.kernels
     return form
 

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from fnrobust import attacks, evaluation, models, optim, random, training, tree
 from fnrobust.speed import quick
-from fnrobust.speed.quick import _form
 from fnrobust.speed.quick.kernels import library, winograd
 from fnrobust.speed.quick.layers import normalization
 
@@ -218,7 +217,7 @@ def test_weights_that_change_in_place_are_prepared_anew():
 
 
 def test_without_kernels_the_form_still_folds(monkeypatch, calls):
-    monkeypatch.setattr(_form, "library", lambda: None)
+    monkeypatch.setattr(library, "library", lambda sources: None)
     net = Net(in_place).eval()
     form = quick.for_attacks(net, X)
     with torch.profiler.profile() as profile:

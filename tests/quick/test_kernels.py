@@ -211,7 +211,7 @@ def test_each_variant_is_right(name, monkeypatch):
     if names.index(name) < names.index(library.variant()):
         flags = flags[:1]
     built = library.load(compiler, flags)
-    monkeypatch.setattr(library, "library", lambda: built)
+    monkeypatch.setattr(library, "library", lambda sources: built)
     for shape in [*LARGE, (2, 3, 17, 9, 5, 1), (1, 67, 3, 11, 6, 2), (5, 33, 49, 3, 3, 1)]:
         check(shape)
     test_batch_norm_matches_float64()
@@ -243,8 +243,8 @@ def test_processes_build_at_once_and_a_damaged_or_unwritable_cache_is_bypassed(
 @pytest.mark.parametrize(("compiler", "warnings"), [("no-such-compiler", 0), ("false", 1)])
 def test_without_a_working_compiler_there_are_no_kernels(compiler, warnings, monkeypatch, caplog):
     monkeypatch.setenv("CXX", compiler)
-    assert library.library.__wrapped__() is None
-    assert caplog.text.count("oneDNN") == warnings
+    assert library.library.__wrapped__(library.CONVOLUTIONS) is None
+    assert caplog.text.count("could not be built") == warnings
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")

@@ -36,8 +36,9 @@ class Execution(Section):
     precision: Literal["float32", "bfloat16", "float16", "mixed"] = "float32"
     """mixed is bfloat16 on a GPU that has it, float16 on an older one and float32 on a CPU. On
     a GPU, float32 uses TF32 in convolutions and matrix products."""
-    attack_precision: Literal["same", "bfloat16"] = "same"
-    """Lower the attack's passes alone, in training and in validation."""
+    attack_precision: Literal["auto", "same", "bfloat16", "int8"] = "auto"
+    """Lower the attack's passes alone. auto takes the quickest precision that keeps 97% of the
+    attack's gain, in training. One that you name is not measured, and acts in validation too."""
     accumulate: int = 1
     """Take each device's batch in this many parts, in validation too, to save memory."""
     part_size: int | None = None
@@ -49,8 +50,8 @@ class Execution(Section):
     ema_on_cpu: bool = False
     """Keep the averaged weights in the host's memory. Each step then waits for a copy of them."""
     tuned: bool = True
-    """On a CPU, use the tuned convolution where it suits the model. It needs a C++ compiler, and
-    changes only rounding."""
+    """On a CPU, use the tuned kernels where they suit the model. They need a C++ compiler, and
+    change only rounding."""
     channels_last: bool | Auto = "auto"
     """By default on, but off for a factory, whose code may assume a layout."""
     batch_norm: Literal["average", "broadcast", "sync"] = "average"

@@ -5,13 +5,14 @@ from functools import partial
 
 from torch import Tensor
 
+from ...errors import InputError
 from ...searches import can_soften
 from ...speed.compile import cannot_compile
 from ...speed.graphs import can_capture
-from ...speed.precision import PRECISIONS, autocast
+from ...speed.precision import autocast
 from ...speed.quick import Survey, for_attacks
 from ...speed.switches import tf32_products
-from ..engine.options import Options
+from ..engine.options import PRECISIONS, Options
 from ..inputs.model import InspectedModel, mirror_averaged, true_float32
 from ..inputs.outputs import Logits
 from .plans import Plan
@@ -45,8 +46,10 @@ def quick_runner(
     Args:
         passes: How many images this process is expected to send through the model.
     """
-    dtype = PRECISIONS[options.precision]
+    dtype, int8 = PRECISIONS[options.precision], options.precision == "int8"
     has_searches = any(plan.steps for plan in plans)
+    if int8 and has_searches and not model.is_plain:
+        raise InputError("int8 needs a model that torch runs, and that draws nothing at random.")
     if not has_searches or not (model.is_plain or dtype or options.compile):
         return exact
 
@@ -59,13 +62,13 @@ def quick_runner(
 
     with true_float32(x.device):
         searched = in_precision(
-            for_attacks(model.unflipped, x) if model.is_plain else model.unflipped
+            for_attacks(model.unflipped, x, int8=int8) if model.is_plain else model.unflipped
         )
         # Softening needs each activation by itself, and not fused into its neighbours.
         if exact.softenable is None:
             softenable = None
         elif any(plan.softens for plan in plans):
-            softenable = in_precision(for_attacks(model.unflipped, x, fused=False))
+            softenable = in_precision(for_attacks(model.unflipped, x, fused=False, int8=int8))
         else:  # This serves if annealing is only added later.
             softenable = in_precision(model.unflipped)
     compile = options.compile

@@ -250,7 +250,12 @@ class ActiveRun:
         self._add_warnings(row)
         if epoch == experiment.epochs and has_closing_attack(self.setup.validation):
             self._add_closing_attack(row, request)
-        self.history = History(history.step, [*history.rows, row], history.initial)
+        self.history = History(
+            history.step,
+            [*history.rows, row],
+            history.initial,
+            attack_precision=history.attack_precision,
+        )
         self.save()
 
     def _add_warnings(self, row: Row) -> None:

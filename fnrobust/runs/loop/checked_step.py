@@ -18,6 +18,7 @@ from ...errors import InputError, RunError
 from ...parallel import World
 from ...speed.check import distance, error_summary, is_close, norm
 from ...speed.memory import is_out_of_memory
+from ...speed.precision import AttackPrecision
 from ...training import Batch, Execution, State, Trainer
 from ...tree.types import Batches
 
@@ -99,6 +100,14 @@ class CheckedStep:
             self._choose_speed_ups(state, batch)
         return self.trainer.step(state, batch)
 
+    def set_attack_precision(self, name: AttackPrecision) -> None:
+        """Later steps attack in this precision. Their speed-ups are checked anew."""
+        current = self.execution.attack_precision
+        if name != ("same" if current == "auto" else current):
+            self.execution = replace(self.execution, attack_precision=name)
+            self.trainer = self.trainer.with_attack_precision(name)
+            self._checked_shapes.clear()
+
     def refresh(self, state: State, batch: Batches) -> State:
         return self._or_unstackable(lambda: self.trainer.refresh(state, batch))
 
@@ -169,7 +178,7 @@ class CheckedStep:
 
 def _nudge_size(execution: Execution, device: torch.device) -> float:
     """A little more than the relative rounding of bfloat16, of TF32 or of float32."""
-    if execution.precision != "float32" or execution.attack_precision != "same":
+    if execution.is_lowered:
         return 2**-7
     return 2**-10 if device.type == "cuda" else 2**-14
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 
 import torch
 
@@ -13,6 +14,7 @@ from ...training import Execution
 from ...tree.types import Batches
 from ..signals import Interrupted, StopRequest, StopRequested
 from .active_run import ActiveRun, Resume
+from .attack_precision import chosen_precision
 from .checked_step import CheckedStep
 from .console import Console, copy_warnings
 from .stepper import Stepper
@@ -111,6 +113,9 @@ class Loop:
 
     def _take_steps(self, active: Sequence[ActiveRun], steps: range) -> None:
         """Take these steps of one epoch, saving now and then, and when asked to stop."""
+        if self._setup.experiment.execution.attack_precision == "auto" and len(self._runs) == 1:
+            precision = chosen_precision(active[0], self._step.trainer, announce=not self._writing)
+            self._step.set_attack_precision(precision)
         padded = [run if run in active else active[0] for run in self._runs]
         states, sums = [run.state for run in padded], [run.history.sums for run in padded]
         stepper = Stepper(self._setup, self._step, states, sums, steps)
@@ -168,8 +173,9 @@ class Loop:
                 run.start_writing()
 
     def _on_speed_up_dropped(self, execution: Execution, warning: str) -> None:
+        asked_for = self._setup.experiment.execution.attack_precision  # Not what "auto" chose.
         for run in self._runs:
-            run.record_execution(execution)
+            run.record_execution(replace(execution, attack_precision=asked_for))
         self._runs[0].say(warning, warning=True)
 
     def _update_runs(

@@ -34,6 +34,8 @@ def epoch_row(setup: Setup, history: History, validated: Row, validation_seconds
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "format_version": FORMAT_VERSION,
     }
+    if setup.experiment.execution.attack_precision == "auto" and history.attack_precision:
+        row["attack_precision"] = history.attack_precision
     if loader.skips:
         row["skipped_images"] = len(set().union(*setup.world.gather(loader.skipped)))
     return row

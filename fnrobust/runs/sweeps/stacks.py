@@ -25,7 +25,7 @@ def stacks_of(experiments: Mapping[str, Experiment], most: int, world: World) ->
         setup = Setup(experiments[names[0]], World(device=world.device))
         size = min(most, per_process, len(names)) if setup.method.optimizer.traceable else 1
         if size > 1:
-            size = min(size, _runs_that_fit(setup, world))
+            size = 1 if _is_quicker_alone(setup) else min(size, _runs_that_fit(setup, world))
         count = math.ceil(len(names) / size)
         stacks += [names[i::count] for i in range(count)]
     return sorted(stacks, key=len, reverse=True)
@@ -33,8 +33,13 @@ def stacks_of(experiments: Mapping[str, Experiment], most: int, world: World) ->
 
 def _runs_under_vmap(experiment: Experiment) -> bool:
     execution = experiment.execution
-    in_float32 = execution.precision == "float32" and execution.attack_precision == "same"
-    return in_float32 and not execution.recompute and not execution.ema_on_cpu
+    return not (execution.is_lowered or execution.recompute or execution.ema_on_cpu)
+
+
+def _is_quicker_alone(setup: Setup) -> bool:
+    """The kernels of a ViT or a ConvNeXt do not run under vmap, and gain more than it does."""
+    trainer = setup.trainer(setup.experiment.execution, donate=True)
+    return "int8" in trainer.lower_precisions(setup.shape, setup.world.device)
 
 
 def _shared_in_a_stack(experiment: Experiment) -> Hashable:

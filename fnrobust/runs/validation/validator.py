@@ -154,7 +154,9 @@ class Validator:
             flip = self.validation.flip
             search_model = logits_of(self._setup, tensors, flip=flip, dtype=torch.bfloat16)
         elif execution.tuned and x.device.type == "cpu":
-            search_model = for_attacks(model, x, fused=not softens)
+            search_model = for_attacks(
+                model, x, fused=not softens, int8=execution.attack_precision == "int8"
+            )
         else:
             search_model = model
         soften = softens and can_soften(search_model, x)

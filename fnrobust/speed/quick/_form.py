@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from ... import tree
+from ...errors import InputError
 from ...torch_internals.tracing import is_plain_eager, never_compiled
 from ..check import contrast, is_close
 from ..memory import is_out_of_memory
 from ._replacing import Replacing
-from ._survey import Survey
+from ._survey import Kernels, Survey
+from .blocks import mode as blocks
 from .fusion.mode import Fusing
-from .kernels.library import library
+from .kernels import library
 from .layers.steps import StepId
 from .layers.weight_cache import WeightCache
 
@@ -36,11 +38,13 @@ class Form(NamedTuple):
 
     Attributes:
         replaces: Replace some of torch's operations. Without this the function is simply called.
-        kernels: Use the C++ kernels.
+        kernels: Use the C++ kernels for convolutional networks.
         fuses: Let neighbouring calls join into one layer.
         reused: The steps whose output is read twice, so that fusing would compute it twice.
         found_reused: In a trial, each pass adds such steps to this set.
         weight_cache: Keeps what is made from the weights between passes, if they are fixed.
+        blocks: In place of all that, use the kernels for transformers and ConvNeXts.
+        int8: With `blocks`, run the linear layers of fixed weights in 8 bits. This is not exact.
     """
 
     replaces: bool = False
@@ -49,12 +53,17 @@ class Form(NamedTuple):
     reused: frozenset[StepId] = frozenset()
     found_reused: set[StepId] | None = None
     weight_cache: WeightCache | None = None
+    blocks: bool = False
+    int8: bool = False
 
     def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
         if not self.replaces:
             return function(*arguments)
         if not is_plain_eager() or torch.is_inference_mode_enabled():
             with Replacing(self.kernels):
+                return function(*arguments)
+        if self.blocks:
+            with Replacing(self.kernels), blocks.Blocks(self.weight_cache, self.int8):
                 return function(*arguments)
         fusing = Fusing(self.kernels, self.fuses, self.reused, self.weight_cache)
         result = fusing.run(function, *arguments)
@@ -64,19 +73,27 @@ class Form(NamedTuple):
 
     @property
     def beats_compiler(self) -> bool:
-        """Whether it is quicker eagerly. Its batch norm is, and compiling would replace that."""
-        return self.kernels and self.fuses
+        """Whether it is quicker eagerly, since compiling would replace its batch norm or blocks."""
+        return self.blocks or (self.kernels and self.fuses)
+
+    def describe(self) -> str | None:
+        """Its kernels in words, or None if it uses none."""
+        if self.blocks:
+            return f"tuned blocks ({library.variant()})"
+        return library.describe() if self.kernels else None
 
     def unfused(self) -> Form:
         """For a pass whose layers' outputs are all read."""
+        if self.blocks:
+            return self
         # Not `_replace`, which torch 2.11 cannot compile.
         return Form(self.replaces, self.kernels, fuses=False, weight_cache=self.weight_cache)
 
-    def fixed(self) -> Form:
+    def fixed(self, *, int8: bool = False) -> Form:
         """For many passes at the same weights, which get no gradient. They are prepared once."""
         if not (self.replaces and is_plain_eager()):
             return self
-        return self._replace(weight_cache=WeightCache())
+        return self._replace(weight_cache=WeightCache(), int8=int8)
 
 
 PLAIN = Form()
@@ -85,7 +102,7 @@ Response = tuple[Sequence[Tensor], Sequence[Tensor]]
 """Values and gradients."""
 
 
-def quicken(respond: Callable[[Form], Response], *, kernels: bool) -> Form:
+def quicken(respond: Callable[[Form], Response], *, kernels: Kernels | None) -> Form:
     """A model's quick form, or `PLAIN` if that fails its trial.
 
     The form is exact whatever the model does later, and does not rest on the trial. That finds the
@@ -93,14 +110,19 @@ def quicken(respond: Callable[[Form], Response], *, kernels: bool) -> Form:
 
     Args:
         respond: Makes, on a few images, each kind of pass that the form will be used for.
-        kernels: Use the C++ kernels, if they can be built.
+        kernels: The C++ kernels to use, if they can be built.
     """
-    form = Form(replaces=True, kernels=kernels and library() is not None, fuses=True)
+    if kernels == "blocks" and blocks.are_built():
+        form = Form(replaces=True, blocks=True)
+    else:
+        is_built = kernels == "convolutions" and library.library(library.CONVOLUTIONS) is not None
+        form = Form(replaces=True, kernels=is_built, fuses=True)
     try:
         expected_values, expected_gradients = respond(PLAIN)
-        reused: set[StepId] = set()
-        respond(form._replace(found_reused=reused))
-        form = form._replace(reused=frozenset(reused))
+        if form.fuses:
+            reused: set[StepId] = set()
+            respond(form._replace(found_reused=reused))
+            form = form._replace(reused=frozenset(reused))
         values, gradients = respond(form)
     except Exception as error:  # The model is anyone's code. Its own faults show later.
         if is_out_of_memory(error):
@@ -112,15 +134,27 @@ def quicken(respond: Callable[[Form], Response], *, kernels: bool) -> Form:
     return form if same_values and same_gradients else PLAIN
 
 
-def for_attacks(model: Logits, x: Tensor, *, fused: bool = True) -> Logits:
+def require_int8(form: Form) -> None:
+    """Refuse 8 bits for a model whose form would not use them."""
+    if not form.blocks:
+        raise InputError(
+            "int8 runs the linear layers of a model that spends most of its work in them, such as "
+            "a ViT or a ConvNeXt. It needs the tuned kernels: an x86 CPU with AVX2, a C++ compiler "
+            "and a model in float32. Choose another precision."
+        )
+
+
+def for_attacks(model: Logits, x: Tensor, *, fused: bool = True, int8: bool = False) -> Logits:
     """A quick form of a module or function in inference mode, tried on some of the images `x`.
 
     Its parameters get no gradient from it. Between calls, they must not be changed through `.data`.
 
     Args:
         fused: Without this, the caller's own `TorchFunctionMode` sees every activation.
+        int8: Run its linear layers in 8 bits. A model that cannot is refused.
     """
-    x = x[:_TRIAL_IMAGES]
+    kernels = Survey(model, x[:1]).kernels if x.is_cpu else None
+    x = x[: 1 if kernels == "blocks" else _TRIAL_IMAGES]  # Such models are large.
 
     def respond(form: Form) -> Response:
         def score(images: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,10 +164,12 @@ def for_attacks(model: Logits, x: Tensor, *, fused: bool = True) -> Logits:
         _, logits, grad = tree.value_and_grad(score, x)
         return [logits], [grad]
 
-    form = quicken(respond, kernels=x.is_cpu and Survey(model, x[:1]).wants_kernels)
+    form = quicken(respond, kernels=kernels)
+    if int8:
+        require_int8(form)
     if not form.replaces:
         return model
     if not fused:
         form = form.unfused()
-    quick = partial(form.fixed().__call__, model)
+    quick = partial(form.fixed(int8=int8).__call__, model)
     return never_compiled(quick) if form.beats_compiler else quick

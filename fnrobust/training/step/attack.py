@@ -67,7 +67,7 @@ def _prepare(
     teacher = teacher_forward(
         context.findings.teacher, state.objective.teacher, context.attack_dtype, scale
     )
-    form = context.form.fixed()
+    form = context.form.fixed(int8=context.attack_in_int8)
     weights_by_mode: dict[bool, tuple[Weights, Weights]] = {}
 
     def forward_for(key: Key) -> StepForward:

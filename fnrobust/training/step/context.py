@@ -38,6 +38,7 @@ class Context:
         method: `method(**settings)`, which a stage calls with the state's settings.
         dtype: The type of the loss's passes, or None for the weights' own.
         attack_dtype: The same for the attack's passes.
+        attack_in_int8: The attack's passes run their linear layers in 8 bits.
         parts: The number of parts in which this process takes its batch.
         frozen: The names of the buffers that are frozen parameters.
         donate: The step may write into the state that it is given.
@@ -49,6 +50,7 @@ class Context:
     method: Callable[..., Method]
     dtype: torch.dtype | None
     attack_dtype: torch.dtype | None
+    attack_in_int8: bool = False
     parts: int
     channels_last: bool
     batch_norm: str

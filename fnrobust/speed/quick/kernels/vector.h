@@ -59,20 +59,43 @@ INLINE bool has_nan(Vec v) {
   return found;
 }
 
-// 1/(1 + exp(−v)). The exponential is 2ⁿ·exp(rest) for the nearest n, with a series for the rest.
-INLINE Vec sigmoid(Vec v) {
-  constexpr float FARTHEST = 80, ROUNDER = 3 << 22;  // Adding this leaves n in the lowest bits.
-  const Vec far = Vec{} + FARTHEST, below = -v < far ? -v : far, t = below > -far ? below : -far;
+// exp(t) for |t| ≤ 80: 2ⁿ·exp(rest) for the nearest n, with a series for the rest.
+INLINE Vec exponential(Vec t) {
+  constexpr float ROUNDER = 3 << 22;  // Adding this leaves n in the lowest bits.
   const Vec shifted = t * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
   const Vec rest = t - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts.
   Vec sum = rest * (1.f / 720) + 1.f / 120;
   sum = (((sum * rest + 1.f / 24) * rest + 1.f / 6) * rest + 0.5f) * rest + 1;
   typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
-  return gated(1 / (1 + (Vec)((Bits)(sum * rest + 1) + ((Bits)shifted << 23))), far - t);
+  return (Vec)((Bits)(sum * rest + 1) + ((Bits)shifted << 23));
 }
+
+// 1/(1 + exp(−v)).
+INLINE Vec sigmoid(Vec v) {
+  const Vec far = Vec{} + 80, below = -v < far ? -v : far, t = below > -far ? below : -far;
+  return gated(1 / (1 + exponential(t)), far - t);
+}
+
+// exp(t) for t ≤ 0. It is zero below −40, so that its products are not subnormal, which is slow.
+INLINE Vec decay(Vec t) { return t >= -40 ? exponential(t) : t < -40 ? Vec{} : t; }
 
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (decltype(a < b)){__VA_ARGS__})
 #endif
+
+// Combine all lanes, in pairs.
+template <typename Combine>
+INLINE float across_lanes(Vec v, Combine combine) {
+#if LANES == 16
+  v = combine(v, SHUFFLE(v, v, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7));
+  v = combine(v, SHUFFLE(v, v, 4, 5, 6, 7, 0, 1, 2, 3, 12, 13, 14, 15, 8, 9, 10, 11));
+#elif LANES == 8
+  v = combine(v, SHUFFLE(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
+#endif
+  return combine(combine(v[0], v[1]), combine(v[2], v[3]));
+}
+
+INLINE float sum_of_lanes(Vec v) { return across_lanes(v, [](auto a, auto b) { return a + b; }); }
+INLINE float largest_lane(Vec v) { return across_lanes(v, [](auto a, auto b) { return a > b ? a : b; }); }
