@@ -62,7 +62,8 @@ def evaluate(
         bool, typer.Option("--individual", help="Run each attack on all correct examples.")
     ] = False,
     precision: Annotated[
-        str, typer.Option(metavar="float32|bfloat16", help="Of the search. Verdicts are float32.")
+        str,
+        typer.Option(metavar="float32|bfloat16|int8", help="Of the search. Verdicts are float32."),
     ] = "float32",
     compile: option.Compile = None,
     batch_size: option.BatchSize = None,

@@ -166,7 +166,7 @@ def evaluate(
         preprocess: Resize and crop as the model expects. False takes the images as they are.
         flip: Average the logits over each image and its mirror.
         individual: Run each attack on all the correct examples.
-        precision: Of the search, "float32" or "bfloat16". Verdicts are in float32.
+        precision: Of the search, "float32", "bfloat16" or "int8". Verdicts are in float32.
         compile: By default, only if the job is long enough to repay it.
         batch_size: The total over all devices.
         seed: Decides every random draw.

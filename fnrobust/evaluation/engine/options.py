@@ -11,8 +11,8 @@ from ...parallel import World
 from ..inputs.other_model import OtherModel
 from ..result import Progress
 
-PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}
-"""The precisions of a search, with the type to which each casts."""
+PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "int8": None}
+"""The precisions of a search, with the type to which autocast lowers each."""
 
 
 @dataclass(kw_only=True)
@@ -25,7 +25,7 @@ class Options:
         surrogate: Gives the gradients, while the model gives the outputs and the verdicts.
         batch_size: For each process. It changes only rounding. By default it follows from the
             memory that the model needs, and it is halved whenever memory runs out.
-        precision: Of the search, "float32" or "bfloat16". Either way, an image counts as
+        precision: Of the search, "float32", "bfloat16" or "int8". In each, an image counts as
             adversarial only if it fools the model in float32.
         compile: By default, only if the job is long enough to repay it.
         keep_images: Hold only this many adversarial images of each attack. By default all.
