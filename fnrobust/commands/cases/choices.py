@@ -189,8 +189,8 @@ def _named_goal(text: str) -> Goal:
     if name == "regression" and number:
         return Regression(parse_number(number))
     raise InputError(
-        "--goal takes multi-label, multi-label:THRESHOLD, regression:TOLERANCE, a Goal, or a "
-        f"FILE.py:FACTORY that returns one, but got {text!r}."
+        "--goal takes a Goal, a FILE.py:FACTORY that returns one, multi-label, "
+        f"multi-label:THRESHOLD or regression:TOLERANCE, but got {text!r}."
     )
 
 
