@@ -26,6 +26,14 @@ def worst_margins(model, x, y, eps, low=0.0, high=1.0):
     return (slope * worst).sum(2) + bias - bias[y, None]
 
 
+@torch.no_grad()
+def extremes(model, x, eps):
+    """The lowest and the highest value of each output within the Linf ball."""
+    low, high = (x - eps).clamp(0, 1).flatten(1), (x + eps).clamp(0, 1).flatten(1)
+    centre, reach = model((low + high) / 2), (high - low) / 2 @ model[1].weight.abs().T
+    return centre - reach, centre + reach
+
+
 def truly_robust(model, x, y, eps, low=0.0, high=1.0):
     return (worst_margins(model, x, y, eps, low, high) <= 0).all(1)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from linear import linear, spread_out, truly_robust
+from linear import extremes, linear, spread_out, truly_robust
 
 from fnrobust import attacks, goals, threats
 from fnrobust.errors import InputError
@@ -33,15 +33,6 @@ class FlipsALabel(goals.Goal):
 
     def targets(self, outputs, y):
         return self.margins(outputs, y).argsort(dim=1, descending=True)
-
-
-@torch.no_grad()
-def extremes(model, x, eps):
-    """The lowest and the highest value of each output within the Linf ball."""
-    weight = model[1].weight
-    low, high = (x - eps).clamp(0, 1).flatten(1), (x + eps).clamp(0, 1).flatten(1)
-    centre, reach = model((low + high) / 2), (high - low) / 2 @ weight.abs().T
-    return centre - reach, centre + reach
 
 
 def regression():

@@ -68,6 +68,19 @@ def test_under_l2_a_radius_too_small_for_any_pixel_to_round_up_is_spent_on_the_b
     check_images(shifted, x, y, threat, result.adversarial)
 
 
+def test_a_search_is_not_led_astray_by_what_happens_between_the_levels():
+    """Between the levels this model is always wrong, and its gradient points the wrong way."""
+    model, x, y = in_8_bits(*linear(count=30))
+
+    def decoy(z):
+        between = (z * 255 - (z * 255).round()).abs().flatten(1).amax(1, keepdim=True) > 0.01
+        return torch.where(between, -model(z), model(z))
+
+    stage = Stage("apgd-t", steps=10, targets=4, loss="margin")
+    result = evaluate(decoy, x, y, attacks.linf(4.5 / 255), [stage], bits=8)
+    assert torch.equal(result.broken_by == 0, result.correct & ~truly_robust(model, x, y, 4 / 255))
+
+
 @pytest.mark.parametrize(("norm", "eps"), [("l0", 6), ("patch", 3)])
 def test_a_choice_of_positions_loses_nothing(norm, eps):
     model, x, y = in_8_bits(*spread_out(count=12))
@@ -89,6 +102,7 @@ def test_minimum_radii_are_those_of_8_bit_images(norm):
     )
     for row, image in exact.nearest.items():
         check_images(model, x, y, threat.with_radius(exact.minimum_radii[row]), {row: image})
+    assert not exact.warnings
     slack = 1.5 / 255 if norm == "l1" else 1 / 255
     assert (exact.minimum_radii <= 1.02 * floats.minimum_radii + slack).all()
 

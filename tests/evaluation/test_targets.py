@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
-from linear import linear
+from linear import extremes, linear
 from scipy.optimize import linprog
 
 from fnrobust import attacks, goals, random
@@ -100,14 +100,6 @@ def test_a_target_that_cannot_be_is_refused():
             attacks.perturb(attack, model, x, y, target=target)
     with pytest.raises(InputError, match="whose class is their target"):
         evaluate(model, x, y, attacks.linf(0.1), "pgd", goal=goals.Targeted(int(y[1])))
-
-
-@torch.no_grad()
-def extremes(model, x, eps):
-    """The lowest and the highest value of each output within the Linf ball."""
-    low, high = (x - eps).clamp(0, 1).flatten(1), (x + eps).clamp(0, 1).flatten(1)
-    centre, reach = model((low + high) / 2), (high - low) / 2 @ model[1].weight.abs().T
-    return centre - reach, centre + reach
 
 
 @pytest.mark.parametrize(("labels", "squashed"), [(1, False), (4, False), (4, True)])
