@@ -99,7 +99,7 @@ def _corruptions_headline(corruptions: Corruptions) -> Headline:
 
 def _checklist_headline(checks: Sequence[Check]) -> Headline:
     outcomes = [check.passed for check in checks if check.passed is not None]
-    note = f"{sum(outcomes)} of the {len(outcomes)} checks that ran hold"
+    note = f"{outcomes.count(False)} of {len(outcomes)} checks failed"
     return Headline("checked", "Checklist", _OUTCOMES[all(outcomes)], note)
 
 

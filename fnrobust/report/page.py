@@ -32,7 +32,7 @@ def render_page(
         whole=whole,
         name=results.model.name,
         headlines=headlines(results),
-        warnings=results.warnings,
+        warnings=zip(results.warnings, results.warning_codes, strict=True),
         curves=_accuracy_charts(results),
         spending=_spending_chart(results),
         sections=sections(results),

@@ -40,7 +40,6 @@ QUERIES = 1000
 DRAWS = 100
 _TARGETS = 3
 _ALIKE = 0.5  # The least cosine between two gradients of one image.
-_WITHOUT_BOX = 1000  # What stands for no bound, in radii, where inputs may take any value.
 
 _CLAIMS = {
     "vanishing": "Gradients do not vanish",
@@ -164,13 +163,13 @@ class _Trials:
         if isinstance(self._measured, Transfer):
             yield _comparison("transfer", "transfer", self._result.robust, reference)
         else:
-            yield _check("transfer", None, "it needs another model: give --transfer-from")
+            yield _check("transfer", None, "needs another model: give --transfer-from")
 
     def _radius_checks(self, reference: Tensor) -> Iterator[Check]:
         stages, radius, widest = _gradient_stages(STEPS), self._threat.eps, self._widest_radius()
         unbounded = self._standing("no bound", stages, widest)
         standing = int(unbounded.sum())
-        yield _check("unbounded", not standing, f"it leaves {standing} standing", standing=standing)
+        yield _check("unbounded", not standing, f"{standing} stand", standing=standing)
 
         half, double = self._standing("half the radius", stages, radius / 2), unbounded
         if 2 * largest_radius(self._threat) < widest:
@@ -193,8 +192,6 @@ class _Trials:
         examples = self._engine.examples
         x = examples.first(1, torch.device("cpu"))
         widest = float(widest_radius(for_first(self._threat, x, examples.shape), x))
-        if not math.isfinite(widest):
-            return _WITHOUT_BOX * largest_radius(self._threat)
         return math.nextafter(widest, 0)  # A radius of exactly 1 is refused as a slip for 1/255.
 
     def _standing(self, label: str, stages: list[Stage], radius: Any = None) -> Tensor:
@@ -256,10 +253,10 @@ class _GradientChecks(Measurement[list[Check]]):
         examples = engine.examples.under(self.threat, self.goal)
         found = engine.map("gradients", faults, examples=examples, stage="checklist, gradients")
         checks = []
-        for name, fault in (("vanishing", "is zero or NaN"), ("stochastic", "does not repeat")):
+        for name, fault in (("vanishing", "zero or NaN"), ("stochastic", "unlike a second one")):
             flags = found[name][self.correct]
             faulty, correct = int(flags.sum()), len(flags)
-            finding = f"it {fault} at {faulty} of {counted(correct, 'correct image')}"
+            finding = f"{fault} at {faulty} of {counted(correct, 'correct image')}"
             checks.append(_check(name, not widespread(flags), finding, faulty=faulty, of=correct))
         return checks
 
@@ -276,7 +273,7 @@ def _comparison(name: str, label: str, standing: Tensor, reference: Tensor) -> C
     return _check(
         name,
         not beyond_chance(extra, len(reference)),
-        f"{left} stand under {label} and {by_gradients} under APGD; {extra} fell only to {label}",
+        f"{left} stand under {label}, {by_gradients} under APGD; {extra} more fell",
         standing=left,
         reference=by_gradients,
         extra=extra,
