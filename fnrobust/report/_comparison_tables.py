@@ -63,15 +63,21 @@ def _figures(rows: Sequence[Row], name: str, kind: ColumnKind) -> list[Cell]:
     if kind == "radius" and highest > 0:  # The same decimals in every row, so that they line up.
         spec = f".{max(_RADIUS_DIGITS - 1 - math.floor(math.log10(highest)), 0)}f"
 
-    # A weaker attack must not win the bold type, and in a user's own figure less may be better.
-    suites = {row.title.partition(THEN)[0] for row in rows if name in row.columns}
-    comparable = kind in ("clean", "corruptions") or (kind != "measurement" and len(suites) == 1)
+    comparable = _are_comparable([row for row in rows if name in row.columns], kind)
     shown = [format(figure.value, spec) for figure in found]
     best = format(highest, spec) if comparable and len(set(shown)) > 1 else None
     return [
         figure and replace(figure, spec=spec, best=format(figure.value, spec) == best)
         for figure in figures
     ]
+
+
+def _are_comparable(rows: Sequence[Row], kind: ColumnKind) -> bool:
+    """Whether the highest figure is the best. A weaker attack or other images must not win."""
+    if kind == "measurement" or len({row.n for row in rows}) > 1:
+        return False
+    suites = {row.title.partition(THEN)[0] for row in rows}
+    return kind in ("clean", "corruptions") or len(suites) == 1
 
 
 def _kinds(rows: Sequence[Row]) -> dict[str, ColumnKind]:

@@ -7,6 +7,7 @@ early, and offers its point of highest loss. For the same reason FAB and Square 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ...attacks.table import attack_title
 from ...errors import InputError
 from ..engine.engine import INSPECTED_IMAGES, Engine
 from ..engine.identity import content_digest
@@ -48,7 +49,7 @@ class Transfer(Robustness):
                 what = given[0].name if len(given) == 1 else kind.title
                 raise InputError(f"{what} stops at the boundary, so it is no attack for transfer.")
             plans += kept
-        names = ", ".join(dict.fromkeys(plan.name for plan in plans))
+        names = ", ".join(dict.fromkeys(attack_title(plan.name) for plan in plans))
         title = f"Transfer from {self.source_name} ({names})"
         return Suite(suite.name, title, False, [(SUITES["short"], plans)], [])
 
