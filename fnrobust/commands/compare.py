@@ -258,6 +258,8 @@ def _with_soft_cross_entropy(difference: Difference, a: _Evaluated, b: _Evaluate
     """Add this figure for two single models that are at hand, with the same images and classes."""
     if difference.same_predictions is None or a.case is None or b.case is None:
         return difference
+    if a.case.counts_queries or b.case.counts_queries:  # It would take more queries.
+        return difference
     same_images = a.results.has_clean_images and a.results.hashes.data == b.results.hashes.data
     if not same_images or a.case.inputs.classes != b.case.inputs.classes:
         return difference
