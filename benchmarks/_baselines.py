@@ -11,11 +11,15 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 
 class Workload(NamedTuple):
-    """A model and a method: pgd, fgsm, trades, arwp (with PGD-10) or apgd."""
+    """A model and a method: pgd, fgsm, trades, arwp (with PGD-10) or apgd.
+
+    With `lora`, the model is pretrained, and only adapters of that rank and its head train.
+    """
 
     model: str
     method: str
     size: int
+    lora: int = 0
 
     @property
     def eps(self) -> float:
@@ -48,7 +52,7 @@ class Loop:
         self.work, self.start = work, None
         self.module = copy.deepcopy(module).to(device, memory_format=torch.channels_last)
         self.call = torch.compile(self.module) if kind == "compiled-module" else self.module
-        self.params = list(self.module.parameters())
+        self.params = [p for p in self.module.parameters() if p.requires_grad]
         self.autocast = lambda: torch.autocast(device.type, torch.bfloat16, device.type == "cuda")
         self.average = None
         if work.method == "apgd":
@@ -73,7 +77,9 @@ class Loop:
         self.module.eval().requires_grad_(False)
         with self.autocast():
             z = self.attack(x, y).contiguous(memory_format=torch.channels_last)
-        self.module.train().requires_grad_(True)
+        self.module.train()
+        for parameter in self.params:
+            parameter.requires_grad_(True)
         originals = self._add_noise() if self.fisher else None
         with self.autocast():
             if self.work.method == "trades":

@@ -1,7 +1,8 @@
 """The training step, beside ordinary PyTorch loops that compute the same thing.
 
-A CPU works in float32 and a GPU in bfloat16, all in channels-last layout. torchattacks has no
-row for APGD, because its APGD is the evaluation form, which is another computation.
+A CPU works in float32 and a GPU in bfloat16, all in channels-last layout. Our attack takes the
+precision that a run would; where that is lower, one more row keeps it in float32. torchattacks has
+no row for APGD, because its APGD is the evaluation form, which is another computation.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 
 from fnrobust import attacks, data, models, optim, random, runs, training, tree
 from fnrobust.parallel import World
+from fnrobust.runs.loop.attack_precision import LEAST_SHARE
 
 WORKLOADS = {
     "preactresnet18-fgsm": Workload("preact_resnet18", "fgsm", 32),
@@ -28,8 +30,14 @@ WORKLOADS = {
     "convnext-t-convstem-apgd2": Workload("convnext_tiny_convstem", "apgd", 224),
     "vit-s-convstem-apgd2": Workload("vit_small_convstem", "apgd", 224),
     "wrn-28-10-pgd10": Workload("wrn_28_10", "pgd", 32),
+    "xcit-s12-apgd2": Workload("xcit_small_12_p16_224", "apgd", 224),
+    "vit-s-lora-apgd2": Workload("vit_small_patch16_224.augreg_in21k_ft_in1k", "apgd", 224, lora=8),
 }
-APART = {"wrn-28-10-pgd10": "-for-wrn"}
+APART = {
+    "wrn-28-10-pgd10": "-for-wrn",
+    "xcit-s12-apgd2": "-for-xcit",
+    "vit-s-lora-apgd2": "-for-lora",
+}
 """What these workloads add to their baselines' names, which keeps them out of the six's means."""
 QUICK = ["preactresnet18-fgsm", "preactresnet18-pgd10"]
 
@@ -76,9 +84,10 @@ class Ours:
         module: nn.Module,
         device: torch.device,
         compile: bool,
-        **more: Any,
+        attack_precision: str = "auto",
     ) -> None:
-        model, execution = models.functional(module), execution_on(device, compile, **more)
+        model, self.attack_precision = models.functional(module), attack_precision
+        execution = execution_on(device, compile, attack_precision=attack_precision)
         self.trainer = training.make_trainer(model, method, execution, donate=True)
         self.state = self.trainer.init(random.key(0, device))
 
@@ -90,8 +99,20 @@ class Ours:
         return tree.leaves(self.state)
 
     def step(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.attack_precision == "auto":
+            self._choose_precision(training.Batch(x, y))
         self.state, metrics = self.trainer.step(self.state, training.Batch(x, y))
         return metrics["loss"]
+
+    def _choose_precision(self, batch: training.Batch) -> None:
+        """As a run does before its first step, but from one batch."""
+        self.attack_precision = "same"
+        for name in self.trainer.lower_precisions(tuple(batch.x.shape[1:]), batch.x.device):
+            lowered = self.trainer.with_attack_precision(name)
+            gain, exact = lowered.attack_gains(self.state, batch).tolist()
+            if gain >= LEAST_SHARE * exact > 0:
+                self.trainer, self.attack_precision = lowered, name
+                return
 
 
 def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Row]]:
@@ -101,22 +122,27 @@ def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Row]]:
     torch.backends.cudnn.benchmark = True
     batch = options.batch_size or ((128 if small else 64) if on_gpu else (32 if small else 8))
     classes = 10 if small else 1000
-    spec = models.ModelSpec(work.model, classes, size=(work.size,) * 2)
-    module = models.create_model(spec, seed=0)
+    spec = models.ModelSpec(work.model, classes, size=(work.size,) * 2, lora=work.lora)
+    module = models.create_model(spec, pretrained=work.lora > 0, seed=0)
     x = random.uniform(random.key(0, device), (batch, 3, work.size, work.size))
     y = random.randint(random.key(1, device), classes, (batch,))
-    initial = torch.cat([p.detach().flatten() for p in module.parameters()]).to(device)
+    initial = torch.cat([p.detach().flatten() for p in module.parameters() if p.requires_grad]).to(
+        device
+    )
 
     starts: list[Tensor] = []
-    makers = {
-        "uncompiled": partial(Ours, method_of(work, starts), module, device, False),
-        "compiled": partial(Ours, method_of(work), module, device, True),
-    }
+    make_ours = partial(
+        Ours, module=module, device=device, attack_precision=options.attack_precision
+    )
+    makers = {"uncompiled": partial(make_ours, method_of(work, starts), compile=False)}
+    if options.compile:
+        makers["compiled"] = partial(make_ours, method_of(work), compile=True)
+    if not (on_gpu or small) or options.attack_precision not in ("auto", "same"):
+        makers["float32"] = partial(
+            make_ours, method_of(work), compile=False, attack_precision="same"
+        )
     peers = ["compiled-module"] * options.peers
     peers += ["torchattacks"] * bool(peers and small and importlib.util.find_spec("torchattacks"))
-    if options.attack_precision:
-        lowered = {"attack_precision": options.attack_precision}
-        makers["lowered"] = partial(Ours, method_of(work), module, device, False, **lowered)
     for kind in ["eager", *peers]:
         makers[kind] = partial(baselines.Loop, work, module, device, kind)
     contenders, facts, updates = {}, {}, {}
@@ -149,10 +175,10 @@ def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Row]]:
                 facts[kind]["memory"] = extra + sum(t.nbytes for t in contender.tensors())
         timings = {kind: partial(steps, contender) for kind, contender in contenders.items()}
         seconds = interleave(timings, rounds=options.rounds or (7 if on_gpu else 3), device=device)
-        pairs = [("compiled", kind, kind) for kind in ["eager", *peers]]
+        pairs = [("compiled", kind, kind) for kind in ["eager", *peers] if options.compile]
         pairs.append(("uncompiled", "eager", "eager-for-uncompiled"))
-        if options.attack_precision:
-            pairs.append(("lowered", "eager", f"eager-for-{options.attack_precision}-attack"))
+        if "float32" in contenders:
+            pairs.append(("float32", "eager", "eager-for-float32-attack"))
         rows = [
             row(
                 name,
@@ -160,19 +186,20 @@ def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Row]]:
                 ours=[s / repeats for s in seconds[ours]],
                 theirs=[s / repeats for s in seconds[theirs]],
                 batch_size=batch,
+                attack_precision=contenders[ours].attack_precision,
                 first_step_seconds=facts[ours]["first_step_seconds"],
                 baseline_first_step_seconds=facts[theirs]["first_step_seconds"],
                 loss_ratio=facts[ours]["loss"] / facts[theirs]["loss"],
                 update_cosine=min(facts[kind]["update_cosine"] for kind in (ours, theirs)),
                 **(
                     {"memory_ratio": facts[ours]["memory"] / facts["eager"]["memory"]}
-                    if theirs == "eager" and ours != "lowered"
+                    if theirs == "eager" and ours != "float32"
                     else {}
                 ),
             )
             for ours, theirs, baseline in pairs
         ]
-        if work.method == "fgsm" and not options.quick:
+        if work.method == "fgsm" and options.compile and not options.quick:
             rows.append(
                 whole_epochs(name, module, batch, partial(steps, contenders["compiled"]), device)
             )
@@ -217,7 +244,10 @@ if __name__ == "__main__":
         help="also time a loop with torch.compile(model), and torchattacks if it is installed",
     )
     parser.add_argument(
-        "--attack-precision", choices=["bfloat16"], help="add a row that lowers the attack"
+        "--compile", action=argparse.BooleanOptionalAction, default=True, help="time that step too"
+    )
+    parser.add_argument(
+        "--attack-precision", choices=["auto", "same", "bfloat16", "int8"], default="auto"
     )
     given = parser.parse_args()
     names = given.workload or (QUICK if given.quick else list(WORKLOADS))

@@ -18,7 +18,7 @@ from .active_run import ActiveRun
 
 _QUICKEST_FIRST: tuple[AttackPrecision, ...] = ("int8", "bfloat16", "same")
 
-_LEAST_SHARE = 0.97
+LEAST_SHARE = 0.97
 _CLEAR_SHARE = 0.99
 """A measurement goes on until it shows this share, or has taken `_ENOUGH_IMAGES`."""
 _ENOUGH_IMAGES = 64
@@ -59,7 +59,7 @@ def _measure(
         share = _share_kept(run, trainer.with_attack_precision(precision))
         if share is None:
             return
-        if share >= _LEAST_SHARE:
+        if share >= LEAST_SHARE:
             tell = run.say if announce or precision != history.attack_precision else run.note
             tell(f"Attack passes run in {precision}, which keeps {share:.1%} of the attack's gain.")
             history.attack_precision = precision
