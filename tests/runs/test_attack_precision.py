@@ -97,3 +97,13 @@ def test_a_machine_without_the_kernels_goes_on_in_float32(train, monkeypatch):
 def test_int8_is_refused_where_it_would_not_act(train, settings):
     run = train("run", execution__attack_precision="int8", **settings)
     assert run.status == 2 and "int8" in run.err
+
+
+def test_an_evaluation_searches_in_int8_or_refuses(train, cli, trained, monkeypatch):
+    run, products, product = train("run", train__epochs=1), [], int8.Packed.product
+    monkeypatch.setattr(int8.Packed, "product", lambda *a: products.append(1) or product(*a))
+    flags = "--suite=pgd", "--limit=2", "--precision=int8", "--device=cpu"
+    result = cli("evaluate", run.path, *flags)
+    assert result.status == 0 and "searched in int8" in result.out and products, result.err
+    refused = cli("evaluate", trained, *flags)
+    assert refused.status == 2 and "such as a ViT" in refused.err
