@@ -56,6 +56,13 @@ def test_a_run(train, smooth, name):
     assert_alike(gpu.path, train(**smooth, **shared).path)
 
 
+def test_a_large_model_is_attacked_in_bfloat16_unasked(train, smooth, monkeypatch):
+    monkeypatch.setattr("fnrobust.training._tuning._FEWEST_ON_A_GPU", 0)
+    gpu = train(**smooth, **on_gpu())
+    assert gpu.status == 0 and "graph" not in gpu.err, gpu.err
+    assert "Attack passes run in bfloat16, which keeps" in gpu.out
+
+
 def test_a_run_moves_from_a_gpu_to_the_cpu(train, smooth, monkeypatch):
     with toys.interrupted_at(monkeypatch, 3):
         assert train(out="moved", **smooth, **on_gpu()).status == 130
