@@ -44,8 +44,9 @@ _MNIST = "linf:0.3,l2:1.5,l1:8"
 _CIFAR = "linf:8/255,l2:0.5,l1:12"
 _FASHION = "linf:0.1,l2:0.8,l1:2.9"
 
-_PGD = {"attack.name": "pgd", "attack.steps": 5, "attack.step_ratio": 0.4, "train.epochs": 2}
-_PGD |= {"threat.schedule": "linear", "threat.ramp": 0.5, "data.limit": 30_000}
+_PGD = {"attack.name": "pgd", "attack.steps": 5, "attack.step_ratio": 0.4, "train.epochs": 10}
+_PGD |= {"threat.schedule": "linear", "threat.ramp": 0.6, "data.limit": 6000}
+_PGD |= {"optimizer.lr": 0.003, "train.batch_size": 50}
 _SMALL = {"data.size": 15, "optimizer.name": "adamw", "optimizer.weight_decay": 0.01}
 _SMALL |= {"objective.smoothing": 0, "train.epochs": 3}
 _VIT = {"patch_size": 5, "embed_dim": 32, "depth": 2, "num_heads": 2, "mlp_ratio": 2}
@@ -97,9 +98,13 @@ def cases(options: argparse.Namespace) -> Iterator[Case]:
         yield Case(name, _trained(ZOO[name], options), _threats(ZOO[name].threats))
     for factory, weights, images, threats in options.extra:
         module = models.load_weights(call_factory(factory), weights).eval().to(options.device)
-        arrays = {key: torch.from_numpy(array[: options.limit]) for key, array in np.load(images).items()}
+        arrays = {
+            key: torch.from_numpy(array[: options.limit]) for key, array in np.load(images).items()
+        }
         x = arrays["images"].reshape(*arrays["images"].shape[:3], -1).permute(0, 3, 1, 2) / 255
-        subject = Subject(module, x.contiguous().to(options.device), arrays["labels"].long().to(options.device))
+        subject = Subject(
+            module, x.contiguous().to(options.device), arrays["labels"].long().to(options.device)
+        )
         yield Case(f"{Path(weights).parent.name}/{Path(weights).stem}", subject, _threats(threats))
 
 

@@ -4,7 +4,7 @@ APGD climbs the nearest peak and stays there. This search can leave a poor peak,
 hot: with long steps, with noise in its momentum, and with a softened gradient. With h falling from
 1 to 0 and g the gradient over its mean magnitude, a step is
 
-    v ← v/2 + g + h²·noise        z ← project(z + ε·(2h³ + 0.003)·ascend(v))
+    v ← v/2 + g + h²·noise        z ← project(z + ε·(step·h^power + 0.003)·ascend(v))
 
 Under L1 it follows v itself, and the projection makes it sparse.
 """
@@ -34,21 +34,53 @@ LAST_STEP = 0.003
 
 _MOMENTUM = 0.5
 _NOISY_STEPS = 100  # A shorter search has less noise, as it has no time to recover.
-_SOFTENING_LEVELS = 8
-_LAST_SOFTENING = 1e-3
 _BYTE_DEVIATION = 73.9  # The standard deviation of a random byte.
 
 
-class _Hot(NamedTuple):
-    """The settings at the start: the step in radii, the noise, and the width of the softening."""
+class Schedule(NamedTuple):
+    """How a search cools.
+
+    Attributes:
+        step: The length of the first step, in radii.
+        power: Steps shorten as this power of the heat.
+        noise: At the start, beside a gradient of mean magnitude 1.
+        softenings: The widths that it goes through. They are few, so that each can be captured.
+    """
 
     step: float
+    power: float
     noise: float
-    softening: float
+    softenings: tuple[float, ...]
 
 
-_DENSE = _Hot(step=2.0, noise=1.0, softening=0.2)
-_SPARSE = _Hot(step=30.0, noise=3.0, softening=2.0)
+class Schedules(NamedTuple):
+    """A schedule for dense threat models, and one for sparse ones."""
+
+    dense: Schedule
+    sparse: Schedule
+
+    def under(self, threat: ThreatModel) -> Schedule:
+        return self.sparse if threat.sparse else self.dense
+
+
+def _geometric(first: float, last: float) -> tuple[float, ...]:
+    return tuple(first * (last / first) ** (level / 7) for level in range(8))
+
+
+_SPARSE = Schedule(step=30.0, power=3, noise=3.0, softenings=_geometric(2.0, 1e-3))
+_SLOW = Schedule(1.0, 1.5, 1.5, softenings=(0.15, 0.1, 0.07, 0.04, 0.02, 0.008, 0.002, 2e-4))
+
+QUICK = Schedules(Schedule(2.0, 3, 1.0, _geometric(0.2, 1e-3)), _SPARSE)
+"""For runs of a few steps, and for a radius that changes on the way."""
+
+SLOW = Schedules(_SLOW, _SPARSE)
+"""For the highest peak."""
+
+WIDE = Schedules(
+    _SLOW._replace(noise=1.0, softenings=_geometric(0.5, 0.02)),
+    _SPARSE._replace(softenings=_geometric(2.0, 0.05)),
+)
+"""For a model that is flat within the ball. It feels ReLUs that only switch on far outside."""
 
 
 @replaceable
@@ -79,40 +111,38 @@ def anneal(threat: ThreatModel, *, steps: int) -> Search:
     overfitted to one step. Under L0 and patches it is the greedy attack, which cools likewise.
     """
     check_range("steps", steps, at_least=1)
-    return greedy_search(threat, steps) if threat.chooses_positions else _search(threat, steps)
+    if threat.chooses_positions:
+        return greedy_search(threat, steps)
+    return _search(threat, steps, QUICK.under(threat))
 
 
-def anneal_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
-    return _search(threat, budget.steps)
+def anneal_for_evaluation(schedules: Schedules, threat: ThreatModel, budget: Budget) -> Search:
+    return _search(threat, budget.steps, schedules.under(threat))
 
 
-def _search(threat: ThreatModel, steps: int) -> Search:
+def _search(threat: ThreatModel, steps: int, schedule: Schedule) -> Search:
     def start(x: Tensor, key: Key) -> _State:
         now, later = random.split(key)
         z = threat.sample(now, x)
         motion = at_rest(x, later, steps)
         return _State(threat.region_of(x), motion, z, z, lowest_loss(x), none_fooled(x))
 
-    moves = softened_moves(threat, partial(_climb, threat), steps)
+    moves = softened_moves(schedule, partial(_climb, threat, schedule), steps)
     return Search(start, [*moves, Move(record, gradient=0)], keeps_best=True)
 
 
-def _climb(threat: ThreatModel, state: _State, reading: Reading) -> _State:
-    step, motion = next_step(threat, state.motion, reading.grad, LAST_STEP)
+def _climb(threat: ThreatModel, schedule: Schedule, state: _State, reading: Reading) -> _State:
+    step, motion = next_step(threat, schedule, state.motion, reading.grad, LAST_STEP)
     point = threat.project_onto(state.point + step, state.region)
     return record(state, reading)._replace(motion=motion, point=point)
 
 
 def softened_moves(
-    threat: ThreatModel, update: Callable[[State, Reading], State], steps: int
+    schedule: Schedule, update: Callable[[State, Reading], State], steps: int
 ) -> list[Move]:
-    """Moves whose softening narrows geometrically, in a few levels so that each can be captured."""
-    first = (_SPARSE if threat.sparse else _DENSE).softening
-    levels = []
-    for level in range(_SOFTENING_LEVELS):
-        width = first * (_LAST_SOFTENING / first) ** (level / (_SOFTENING_LEVELS - 1))
-        levels.append(Move(update, softening=width))
-    return [levels[step * _SOFTENING_LEVELS // steps] for step in range(steps)]
+    """Moves whose softening narrows, in levels of equal length."""
+    levels = [Move(update, softening=width) for width in schedule.softenings]
+    return [levels[step * len(levels) // steps] for step in range(steps)]
 
 
 def at_rest(x: Tensor, key: Key, steps: int) -> Motion:
@@ -130,18 +160,17 @@ def at_rest(x: Tensor, key: Key, steps: int) -> Motion:
 
 
 def next_step(
-    threat: ThreatModel, motion: Motion, grad: Tensor, last_step: float
+    threat: ThreatModel, schedule: Schedule, motion: Motion, grad: Tensor, last_step: float
 ) -> tuple[Tensor, Motion]:
     """The next step, and the motion after it."""
-    hot = _SPARSE if threat.sparse else _DENSE
     heat, radius = motion.heat, threat.radius_for(grad)
     grad = finite_part(grad)
     pull = grad / grad.abs().mean(row_axes(grad), keepdim=True).clamp_min(1e-37)
-    noise_scale = hot.noise * motion.noise_scale * heat**2
+    noise_scale = schedule.noise * motion.noise_scale * heat**2
     velocity = pull.add(motion.velocity, alpha=_MOMENTUM)
     velocity = velocity.addcmul(noise_scale, _noise(motion.key, grad))
 
-    length = (hot.step * heat**3 + last_step) * radius
+    length = (schedule.step * heat**schedule.power + last_step) * radius
     if threat.sparse:  # No pixel can move further than the box is wide.
         low, high = box_bounds(threat, grad)
         scale = (radius / (high - low) + torch.zeros_like(heat)).clamp_min(1)

@@ -25,7 +25,7 @@ from ..searches import (
     read,
     run,
 )
-from ..threats import UNIT, ThreatModel, box_bounds, defines, lacking, project_if_outside
+from ..threats import UNIT, ThreatModel, box_bounds, lacking, project_if_outside
 from ..torch_internals.tracing import is_plain_eager, replaceable
 from ..tree.types import Key
 from .budget import Budget
@@ -85,8 +85,13 @@ def fab_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
     return _search(threat, budget.steps, budget.restart, cross)
 
 
+def nearest_by_fab(threat: ThreatModel, budget: Budget) -> Search:
+    """FAB that goes on to its end, however near it has come. No point lies within a radius of 0."""
+    return fab_for_evaluation(threat.with_radius(0.0), budget)
+
+
 def _check_ability(threat: ThreatModel) -> None:
-    if not (defines(threat, "dual_size") and defines(threat, "shortest")):
+    if not threat.finds_boundaries:
         raise lacking(threat, "FAB", "the methods dual_size and shortest")
 
 

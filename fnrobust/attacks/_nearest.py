@@ -16,10 +16,11 @@ from ..errors import InputError
 from ..goals import Goal
 from ..rows import finite_part, per_row, where_rows
 from ..searches import Move, Reading, Search, none_fooled
-from ..threats import ThreatModel, box_bounds, defines, widest_radius
+from ..threats import L0, ThreatModel, box_bounds, defines, widest_radius
 from ..torch_internals.tracing import replaceable
 from ..tree.types import Key
-from ._anneal import LAST_STEP, Motion, at_rest, next_step, softened_moves
+from ._anneal import LAST_STEP, QUICK, Motion, at_rest, next_step, softened_moves
+from ._sigma_zero import sigma_zero
 from .budget import Budget
 
 # Under L1, short steps leave the move spread over pixels that are almost as good as the best.
@@ -39,12 +40,15 @@ class _State(NamedTuple):
 
 def nearest_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
     """Its result is the nearest point seen that fools the model, or else the clean image."""
-    if threat.order not in (1, 2, math.inf) or not defines(threat, "dual_size"):
+    is_norm = threat.order in (1, 2, math.inf) and defines(threat, "dual_size")
+    if not (is_norm or isinstance(threat, L0)):
         raise InputError(
-            f"Minimum radii can be found under linf, l2 and l1, but not under {threat.norm}."
+            f"Minimum radii can be found under linf, l2, l1 and l0, but not under {threat.norm}."
         )
     if isinstance(threat.eps, Tensor) and threat.eps.numel() > 1:
         raise InputError("Minimum radii need a threat model whose own radius is one number.")
+    if isinstance(threat, L0):
+        return sigma_zero(threat, budget.steps)
 
     def start(x: Tensor, key: Key) -> _State:
         return _State(
@@ -57,7 +61,8 @@ def nearest_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
             fooled=none_fooled(x),
         )
 
-    moves = softened_moves(threat, partial(_approach, threat, budget.goal), budget.steps)
+    approach = partial(_approach, threat, budget.goal)
+    moves = softened_moves(QUICK.under(threat), approach, budget.steps)
     last = Move(partial(_keep_nearest, threat), gradient=0)
     return Search(start, [*moves, last], keeps_best=True)
 
@@ -78,7 +83,7 @@ def _approach(threat: ThreatModel, goal: Goal, state: _State, reading: Reading) 
     radius = _next_radius(threat, state, goal.margin(reading.logits, reading.y), reading.grad)
     ball = threat.with_radius(per_row(radius, x))
     last_step = _LAST_SPARSE_STEP if threat.sparse else LAST_STEP
-    step, motion = next_step(ball, state.motion, reading.grad, last_step)
+    step, motion = next_step(ball, QUICK.under(threat), state.motion, reading.grad, last_step)
     growth = torch.where(state.radius > 0, radius / state.radius, 1.0).clamp_min(1)
     point = ball.project(torch.lerp(x, state.point, per_row(growth, x)) + step, x)
     return state._replace(motion=motion, radius=radius, point=point)

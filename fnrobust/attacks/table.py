@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from ..searches import Search
 from ..threats import ThreatModel
-from ._anneal import anneal_for_evaluation
+from ._anneal import SLOW, WIDE, anneal_for_evaluation
 from ._apgd import apgd_for_evaluation
-from ._fab import fab_for_evaluation
+from ._fab import fab_for_evaluation, nearest_by_fab
 from ._greedy import greedy_for_evaluation
 from ._nearest import nearest_for_evaluation
 from ._pgd import pgd_for_evaluation
@@ -51,6 +52,7 @@ class AttackKind(NamedTuple):
 
 
 _APGD = AttackKind("", search=apgd_for_evaluation, large_radii=True)
+_ANNEAL = AttackKind("", softens=True, loss="margin", targets=9)
 _FAB = AttackKind("", search=fab_for_evaluation, family="boundary", loss="margin")
 
 ATTACKS = {
@@ -63,13 +65,13 @@ ATTACKS = {
     "apgd-ce": _APGD._replace(summary="APGD on the cross-entropy", restarts=5),
     "apgd-dlr": _APGD._replace(summary="APGD on the DLR loss", loss="dlr", restarts=5),
     "apgd-t": _APGD._replace(summary="APGD at each likely class", loss="dlr", targets=9),
-    "anneal": AttackKind(
-        "Gradient steps at each likely class, with noise and a softening that fade",
-        search=anneal_for_evaluation,
-        title="Annealing",
-        softens=True,
-        loss="margin",
-        targets=9,
+    "anneal": _ANNEAL._replace(
+        summary="Gradient steps at each likely class, with noise and a softening that fade",
+        search=partial(anneal_for_evaluation, SLOW),
+    ),
+    "anneal-wide": _ANNEAL._replace(
+        summary="Annealing with a wider softening, for a model that is flat within the ball",
+        search=partial(anneal_for_evaluation, WIDE),
     ),
     "fab": _FAB._replace(summary="A search for the nearest decision boundary", restarts=5),
     "fab-t": _FAB._replace(summary="FAB at each likely class", targets=9),
@@ -106,3 +108,7 @@ def attack_title(name: str) -> str:
     if name not in ATTACKS:
         return name
     return ATTACKS[name].title or name.upper()
+
+
+NEAREST_BY_FAB = _FAB._replace(search=nearest_by_fab, minimal=True)
+"""FAB, as a second opinion on each minimum radius."""

@@ -112,6 +112,11 @@ class ThreatModel(ABC):
         """Whether it defines `best_positions`. The suites then run the greedy attack."""
         return defines(self, "best_positions")
 
+    @property
+    def finds_boundaries(self) -> bool:
+        """Whether it defines `dual_size` and `shortest`, so that FAB can run."""
+        return defines(self, "dual_size") and defines(self, "shortest")
+
     def region_of(self, x: Tensor) -> Region:
         """For speed: what `project_onto` needs to know of `x`, with a row for each example."""
         return (x,)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fnrobust import InputError, attacks, random
 from fnrobust.evaluation import Stage, evaluate
+from fnrobust.evaluation.suites import fast, minimum
 from fnrobust.searches import can_soften
 
 NORMS = {"linf": 0.03, "l2": 0.2, "l1": 0.8}
@@ -56,7 +57,14 @@ def test_the_strong_suite_gives_a_linear_model_its_true_count(norm):
     assert torch.equal(result.robust, true_radii(model, x, y, norm) > threat.eps)
     assert 0 < result.robust_correct < result.clean_correct
     assert not result.autoattack and not any("masking" in each for each in result.warnings)
-    assert {now.stage for now in seen} == {"clean", "apgd-ce", "apgd-t", "anneal", "square"}
+    assert {now.stage for now in seen} == {
+        "clean",
+        "apgd-ce",
+        "anneal",
+        "apgd-t",
+        "fab-t",
+        "square",
+    }
     passes, counts = zip(*result.spending, strict=True)
     assert list(passes) == sorted(set(passes)) and counts[0] == result.clean_correct
     assert list(counts[1:]) == [stage.robust_correct for stage in result.stages]
@@ -135,6 +143,98 @@ def test_a_dead_relu_does_not_hide_the_way():
     ]
 
 
+class Thresholding(nn.Module):
+    """Flat within an L2 ball: a rival wins once one pixel passes 0.9, and it is 0 when clean.
+
+    A faint slope leads the gradient to the other pixels, as in a network that thresholds.
+    """
+
+    def __init__(self, hinge):
+        super().__init__()
+        self.hinge = hinge
+
+    def forward(self, z):
+        pixels = z.flatten(1)
+        rival = self.hinge(pixels[:, :1] - 0.85) * 20 + 0.05 * pixels[:, 1:].mean(1, keepdim=True)
+        return torch.cat([torch.ones_like(rival), rival], 1)
+
+
+def test_a_flat_gradient_hides_no_image_from_the_strong_suite_or_the_minimum_radii():
+    """Only a search that puts nearly all of the radius into the one pixel succeeds."""
+
+    def hinge(a):
+        units = torch.relu(torch.cat([a, torch.full_like(a, 0.1)], 1))
+        return units[:, :1]
+
+    x = random.uniform(random.key(0), (6, 1, 16, 16))
+    x[:, 0, 0, 0] = 0
+    model, y, threat = Thresholding(hinge), torch.zeros(6).long(), attacks.l2(0.92)
+    assert evaluate(model, x, y, threat, "strong", **SMALL).robust_correct == 0
+    radii = evaluate(model, x, y, threat, "clean", minimum=True, budget=0.3).minimum_radii
+    assert (radii > 0.89).all() and (radii < 0.92).all()
+
+
+def test_an_image_gets_the_runs_that_it_would_get_alone_wherever_it_stands():
+    model, x, y = linear(count=8)
+    threat, seen = attacks.linf(0.03), []
+    radii = true_radii(model, x, y, "linf")
+    nearest = int(torch.where(radii > threat.eps, radii, math.inf).argmin())
+
+    def queries(rows):
+        seen.clear()
+
+        def watched(z):
+            seen.append(z.detach())
+            return model(z)
+
+        evaluate(watched, x[rows], y[rows], threat, Stage("pgd", steps=1))
+        inspected = len(seen)
+        seen.clear()
+        evaluate(watched, x[rows], y[rows], threat, "strong", budget=0.01)
+        return torch.cat(seen[inspected:]).flatten(1)
+
+    alone = queries([nearest])
+    together = queries([*(i for i in range(8) if i != nearest), nearest])
+    distances = torch.cdist(alone, together, p=math.inf).amin(1)
+    assert len(alone) > 100 and (distances < 1e-5).float().mean() > 0.98
+
+
+@torch.no_grad()
+def test_minimum_radii_under_l0_are_the_fewest_pixels_that_fool_a_linear_model():
+    model, x, y = linear(count=12)
+    slope = (model[1].weight - model[1].weight[y, None]).unflatten(2, x.shape[1:])
+    gains = torch.maximum(slope * (1 - x[:, None]), -slope * x[:, None]).sum(2).flatten(2)
+    logits = model(x)
+    gap = logits.gather(1, y[:, None]) - logits
+    needed = (gains.sort(descending=True).values.cumsum(2) <= gap[..., None]).sum(2) + 1
+    truth = torch.where((gap < 0).any(1), 0, needed.amin(1))
+    result = evaluate(model, x, y, attacks.l0(1), "clean", minimum=True, budget=0.2)
+    assert torch.equal(result.minimum_radii, truth.double()) and truth.max() > 1
+    assert torch.equal(result.robust, truth > 1)
+
+
+def test_the_fast_suite_reaches_further_while_wider_gaps_fall():
+    """The first two images fall, and each fall doubles the reach from its own gap."""
+    reached = []
+
+    class Cascade:
+        standing = torch.arange(5)
+
+        def survivors(self):
+            return self.standing
+
+        def stands(self, examples):
+            return torch.isin(examples, self.standing)
+
+        def run(self, plan, example, target, budget):
+            reached.append(example.tolist())
+            self.standing = self.standing[~torch.isin(self.standing, example[example < 2])]
+
+    gaps = torch.tensor([[0.15], [0.28], [0.5], [0.6], [9.0]])
+    reach = fast._attack_hopeful_targets(Cascade(), minimum.PLAN, gaps, 0.2)
+    assert reached == [[0], [1], [2]] and reach == pytest.approx(0.56)
+
+
 @pytest.mark.slow
 def test_rounding_is_seen_through_and_any_other_mask_is_left_to_square():
     model, x, y = linear()
@@ -145,7 +245,7 @@ def test_rounding_is_seen_through_and_any_other_mask_is_left_to_square():
     )
     assert torch.equal(rounded.robust, truth)
     hidden = evaluate(lambda z: model(z.detach()), x, y, threat, "strong", **SMALL)
-    assert any("gave it every image" in warning for warning in hidden.warnings)
+    assert any("Square came closer" in warning for warning in hidden.warnings)
     assert truth.sum() <= hidden.robust_correct <= truth.sum() + 1 < hidden.clean_correct
 
 

@@ -108,6 +108,9 @@ class _GroupSearch:
                 found, unconfirmed = group.confirm_nearest(rows[moved.cpu()], best[moved], tally)
                 finds += found
                 self.doubtful = torch.cat([self.doubtful, unconfirmed])
+            elif group.work.measured is not None and self.plan.kind.family == "boundary":
+                distance = group.work.threat_of(group.runs[rows]).relative_size(best - inputs.x)
+                group.measured[rows] = torch.where(moved, distance, torch.inf).float().cpu()
             elif group.work.measured is not None:
                 logits = context.outputs.as_logits(context.verdicts.logits(best))
                 margins = context.goal.margin_toward(logits, inputs.y, inputs.target)

@@ -32,6 +32,7 @@ class Plan(NamedTuple):
         follows: Whether the attack keeps to whichever threat model it is given.
         packaged: The user built it with a function of this package, such as `attacks.pgd`.
         shrinks: Whenever the attack fools the model, it goes on at a smaller radius.
+        keyed_by_image: Its draws depend on an example's pixels, and not on its place in the data.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Plan(NamedTuple):
     follows: bool = True
     packaged: bool = False
     shrinks: bool = False
+    keyed_by_image: bool = False
 
     @property
     def minimal(self) -> bool:

@@ -56,7 +56,8 @@ class Work:
         attempt: Each run's target rank (from 0) times the plan's restarts, plus its restart.
         fallen: Whether each example has fallen to this stage.
         measured: If wanted, the margin at each run's best point; NaN where it did not finish. In a
-            search for minimum radii, it is the radius that the run found.
+            search for minimum radii, it is the radius that the run found. For FAB, it is that
+            radius in units of the threat model's, or infinite.
         cursor: The runs before this are finished.
     """
 
@@ -81,11 +82,13 @@ class Work:
         target = None
         if self.plan.targets:
             target = context.clean.targets[example, attempt // self.plan.restarts].to(device)
+        x = context.examples.images(example, device)
+        names = _checksums(x) if self.plan.keyed_by_image else example
         return Inputs(
-            x=context.examples.images(example, device),
+            x=x,
             y=context.examples.y[example].to(device),
             target=target,
-            key=random.fold(random.fold(stream, example), attempt).to(device),
+            key=random.fold(random.fold(stream, names), attempt).to(device),
         )
 
     def threat_of(self, runs: Tensor) -> ThreatModel:
@@ -129,3 +132,8 @@ class Work:
         if self.plan.minimal:
             return (find.norm, find.run) < (held.norm, held.run)
         return find.run < held.run
+
+
+def _checksums(x: Tensor) -> Tensor:
+    checksums = [zlib.crc32(image.numpy().tobytes()) for image in x.cpu()]
+    return torch.tensor(checksums, dtype=torch.int64)

@@ -212,7 +212,7 @@ class Cascade:
             backward_passes=int(work.tally[Tally.BACKWARD]),
         )
         self.stages.append(result)
-        self.families.append("" if plan.shrinks else plan.kind.family)
+        self.families.append("" if plan.minimal else plan.kind.family)
         self.warnings += _warnings_of(work)
 
     def _newly_broken(self, work: Work) -> dict[int, Find]:

@@ -1,10 +1,12 @@
 """The `fast` suite, which spends AutoAttack's budget only where examples can still fall.
 
 A short targeted attack shows how much of each margin can be closed. Only targets whose remaining
-gap is small beside that get the full attack. This trusts the gradients, so FAB and Square then
-probe the closest survivors, and if they do better the whole of `standard` runs.
+gap is small beside that get the full attack, which reaches further for as long as it breaks images.
+This trusts the gradients, so FAB and Square then probe the closest survivors, and if they do better
+the whole of `standard` runs.
 """
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,7 +17,7 @@ from ..search.gradients import SAMPLE
 from ..search.plans import Plan
 from .cascade import Cascade, all_runs
 from .checks import MASKING
-from .gaps import OUTDONE, PROBE_QUERIES, gaps_of, nearest_survivors, probe_count
+from .gaps import OUTDONE, PROBE_QUERIES, earned_reach, gaps_of, nearest_survivors, probe_count
 from .suite import run_in_turn
 
 
@@ -59,17 +61,11 @@ def _run_short_stages(cascade: Cascade, standard: list[Plan]) -> bool:
     margins[example, target] = cascade.measure(screen, example, target, budget=screen.budget)
     gaps = gaps_of(margins, clean_margins).nan_to_num(0.0)
 
+    hopeful_gap = _attack_hopeful_targets(cascade, apgd_t, gaps, hopeful_gap)
+
     def hopeful_survivors(at_least: int = 0) -> Tensor:
         hopeful = int((gaps[cascade.survivors()].amin(1) < hopeful_gap).sum())
         return nearest_survivors(cascade, gaps, max(hopeful, at_least))
-
-    # APGD-T takes every example's nearest hopeful target first, then its second, and so on.
-    examples = hopeful_survivors()
-    sorted_gaps, targets = gaps[examples].sort(dim=1, stable=True)
-    chosen = (sorted_gaps < hopeful_gap).T
-    example, target = examples.expand_as(chosen)[chosen], targets.T[chosen]
-    budget = f"{apgd_t.steps} steps, {counted(len(example), 'hopeful target')} in all"
-    cascade.run(apgd_t, example, target, budget=budget)
 
     examples = hopeful_survivors()
     budget = f"{apgd_ce.budget}, on {counted(len(examples), 'hopeful example')}"
@@ -92,3 +88,19 @@ def _run_short_stages(cascade: Cascade, standard: list[Plan]) -> bool:
     if not cascade.stands(probed).all() or outdone > OUTDONE * len(probed):
         return False
     return not cascade.gradients(cascade.survivors()[:SAMPLE]).masked
+
+
+def _attack_hopeful_targets(cascade: Cascade, apgd_t: Plan, gaps: Tensor, reach: float) -> float:
+    """Attack the gaps within a reach, and then any within what that earns. Returns the last."""
+    covered = -math.inf
+    while reach > covered:
+        # Every example's nearest target comes first, then its second, and so on.
+        standing = cascade.survivors()
+        examples = nearest_survivors(cascade, gaps, int((gaps[standing].amin(1) < reach).sum()))
+        sorted_gaps, targets = gaps[examples].sort(dim=1, stable=True)
+        chosen = ((covered <= sorted_gaps) & (sorted_gaps < reach)).T
+        example, target = examples.expand_as(chosen)[chosen], targets.T[chosen]
+        budget = f"{apgd_t.steps} steps, {counted(len(example), 'hopeful target')} in all"
+        cascade.run(apgd_t, example, target, budget=budget)
+        covered, reach = reach, max(reach, earned_reach(cascade, gaps, examples))
+    return reach

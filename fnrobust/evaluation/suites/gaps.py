@@ -13,6 +13,16 @@ OUTDONE = 0.1
 
 FEWEST_PROBED = 32
 
+_IGNORED = 0.001  # The share of all examples that may fall to an attack and teach nothing.
+
+
+def earned_reach(cascade: Cascade, gaps: Tensor, attacked: Tensor) -> float:
+    """Twice the widest gap from which one of the attacked examples fell, or 0 if none did."""
+    fallen = attacked[~cascade.stands(attacked)]
+    closed = gaps[fallen].amin(1).sort(descending=True).values
+    ignored = int(_IGNORED * len(gaps))
+    return max(2 * float(closed[ignored]), 1e-6) if len(closed) > ignored else 0.0
+
 
 def probe_count(cascade: Cascade) -> int:
     """How many examples to probe: a tenth of the survivors, but not too few to tell."""

@@ -1,16 +1,16 @@
 """The search for each example's minimum radius, in rounds of fewer targets and longer runs.
 
-That search trusts the gradients, so APGD then tries just inside each radius that it found, and
-Square inside some. If that or the gradients show masking, all the suites' attacks try every radius.
+Under L0 that search is σ-zero. Under a norm it anneals, and other searches then try to lower each
+radius: those that come from outside, and then those that start just inside it. Each is repeated
+where it succeeds. If Square or the gradients show masking, they all try every target.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...attacks.table import NEAREST
+from ...attacks.table import NEAREST, NEAREST_BY_FAB
 from ...report.caveats import Caveat
 from ...threats import widest_radius
 from ...words import counted
@@ -24,18 +24,10 @@ from .gaps import FEWEST_PROBED, OUTDONE
 PLAN = Plan("minimum", NEAREST, loss="margin", steps=50, restarts=1, targets=9, stream="minimum/0")
 """Its steps stand for the whole cost, spread over the targets."""
 
-
-class _Round(NamedTuple):
-    """The steps of a round at a budget of 1, and how many of the nearest targets it aims at."""
-
-    steps: int
-    targets: int
-
-
-_ROUNDS = _Round(steps=15, targets=9), _Round(steps=50, targets=3), _Round(steps=200, targets=1)
-
-_APGD = Stage("apgd-t", loss="margin")
-_PROBE = Stage("square", steps=300)
+_ALL = PLAN.targets
+_ROUNDS = (15, _ALL), (50, 3), (200, 1)  # The steps at a budget of 1, and the nearest targets.
+_SETTLED = 0.01  # The share of the radii that FAB may lower, before it aims at every target.
+_L0_STEPS = 5  # σ-zero takes this many times the steps, as its threshold moves slowly.
 _LOWERED = 0.97  # A radius that falls below this share of itself is attacked again.
 _REPEATS = 3
 
@@ -45,36 +37,78 @@ def run_minimum(cascade: Cascade, plans: list[Plan]) -> None:
     if cascade.stages:
         return
     (plan,) = plans
-    examples = cascade.correct_examples()
-    # The smallest radius so far for each example (rows) and target (columns).
-    radii = torch.full((len(cascade.correct), max(plan.targets, 1)), math.inf)
-    for number, each in enumerate(_ROUNDS):
-        this_round = plan._replace(
-            steps=math.ceil(each.steps * cascade.context.budget),
-            targets=min(each.targets, plan.targets),
-            stream=f"minimum/{number}",
+    search, examples = _Radii(cascade, plan.targets), cascade.correct_examples()
+    length = _L0_STEPS if cascade.threat.chooses_positions else 1
+    for steps, targets in _ROUNDS:
+        search.lower(plan._replace(steps=length * steps), examples, targets)
+    if not cascade.threat.chooses_positions:
+        _come_from_outside(search, examples)
+        _try_just_inside(search, examples)
+
+
+class _Radii:
+    """Lowers the radii, and keeps the smallest so far for each example (rows) and target."""
+
+    def __init__(self, cascade: Cascade, targets: int) -> None:
+        self.cascade = cascade
+        self.by_target = torch.full((len(cascade.correct), max(targets, 1)), math.inf)
+
+    def shrinking(self, attack: str, steps: int | None = None) -> Plan:
+        """The plan of a named attack that starts just inside each example's radius."""
+        return self.cascade.plan(Stage(attack, steps=steps, loss="margin"))._replace(shrinks=True)
+
+    def lower(self, plan: Plan, examples: Tensor, targets: int) -> Tensor:
+        """Attack this many of the nearest targets. Returns those whose radius fell clearly."""
+        cascade = self.cascade
+        if not len(examples):
+            return examples
+        nearest = self.by_target[examples].argsort(dim=1, stable=True)[:, :targets]
+        if not plan.targets:
+            nearest = torch.zeros_like(examples)[:, None]
+        example, target = examples.repeat(nearest.shape[1]), nearest.T.flatten()
+        plan = plan._replace(
+            steps=math.ceil(plan.steps * cascade.context.budget),
+            targets=min(plan.targets, targets),
+            stream=f"{plan.stream}/{len(cascade.stages)}",
         )
-        example, target = _runs(examples, radii.argsort(dim=1, stable=True)[:, : each.targets])
-        found = cascade.measure(this_round, example, target, budget=this_round.budget)
-        radii[example, target] = radii[example, target].fmin(found)
-    _check_radii(cascade, examples, radii.argsort(dim=1, stable=True))
+        before = _radii(cascade)
+        threat = cascade.threat.with_radius(before) if plan.shrinks else None
+        budget = f"{plan.budget}, on {counted(len(examples), 'example')}"
+        cascade.depend_on(examples)
+        found = cascade.measure(plan, example, target, budget=budget, threat=threat)
+        if plan.targets:
+            self.by_target[example, target] = self.by_target[example, target].fmin(found)
+        return examples[_radii(cascade)[examples] < _LOWERED * before[examples]]
+
+    def lower_repeatedly(self, plan: Plan, examples: Tensor, targets: int) -> None:
+        """Repeat an attack on the examples whose radius it still lowers."""
+        for _ in range(_REPEATS):
+            examples = self.lower(plan, examples, targets)
 
 
-def _runs(examples: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """A run at each target of these examples. `targets` has a row for every example."""
-    return examples.repeat(targets.shape[1]), targets[examples].T.flatten()
+def _come_from_outside(search: _Radii, examples: Tensor) -> None:
+    """The searches that do well where the gradient is flat near the image."""
+    cascade = search.cascade
+    if cascade.context.exact.softenable is not None:
+        search.lower(search.shrinking("anneal-wide", 20), examples, _ALL)
+        search.lower_repeatedly(search.shrinking("anneal-wide", 50), examples, 2)
+    if cascade.threat.finds_boundaries:
+        fab = cascade.plan(Stage("fab-t"))._replace(kind=NEAREST_BY_FAB)
+        if len(search.lower(fab, examples, 1)) > _SETTLED * len(examples):
+            search.lower(fab, examples, _ALL)
 
 
-def _check_radii(cascade: Cascade, examples: Tensor, targets: Tensor) -> None:
-    """Lower the radii that the suites' attacks can beat. `targets` has the nearest first."""
+def _try_just_inside(search: _Radii, examples: Tensor) -> None:
+    """Lower the radii that annealing, APGD or Square can beat."""
+    cascade = search.cascade
     found = cascade.threat.with_radius(_radii(cascade))
     gradients = cascade.gradients(examples[:SAMPLE], found)
     has_square = can_search_at_random(cascade.threat, cascade.context.examples.shape)
     masked = gradients.masked
     if has_square and not masked:
         probed = examples[:FEWEST_PROBED]
-        masked = len(_lower(cascade, _PROBE, probed, targets)) > OUTDONE * len(probed)
-
+        lowered = search.lower(search.shrinking("square", 300), probed, 1)
+        masked = len(lowered) > OUTDONE * len(probed)
     if masked:
         cascade.warnings.append(
             Caveat(
@@ -83,45 +117,14 @@ def _check_radii(cascade: Cascade, examples: Tensor, targets: Tensor) -> None:
                 "radii. The true radii may be smaller still.",
             )
         )
-        _lower_repeatedly(cascade, Stage("anneal"), examples, targets)
-        _lower_repeatedly(cascade, _APGD, examples, targets)
-        if has_square:
-            _lower_repeatedly(cascade, Stage("square"), examples, targets)
-        return
-    _lower_repeatedly(cascade, _APGD, examples, targets[:, :1])
-    if has_square and gradients.stuck.any():
+
+    search.lower_repeatedly(search.shrinking("anneal"), examples, _ALL if masked else 2)
+    search.lower_repeatedly(search.shrinking("apgd-t"), examples, _ALL if masked else 1)
+    if has_square and masked:
+        search.lower_repeatedly(search.shrinking("square"), examples, 1)
+    elif has_square and gradients.stuck.any():
         stuck = examples[cascade.gradients(examples, found).stuck]
-        _lower_repeatedly(cascade, Stage("square"), stuck, targets)
-
-
-def _lower_repeatedly(cascade: Cascade, stage: Stage, examples: Tensor, targets: Tensor) -> None:
-    """Repeat an attack on the examples whose radius it still lowers."""
-    for _ in range(_REPEATS):
-        examples = _lower(cascade, stage, examples, targets)
-
-
-def _lower(cascade: Cascade, stage: Stage, examples: Tensor, targets: Tensor) -> Tensor:
-    """Attack from just inside each example's radius. Returns those whose radius fell clearly."""
-    if not len(examples):
-        return examples
-    plan = cascade.plan(stage)
-    plan = plan._replace(
-        steps=math.ceil(plan.steps * cascade.context.budget),
-        targets=min(plan.targets, targets.shape[1]),
-        stream=f"{plan.stream}/minimum/{len(cascade.stages)}",
-        shrinks=True,
-    )
-    if plan.targets:
-        example, attempt = _runs(examples, targets)
-    else:
-        example, attempt = examples, torch.zeros_like(examples)
-    before = _radii(cascade)
-    budget = f"{plan.budget}, inside the radii of {counted(len(examples), 'example')}"
-    cascade.depend_on(examples)
-    cascade.measure(
-        plan, example, attempt, budget=budget, threat=cascade.threat.with_radius(before)
-    )
-    return examples[_radii(cascade)[examples] < _LOWERED * before[examples]]
+        search.lower_repeatedly(search.shrinking("square"), stuck, 1)
 
 
 def _radii(cascade: Cascade) -> Tensor:

@@ -63,10 +63,10 @@ SUITES = {
     "standard": SuiteKind("AutoAttack (standard)", "AutoAttack", _standard, published=True),
     "strong": SuiteKind(
         "Strong suite",
-        "Annealed searches, spent where a verdict can still change",
+        "Annealing, APGD, FAB and Square, each for as long as it breaks images",
         _strong,
         run=run_strong,
-        share=0.15,
+        share=0.3,
         budgeted=True,
     ),
     "plus": SuiteKind("AutoAttack (plus)", "AutoAttack with more restarts", _plus, published=True),

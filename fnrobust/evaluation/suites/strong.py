@@ -1,8 +1,14 @@
-"""The `strong` suite, which spends its passes where they can still change a verdict.
+"""The `strong` suite, which learns which searches work on the model.
 
-Short annealed searches show how much of each margin can be closed. Rounds of ever longer searches
-then go to the targets whose remaining gap is smallest beside that. This trusts the gradients, so
-Square probes the closest survivors, and if it does better it attacks them all.
+Each search in turn makes rounds of ever longer runs, on the images that the others left. It keeps
+a gap for each image and target: the share of the way that its own best run has still to go. One
+rule chooses the runs of a round:
+
+    A search attacks every gap within its reach. The reach halves with each round, but is at least
+    twice the widest gap from which the last round broke an image.
+
+Its last round is repeated for as long as that breaks images. So other images can only add to an
+image's runs, and as the draws are keyed by its pixels, it gets every run that it would get alone.
 """
 
 import math
@@ -14,179 +20,146 @@ from torch import Tensor
 from ...report.caveats import Caveat
 from ...words import counted
 from ..search.plans import Plan
+from ..search.stages import Stage
 from .cascade import Cascade
-from .gaps import OUTDONE, PROBE_QUERIES, gaps_of, nearest_survivors, probe_count
+from .gaps import OUTDONE, earned_reach
 
 
 class _Round(NamedTuple):
-    """Runs of one length, at a budget of 1.
-
-    Attributes:
-        share: The most runs, for each example that stands.
-        hopeful_gap: The largest gap that is worth a run, unless the last round closed a larger one.
-        restarts: The most runs at one target.
-    """
+    """The length of its runs at a budget of 1, and how many go to one target."""
 
     steps: int
-    share: float
-    hopeful_gap: float
-    restarts: int
+    restarts: int = 1
 
 
-_SCREENING_STEPS = 10  # Twice this under a sparse threat model.
-_FIRST_ANNEALING = _Round(steps=40, share=2.0, hopeful_gap=0.5, restarts=1)
-_APGD = _Round(steps=100, share=0.3, hopeful_gap=0.1, restarts=1)
-_LATER_ANNEALING = (
-    _Round(steps=120, share=1.0, hopeful_gap=0.2, restarts=2),
-    _Round(steps=300, share=0.4, hopeful_gap=0.1, restarts=4),
-    _Round(steps=600, share=0.25, hopeful_gap=0.05, restarts=6),
-)
+_ROUNDS = {
+    "apgd-ce": [_Round(20), _Round(100)],
+    "anneal-wide": [_Round(12), _Round(40), _Round(150, 2)],
+    "anneal": [
+        _Round(12),
+        _Round(60),
+        _Round(200, 2),
+        _Round(500, 2),
+        _Round(800, 4),
+        _Round(800, 12),
+    ],
+    "apgd-t": [_Round(10), _Round(100)],
+    "fab-t": [_Round(12), _Round(100)],
+    "square": [_Round(400), _Round(1500), _Round(5000)],
+}
 
-_FEWEST_RUNS = 32  # A round may have this many runs, however few examples stand.
-_SETTLED = 0.005  # The share of all examples that may fall in the last round.
-
-
-class _Runs(NamedTuple):
-    """The example, the target's rank and the restart of each of some runs."""
-
-    example: Tensor
-    target: Tensor
-    restart: Tensor
-
-
-def _grid(examples: Tensor, *, targets: int = 1, restarts: int = 1) -> _Runs:
-    """Every run on these examples, with all the first targets and restarts first."""
-    grid = torch.cartesian_prod(torch.arange(targets), torch.arange(restarts), examples)
-    target, restart, example = grid.T
-    return _Runs(example, target, restart)
+_MOST_REPEATS = 4
+_BY_CHANCE = 3  # The images on which Square may lead before that is a sign of masking.
 
 
 def run_strong(cascade: Cascade, plans: list[Plan]) -> None:
     """Run the suite, given the plans of APGD-CE, APGD-T, the annealed search and Square."""
-    apgd_ce, apgd_t, anneal, square = plans
-    if cascade.context.verdicts.randomised:  # One pass says little of how close an example is.
+    context = cascade.context
+    if context.verdicts.randomised:  # One pass says little of how close an example is.
         for plan in plans:
-            cascade.attack(plan._replace(restarts=math.ceil(cascade.context.budget)))
+            cascade.attack(plan._replace(restarts=math.ceil(context.budget)))
         return
-    rounds = _Rounds(cascade, anneal.targets)
-    screening = 2 * _SCREENING_STEPS if cascade.threat.sparse else _SCREENING_STEPS
-    cascade.attack(apgd_ce._replace(steps=2 * rounds.scaled(screening), stream="opening"))
-    if cascade.radius == 0:
-        return
-    every_target = _grid(cascade.survivors(), targets=max(anneal.targets, 1))
-    rounds.note(every_target, rounds.run(anneal, screening, every_target))
+    apgd_ce, apgd_t, anneal, square = plans
+    searches = [apgd_ce, anneal, apgd_t]
+    if context.exact.softenable is not None:
+        searches.insert(1, cascade.plan(Stage("anneal-wide")))
+    if cascade.threat.finds_boundaries:
+        searches.append(cascade.plan(Stage("fab-t")))
 
-    gain = rounds.spend(anneal, _FIRST_ANNEALING, last_gain=0.0)
-    rounds.run(apgd_ce, _APGD.steps, rounds.choose(_APGD, gain, targeted=False))
-    gain = max(gain, rounds.spend(apgd_t, _APGD, gain))
-    for each in _LATER_ANNEALING:
-        standing = len(cascade.survivors())
-        gain = rounds.spend(anneal, each, gain)
-    fell_last = standing - len(cascade.survivors())
-    if fell_last > max(_SETTLED * len(cascade.correct), 1):
+    by_gradients = torch.ones(len(cascade.correct))
+    for plan in searches:
+        search = _Search(cascade, plan)
+        search.begin()
+        by_gradients = by_gradients.minimum(search.gaps.amin(1))
+        search.go_on()
+
+    # Where Square begins better than every gradient did, it is all there is, so it gets each round.
+    search, standing = _Search(cascade, square), cascade.survivors()
+    search.begin()
+    outdone = standing[search.gaps[standing, 0] <= by_gradients[standing]]
+    search.gaps[outdone] = 0
+    search.go_on()
+    if len(outdone) > max(OUTDONE * len(standing), _BY_CHANCE):
         cascade.warnings.append(
             Caveat(
-                "not_settled",
-                f"The count had not settled: {fell_last} images fell in the last round of "
-                "annealing. A larger budget may lower it further.",
+                "gradient_masking",
+                f"Gradient masking is likely: Square came closer than gradients on {len(outdone)} "
+                f"of {len(standing)} images. The true robustness may be lower still.",
             )
         )
-    _probe_with_square(cascade, rounds, square)
 
 
-class _Rounds:
-    """Chooses and makes rounds of runs, from the best margin so far of each example and target."""
+class _Search:
+    """One search on its way through its rounds.
 
-    def __init__(self, cascade: Cascade, targets: int) -> None:
+    Attributes:
+        gaps: For each example and target, from 1 (no nearer than the clean image) to 0 (broken).
+        earned: The reach that its last round earned, which is 0 if that broke nothing.
+    """
+
+    def __init__(self, cascade: Cascade, plan: Plan) -> None:
         self.cascade = cascade
-        # Both the number of runs and their length grow with the budget.
-        self.scale = math.sqrt(cascade.context.budget)
-        self.clean_margins = cascade.context.clean.margins(targets)
-        self.margins = self.clean_margins.clone(memory_format=torch.contiguous_format)
+        self.plan = plan
+        self.rounds = _ROUNDS[plan.name]
+        self.scale = math.sqrt(cascade.context.budget)  # Of both the steps and the reach.
+        self.clean_margins = cascade.context.clean.margins(plan.targets)
+        self.gaps = torch.ones(self.clean_margins.shape)
+        self.earned = 0.0
 
-    def gaps(self) -> Tensor:
-        return gaps_of(self.margins, self.clean_margins).clamp(0, 1e6)
+    def begin(self) -> None:
+        """Make the first round, at every target of every survivor."""
+        self._run(0, reach=1.0)
 
-    def scaled(self, count: float) -> int:
-        return math.ceil(count * self.scale)
+    def go_on(self) -> None:
+        """Make the other rounds, and repeat the last while it breaks images."""
+        for number in range(1, len(self.rounds)):
+            self._run(number, self._reach(number))
+        last = len(self.rounds) - 1
+        for repeat in range(1, _MOST_REPEATS + 1):
+            if self.earned:
+                self._run(last, self._reach(last + repeat), repeat)
+        if self.earned and len(self.cascade.survivors()):
+            self.cascade.warnings.append(
+                Caveat(
+                    "not_settled",
+                    f"The count had not settled: images still fell in the last round of "
+                    f"{self.plan.name}. A larger budget may lower it further.",
+                )
+            )
 
-    def choose(self, round: _Round, last_gain: float, *, targeted: bool) -> _Runs:
-        """The runs of a round, the most hopeful first."""
-        standing = self.cascade.survivors()
-        gaps = self.gaps()[standing]
-        if not targeted:
-            gaps = gaps.amin(1, keepdim=True)
-        hopeful_gap = max(round.hopeful_gap * self.scale, last_gain)
-        restarts = self.scaled(round.restarts)
+    def _reach(self, number: int) -> float:
+        return max(self.scale / 2**number, self.earned)
 
-        # A run's cost grows with its gap and with each restart. Hopeless runs come last.
-        cost = (gaps[..., None] + min(hopeful_gap, 1) / 2) * torch.arange(1, restarts + 1)
-        if cost.numel():
-            cost[gaps >= hopeful_gap] += cost.amax()
-
-        most = self.scaled(max(round.share * len(standing), _FEWEST_RUNS))
-        hopeful = int((gaps < hopeful_gap).sum()) * restarts
-        # Some runs are made whatever the gaps, which mislead if the logits are squashed.
-        count = min(max(hopeful, most // 4), most)
-        cheapest = cost.flatten().argsort(stable=True)[:count]
-        row, target, restart = torch.unravel_index(cheapest, cost.shape)
-        return _Runs(standing[row], target, restart)
-
-    def run(self, plan: Plan, steps: int, runs: _Runs) -> Tensor:
-        """Make the runs as a stage. Returns their margins, with 0 for an example that fell."""
-        if not len(runs.example):
-            return torch.zeros(0)
-        plan = plan._replace(
-            steps=self.scaled(steps),
-            restarts=int(runs.restart.max()) + 1,
-            stream=f"{plan.stream}/{len(self.cascade.stages)}",
+    def _run(self, number: int, reach: float, repeat: int = 0) -> None:
+        """Make a round as one stage, with the narrowest gaps first."""
+        cascade, (steps, restarts) = self.cascade, self.rounds[number]
+        standing = cascade.survivors()
+        gaps, places = self.gaps[standing].flatten().sort(stable=True)
+        row, target = torch.unravel_index(places[gaps <= reach], self.gaps.shape)
+        self.earned = 0.0
+        if not len(row):
+            return
+        example, target = standing[row].repeat(restarts), target.repeat(restarts)
+        restart = torch.arange(restarts).repeat_interleave(len(row)) + repeat * restarts
+        plan = self.plan._replace(
+            steps=math.ceil(steps * self.scale),
+            restarts=(repeat + 1) * restarts,
+            stream=f"{self.plan.stream}/{number}/{repeat}",
+            keyed_by_image=True,
         )
         budget = (
-            f"{counted(plan.steps, plan.step_word)}, {counted(len(runs.example), 'run')} on "
-            f"{counted(len(runs.example.unique()), 'example')}"
+            f"{counted(plan.steps, plan.step_word)}, {counted(len(example), 'run')} on "
+            f"{counted(len(row.unique()), 'example')}"
         )
-        attempt = runs.target * plan.restarts + runs.restart
-        return self.cascade.measure(plan, runs.example, attempt, budget=budget).nan_to_num(0.0)
+        cascade.depend_on(example)
+        measured = cascade.measure(plan, example, target * plan.restarts + restart, budget=budget)
+        self.earned = earned_reach(cascade, self.gaps, standing)
+        self._note(example, target, measured)
 
-    def note(self, runs: _Runs, margins: Tensor) -> None:
-        """Keep the highest margin of each example and target."""
-        places = runs.example * self.margins.shape[1] + runs.target
-        self.margins.view(-1).scatter_reduce_(0, places, margins, "amax")
-
-    def spend(self, plan: Plan, round: _Round, last_gain: float) -> float:
-        """Make a round of targeted runs. Returns its gain: the largest fall of a gap, up to 1."""
-        runs = self.choose(round, last_gain, targeted=True)
-        before = self.gaps()
-        self.note(runs, self.run(plan, round.steps, runs))
-        of_survivors = (before - self.gaps())[self.cascade.survivors()].flatten()
-        fallen = runs.example[~self.cascade.stands(runs.example)]
-        falls = torch.cat([of_survivors, before[fallen].amin(1)]).clamp(max=1)
-        return float(falls.max()) if len(falls) else 0.0
-
-
-def _probe_with_square(cascade: Cascade, rounds: _Rounds, square: Plan) -> None:
-    """Where Square does better than the gradients, they are no guide, so it gets more."""
-    suspect = cascade.context.suspect
-    count = len(cascade.survivors()) if suspect else probe_count(cascade)
-    probed = nearest_survivors(cascade, rounds.gaps(), count)
-    margins = rounds.run(square, PROBE_QUERIES, _grid(probed))
-    outdone = probed[margins > rounds.margins[probed].amax(1)]
-    by_chance = 0 if suspect else 3
-    if len(outdone) <= max(OUTDONE * len(probed), by_chance):
-        queries = square.steps if suspect else 3 * PROBE_QUERIES
-        rounds.run(square, queries, _grid(outdone[cascade.stands(outdone)]))
-        return
-
-    cascade.warnings.append(
-        Caveat(
-            "gradient_masking",
-            "Gradient masking is likely: Square did better than the gradients, so the strong suite "
-            "gave it every image that stood. The true robustness may be lower still.",
-        )
-    )
-    standing = cascade.survivors()
-    margins = rounds.run(square, square.steps, _grid(standing))
-    # Random search varies from run to run, so the nearest misses get more.
-    gaps = gaps_of(margins, rounds.clean_margins[standing, 0])
-    near_misses = standing[(gaps < _APGD.hopeful_gap * rounds.scale) & cascade.stands(standing)]
-    rounds.run(square, square.steps, _grid(near_misses, restarts=2))
+    def _note(self, example: Tensor, target: Tensor, measured: Tensor) -> None:
+        if self.plan.kind.family == "boundary":  # It comes from outside, and measures a distance.
+            gaps = measured - 1
+        else:
+            gaps = measured / self.clean_margins[example, target]
+        places = example * self.gaps.shape[1] + target
+        self.gaps.view(-1).scatter_reduce_(0, places, gaps.nan_to_num(0.0).clamp(0, 1), "amin")
