@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..files import atomic
+from ..rows import as_floats
 from .results import Examples
 
 SHOWN_PICTURES = 8
@@ -24,10 +25,9 @@ _COPIED_BYTES = 2**28
 _ROWS_AT_ONCE = 64
 
 
-def as_floats(images: Tensor) -> Tensor:
+def float_copy(images: Tensor) -> Tensor:
     """Images as the attacks saw them, in a float32 tensor of their own on the CPU."""
-    copy = images.detach().to("cpu", torch.float32, copy=True)
-    return copy.div_(255) if images.dtype == torch.uint8 else copy
+    return as_floats(images.detach()).to("cpu", torch.float32, copy=True)
 
 
 class AttackedImages(NamedTuple):
@@ -51,7 +51,7 @@ class AttackedImages(NamedTuple):
                 "report to copy. Take x_adv, or save it, before you change them."
             )
         for start in range(0, self.clean.shape[0], _ROWS_AT_ONCE):
-            rows = as_floats(self.clean[start : start + _ROWS_AT_ONCE])
+            rows = float_copy(self.clean[start : start + _ROWS_AT_ONCE])
             for i in range(len(rows)):
                 if start + i in self.adversarial:
                     rows[i] = self.adversarial[start + i]
@@ -106,7 +106,7 @@ def pictures_of(
         return []
     pictures = []
     for number in sorted(adversarial)[:SHOWN_PICTURES]:
-        clean = as_floats(x[number : number + 1])[0]
+        clean = float_copy(x[number : number + 1])[0]
         difference = adversarial[number] - clean
         stretched = 0.5 + difference / (2 * difference.abs().max().clamp(min=1e-12))
         label = examples.labels[number]

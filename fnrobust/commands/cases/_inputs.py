@@ -18,7 +18,7 @@ from ...errors import InputError
 from ...opening import ModelSource, OpenedModel, imagenet_outputs, open_model
 from ...report import results
 from ...report.caveats import Caveat
-from ...report.images import as_floats
+from ...report.images import float_copy
 from ...threats import UNIT
 from ._labels import with_labels_read
 from ._numbering import check_numbering
@@ -146,7 +146,7 @@ def output_names(model: OpenedModel, inputs: Inputs, device: torch.device) -> Se
     """The name of each output, or else its number as text."""
     if inputs.classes is not None:
         return inputs.classes
-    return numerals(models.check_model(model.metered, as_floats(inputs.x[:2]).to(device)).classes)
+    return numerals(models.check_model(model.metered, float_copy(inputs.x[:2]).to(device)).classes)
 
 
 def _outputs_of(model: OpenedModel, x: Any, device: torch.device) -> Sequence[str] | int:
@@ -154,7 +154,7 @@ def _outputs_of(model: OpenedModel, x: Any, device: torch.device) -> Sequence[st
     if isinstance(model.module, torch.nn.Module):
         count = models.count_outputs(model.metered, tuple(x.shape[1:]))
     else:
-        count = models.check_model(model.metered, as_floats(x[:2]).to(device)).classes
+        count = models.check_model(model.metered, float_copy(x[:2]).to(device)).classes
     if model.classes is not None and len(model.classes) != count:
         named = "1 class is" if len(model.classes) == 1 else f"{len(model.classes)} classes are"
         raise InputError(f"{named} named, but the model has {count}.")

@@ -9,7 +9,7 @@ from ... import models, random
 from ...evaluation.inputs.outputs import class_numbers, inspect_outputs
 from ...models.queried import as_one_hot
 from ...opening import OpenedModel
-from ...report.images import as_floats
+from ...report.images import float_copy
 
 
 def with_labels_read(
@@ -24,7 +24,7 @@ def with_labels_read(
     """
     if not model.origin.is_users_own:
         return model
-    x = as_floats(images[:8]).to(device)
+    x = float_copy(images[:8]).to(device)
     checked = models.check_model(model.metered, x[:2], copy=False)
     if checked.no_gradient is None and checked.classes > 2:
         return model

@@ -11,7 +11,7 @@ from ...data.limit import evenly_spaced
 from ...data.options import read_flag
 from ...data.source import stored_numbers
 from ...errors import InputError
-from ...report.images import as_floats
+from ...report.images import float_copy
 
 _LEAST_CLASSES = 10
 _IMAGES = 128
@@ -55,9 +55,9 @@ def check_numbering(
 def _predictions(
     model: Callable[..., Any], x: Any, rows: np.ndarray, device: torch.device
 ) -> np.ndarray:
-    checked = models.check_model(model, as_floats(x[:2]).to(device), copy=False)
+    checked = models.check_model(model, float_copy(x[:2]).to(device), copy=False)
     found = []
     with torch.no_grad(), random.forked(random.key(0), device):
         for part in torch.from_numpy(rows).split(_BATCH):
-            found.append(checked(as_floats(x[part]).to(device)).argmax(1).cpu())
+            found.append(checked(float_copy(x[part]).to(device)).argmax(1).cpu())
     return torch.cat(found).numpy()

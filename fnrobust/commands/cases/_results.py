@@ -160,7 +160,7 @@ def _threat(threat: Threat) -> results.Threat:
     return results.Threat(
         norm=threat.model.norm,
         eps=float(eps) if eps.numel() == 1 else None,
-        eps_as_given=threat.eps,
+        eps_as_given=threat.eps_as_given,
         factory=threat.factory,
     )
 

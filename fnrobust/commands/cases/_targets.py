@@ -14,7 +14,7 @@ from ...data.labels import nfc_text, spelt_as
 from ...errors import InputError, unknown
 from ...evaluation.inputs.threats import for_examples
 from ...goals import MISCLASSIFICATION, Targeted, random_targets
-from ...report.images import as_floats
+from ...report.images import float_copy
 from ._inputs import Inputs
 from ._threats import Threat
 
@@ -43,7 +43,7 @@ def aimed(
         identities=None if identities is None else [identities[row] for row in rows.tolist()],
         targets=[number] * len(rows),
         rows=rows.tolist(),
-        left_out=as_floats(inputs.x[others[:_LEFT_OUT]]) if len(others) else None,
+        left_out=float_copy(inputs.x[others[:_LEFT_OUT]]) if len(others) else None,
     )
     threats = [
         threat._replace(model=for_examples(threat.model, rows, inputs.x.shape))

@@ -19,19 +19,19 @@ class Threat(NamedTuple):
     """A threat model, with what reports and journals say of it.
 
     Attributes:
-        eps: The radius as the user wrote it.
+        eps_as_given: The radius as the user wrote it.
         factory: The name of the user's factory, if one made it.
         code: What tells the user's factory from an earlier version of it.
     """
 
     model: ThreatModel
-    eps: str
+    eps_as_given: str
     factory: str | None = None
     code: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
-        return f"{self.model.norm} {self.eps}"
+        return f"{self.model.norm} {self.eps_as_given}"
 
 
 def threats_of(wanted: MeasurementChoice, source: ModelSource) -> list[Threat] | str:

@@ -27,8 +27,11 @@ from .journal import Record
 
 PROBED_IMAGES = 4
 
+LOGIT_TOLERANCE = 2e-4
+"""How far a logit may move on another device, as a share of the logits' size."""
+
 # Another device rounds differently, which moves a few units across the kink of a ReLU.
-_TOLERANCES = {"logits": 2e-4, "gradients": 0.02}
+_TOLERANCES = {"logits": LOGIT_TOLERANCE, "gradients": 0.02}
 _GRADIENT_VALUES = 2**16  # About this many are stored.
 _LIBRARIES = {"torch", "numpy", "scipy", "optree", *sys.stdlib_module_names}
 _DEEPEST = 16

@@ -4,7 +4,6 @@ It is a SQLite database to which records are only added, so saving costs no more
 new, and a crash loses no more than the record being written. Each record has a checksum.
 """
 
-import hashlib
 import json
 import logging
 import sqlite3
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from ... import __version__
 from ...errors import InputError, RunError, check_format
+from ...files import as_stored, short_digest
 from ...migrate.evaluation import NEWEST_FORMAT, UNCHECKED_CODE, upgrade_state
 
 log = logging.getLogger("fnrobust")
@@ -48,7 +48,7 @@ class Journal:
     ) -> None:
         self.path = path
         self._earlier = earlier or {}
-        self.identity = json.loads(json.dumps(identity))
+        self.identity = as_stored(identity)
         self.database: sqlite3.Connection | None = None
         if path is not None:
             self._open()
@@ -171,7 +171,7 @@ class CachedJournal(Journal):
     """
 
     def __init__(self, folder: str | PathLike[str], identity: dict[str, Any]) -> None:
-        name = hashlib.sha256(json.dumps([__version__, identity]).encode()).hexdigest()[:24]
+        name = short_digest(json.dumps([__version__, identity]).encode())
         super().__init__(Path(folder, f"{name}.sqlite"), identity)
 
     def accept_model(self) -> None:

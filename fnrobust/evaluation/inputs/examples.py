@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ...goals import Goal
+from ...rows import as_floats
 from ...threats import SLACK, ThreatModel, is_8_bit, outside_box
 from .threats import for_examples
 
@@ -156,11 +157,8 @@ class Examples:
 
 
 def as_float32(x: Tensor) -> Tensor:
-    """Images in float32. Those in uint8 are scaled to [0, 1]."""
-    if x.dtype != torch.uint8:
-        return x.float()
-    # CUDA divides by a Python number through its reciprocal, which rounds differently.
-    return x / torch.full((), 255.0, device=x.device)
+    """Images as the attacks see them."""
+    return as_floats(x).float()
 
 
 def digest(header: str, tensors: Iterable[Tensor]) -> str:

@@ -11,13 +11,12 @@ from ...migrate.evaluation import clean_margins
 from ...probe import Probe
 from ..engine.batching import concatenated, in_groups
 from ..engine.engine import Engine
+from ..engine.identity import LOGIT_TOLERANCE
 from ..engine.journal import Journal, Record
 from ..inputs.examples import Examples
 from ..result import Progress
 from ..search.context import Clean
 from ..search.verdicts import Verdicts
-
-_ROUNDING = 2e-4  # How far a logit may move on another device, as a share of the logits' size.
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class CleanPass:
         logits: Its largest outputs, in falling order.
         classes: Their classes.
         losses: As in `Verdict`.
-        margins: What the goal makes of the outputs.
+        margins: Which images are still unbroken, their margins, and the targets to aim at.
     """
 
     logits: Tensor
@@ -52,20 +51,32 @@ def clean_pass(
         resuming = journal.first("clean") is not None
     columns = _classify(engine, examples, goal, targets, shown=not world.first(resuming))
     ranked = {name: columns[name] for name in ("logits", "classes")}
-    margins = {name: columns[name] for name in Clean._fields}
-    with world.together():
-        stored = None if engine.model.randomised else journal.first("clean")
-        if stored is not None and _differ(stored["logits"], ranked["logits"]):
-            journal.reject_model()
+    for_attacks = {name: columns[name] for name in Clean._fields}
+    if not engine.model.randomised:
+        with world.together():
+            _check_logits(journal, ranked["logits"])
     engine.check_model(probe)
     with world.together():
-        _overwrite(margins, _recorded_margins(engine, examples, journal, margins))
-        stored = journal.first("clean")
-        if stored is None:
-            journal.add("clean", ranked)
-        else:
-            _overwrite(ranked, stored)
-    return world.first(CleanPass(**ranked, losses=columns["losses"], margins=Clean(**margins)))
+        _overwrite(for_attacks, _recorded_margins(engine, examples, journal, for_attacks))
+        _overwrite(ranked, _recorded_ranks(journal, ranked))
+    found = CleanPass(**ranked, losses=columns["losses"], margins=Clean(**for_attacks))
+    return world.first(found)
+
+
+def _check_logits(journal: Journal, logits: Tensor) -> None:
+    """Reject the recorded work if the model no longer gives its clean logits."""
+    stored = journal.first("clean")
+    if stored is not None and _differ(stored["logits"], logits):
+        journal.reject_model()
+
+
+def _recorded_ranks(journal: Journal, computed: Record) -> Record:
+    """The ranked logits that the journal has. If it has none yet, it gets the computed ones."""
+    stored = journal.first("clean")
+    if stored is not None:
+        return stored
+    journal.add("clean", computed)
+    return computed
 
 
 def _recorded_margins(
@@ -75,7 +86,7 @@ def _recorded_margins(
     margins, ranked = journal.first("clean margins"), journal.first("clean")
     if margins is not None:
         return margins
-    if ranked is not None:
+    if ranked is not None:  # An older state has the logits alone.
         logits = engine.model.outputs.as_logits(ranked["logits"])
         return clean_margins(logits, ranked["classes"], examples.y)
     journal.add("clean margins", computed)
@@ -134,12 +145,15 @@ def _check_verdict(goal: Goal, broken: Tensor, count: int) -> None:
 
 
 def _differ(stored: Tensor, logits: Tensor) -> bool:
-    """Whether any one logit has changed. A stored record may rank fewer classes."""
+    """Whether any one logit has changed, which a norm over all images would miss.
+
+    A stored record may rank fewer classes.
+    """
     logits = logits[:, : stored.shape[1]]
     size = float(stored.square().mean().sqrt())
     if stored.shape != logits.shape:
         return True
-    return not torch.allclose(stored, logits, rtol=_ROUNDING, atol=_ROUNDING * size)
+    return not torch.allclose(stored, logits, rtol=LOGIT_TOLERANCE, atol=LOGIT_TOLERANCE * size)
 
 
 def _overwrite(computed: Record, stored: Record) -> None:

@@ -46,7 +46,7 @@ from ..suites.suite import Choice, Suite, qualified
 from ._clean import clean_pass
 from ._result import result_of
 
-_TARGETS = 9  # Those of an attack that is added to a suite.
+_TARGETS = 9  # The targets that are kept for attacks that follow up a suite.
 _WITHOUT_GRADIENTS = "random", "label", "transfer"  # Of the model itself.
 
 
@@ -153,6 +153,7 @@ class Robustness(Measurement[Result]):
         if model.randomised:
             suite = averaged(suite, threats[-1], targets=available)
         exact, quick = self._runners(engine, examples, suite)
+        # A message for later, in case no attack turns out to move the images.
         refusal = self._check_gradients(engine, examples, suite, threats[-1], exact)
 
         # 2. Classify the clean images, and see whether recorded work still holds.
@@ -191,9 +192,11 @@ class Robustness(Measurement[Result]):
             queried=suite.queried,
         )
         batching.release.append(quick.release)
-        cascades = run_suite(context, suite, threats, self.individual, engine.report)
-        batching.release.remove(quick.release)
-        quick.release()
+        try:
+            cascades = run_suite(context, suite, threats, self.individual, engine.report)
+        finally:
+            batching.release.remove(quick.release)
+            quick.release()
         warnings = [*checks.of_model(model), *checks.of_gradients(gradients), *suite.warnings]
         results = [result_of(cascade, engine, suite, clean, warnings) for cascade in cascades]
         return [self._completed(result, cascades[-1]) for result in results]
@@ -303,6 +306,7 @@ class Robustness(Measurement[Result]):
 def _check_fixed_attacks(suite: Suite, threats: list[ThreatModel], examples: Examples) -> None:
     """Refuse an attack with a threat model built in, where it would have to follow several."""
     remedy = "Give it as Stage(build=...), with a function from the threat model to the attack."
+    # `for_examples` returns the threat model itself, unless it has a radius or box for each image.
     differs_by_batch = for_examples(threats[0], torch.arange(1), examples.shape) is not threats[0]
     for plan in suite.plans:
         if not plan.follows and differs_by_batch:
@@ -330,6 +334,7 @@ def _described(suite: Suite, individual: bool) -> list[Any]:
         attack = plan.stream.rpartition("/")[0]
         loss = plan.loss if isinstance(plan.loss, str) else None
         budget = plan.steps, plan.restarts, plan.targets, plan.eot, plan.large_radii
+        # The second place is unused, and stays so that stored states compare equal.
         description.append([attack, None, loss, *budget, plan.stream])
     if suite.name == "custom":
         description += suite.adaptive

@@ -102,7 +102,7 @@ class _StoredImages(Mapping[int, Tensor]):
 
 
 class Finds(dict[int, Find]):
-    """The finds of one stage by example, with the images of the `keep` lowest (None for all)."""
+    """A stage's finds by example. Only the `keep` lowest example numbers keep their image."""
 
     def __init__(self, store: Store, keep: int | None) -> None:
         super().__init__()
@@ -120,7 +120,7 @@ class Finds(dict[int, Find]):
             if len(self._with_image) > self._keep:
                 highest = -heapq.heappop(self._with_image)
                 self[highest] = self[highest]._replace(image=None)
-        if self[find.example].image is not None:
+        if self[find.example].image is not None:  # It may just have been the one to lose it.
             self[find.example] = find._replace(image=self._store.put(find.image))
 
 

@@ -1,4 +1,7 @@
-"""A group of runs that all processes work on together, and confirming what they find."""
+"""A group of runs that all processes work on together, and confirming what they find.
+
+Here a *run* is one attempt of an attack on one example: one restart, toward one target.
+"""
 
 import math
 from collections.abc import Callable
@@ -65,7 +68,7 @@ class Group:
                     self.finds[find.example] = find
 
     def pending(self, rows: Tensor) -> Tensor:
-        """The rows whose example has fallen neither to them nor to an earlier run."""
+        """The rows whose example is not yet broken by this run or an earlier one."""
         if self.work.plan.minimal:
             return rows
         pairs = zip(self.runs[rows].tolist(), self.example[rows].tolist(), strict=True)
@@ -108,8 +111,9 @@ class Group:
                 break
             x, threat = self.inputs(rows).x, self.work.threat_of(self.runs[rows])
             z = threat.clamp_to_box(torch.lerp(x, points, stretch))
-            ample = threat.with_radius(per_row(2 * threat.size(z - x), x))
-            found = self.confirm(rows, z, tally, threat=ample)
+            # Any distance is allowed, since the distance is what is measured.
+            wide_enough = threat.with_radius(per_row(2 * threat.size(z - x), x))
+            found = self.confirm(rows, z, tally, threat=wide_enough)
             finds += found
             radius_of_run = {find.run: find.norm for find in found}
             radii = [radius_of_run.get(run, math.nan) for run in self.runs[rows].tolist()]

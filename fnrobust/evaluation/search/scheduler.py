@@ -22,11 +22,11 @@ from .work import Tally, Work
 
 _QUERIED_GROUPS = 4  # The fewest in a stage of queries, so that a failure loses only one.
 
-Report = Callable[[float, int], None]
+OnProgress = Callable[[float, int], None]
 """Hears the finished share of a stage, and how many examples have fallen to it."""
 
 
-def finish(work: Work, report: Report) -> None:
+def finish(work: Work, report: OnProgress) -> None:
     """Restore what the journal has of a stage, and run the rest. Every process must call this."""
     _restore(work)
     total = len(work.example)
@@ -43,7 +43,7 @@ def finish(work: Work, report: Report) -> None:
         report(stop / total, len(work.finds))
 
 
-def _run_next_group(work: Work, report: Report) -> tuple[Group, int]:
+def _run_next_group(work: Work, report: OnProgress) -> tuple[Group, int]:
     """Make the next runs. Also returns the run at which the group after them begins."""
     start, total = work.cursor, len(work.example)
     runs, stop = _next_runs(work)
@@ -84,6 +84,7 @@ def _accept(work: Work, record: Record, finds: list[Find]) -> None:
     """Add a finished group to the work."""
     start, stop = record["span"].tolist()
     work.cursor = stop
+    # An older record has fewer kinds of count.
     work.tally[: len(record["tally"])] += record["tally"]
     if work.measured is not None:
         work.measured[start:stop] = record["margin"]
