@@ -125,3 +125,11 @@ def test_the_manual_lists_every_code_with_its_effect_on_the_gate():
     page = (Path(__file__).parents[2] / "docs/reports.md").read_text("utf-8")
     listed = dict(re.findall(r"^\| `(\w+)` \| (fails|passes) \|", page, re.MULTILINE))
     assert listed == dict.fromkeys(DISTRUSTING, "fails") | dict.fromkeys(INFORMING, "passes")
+
+
+def test_a_warning_keeps_its_code_in_a_union_and_on_a_curve():
+    idle = [Stage(build=lambda threat: lambda score, x, key: x)]
+    union = evaluate(eps=None, threats="linf:0.03,l2:0", suite=idle)
+    curve = evaluate(eps=0, radii=[EPS], suite=idle)
+    for report, start in ((union, "Under linf 0.03: "), (curve, "At radius 0.03: ")):
+        assert report.warning_codes == ["idle_attack"] and report.warnings[0].startswith(start)
