@@ -70,16 +70,14 @@ def corruptions_warnings(folder: str, sets: Sequence[Corrupted]) -> list[Caveat]
     added = sorted(_names_in_mean(sets) - set(USUAL))
     reasons = []
     if lacking:
-        reasons.append(f"lacks all or part of {some_of(lacking)}")
+        reasons.append(f"lacks all or part of {', '.join(lacking)}")
     if added:
         reasons.append(f"also has {some_of(added)}")
     warnings = warnings_of_reading(sets[0].source)
     if reasons:
         text = f"The mean over corruptions is not the published one: {folder} "
         text += ", and ".join(reasons)
-        warnings.insert(
-            0, Caveat("nonstandard_corruptions", text if text.endswith("…") else f"{text}.")
-        )
+        warnings.insert(0, Caveat("nonstandard_corruptions", f"{text}."))
     return warnings
 
 
