@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 
 from . import tree
-from .errors import InputError, RunError, check_range
+from .errors import InputError, RunError, check_range, first_line
 from .tree import Tree
 
 __all__ = ["World", "join"]
@@ -28,6 +28,10 @@ CAPTURED: "weakref.WeakSet[torch.cuda.CUDAGraph]" = weakref.WeakSet()
 """CUDA graphs that hold collectives. NCCL does not shut down while one of them is alive."""
 
 _BUCKET_BYTES = 32 * 2**20
+
+
+class PeerLost(RunError):
+    """Another process has died, has left after an error of its own, or is silent."""
 
 
 class World(NamedTuple):
@@ -121,16 +125,25 @@ def _process_group(size: int, chosen: torch.device, timeout: float) -> Iterator[
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     try:
         yield World(rank, size, chosen)
-    except RuntimeError as error:
+    except BaseException as error:
+        _leave_group(abruptly=True)
         # Gloo reports a lost peer as a plain RuntimeError that names its own source file.
-        if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+        is_from_gloo = type(error) is RuntimeError and "gloo" in str(error)
+        if not (is_from_gloo or isinstance(error, dist.DistError)):
             raise
-        raise RunError(
+        raise PeerLost(
             f"Process {rank} of {size} stopped, because another died or was silent for "
-            f"{timeout:g} s. ({str(error).splitlines()[0]})"
+            f"{timeout:g} s. ({first_line(error)})"
         ) from error
+    _leave_group(abruptly=False)
+
+
+def _leave_group(*, abruptly: bool) -> None:
+    """After an error, NCCL must not wait for collectives that the others may never join."""
     for graph in CAPTURED:
         graph.reset()
+    if abruptly:
+        _group().abort()
     dist.destroy_process_group()
 
 
@@ -162,9 +175,13 @@ def _store_for_this_attempt(store: dist.Store, rank: int, timeout: float) -> dis
     raise RunError(f"Process {rank} waited {timeout:g} s for process 0 to start.")
 
 
-def _all_reduce(flat: Tensor) -> Tensor:
+def _group() -> dist.ProcessGroup:
     assert dist.group.WORLD is not None
-    return collectives.all_reduce(flat, "sum", dist.group.WORLD)
+    return dist.group.WORLD
+
+
+def _all_reduce(flat: Tensor) -> Tensor:
+    return collectives.all_reduce(flat, "sum", _group())
 
 
 def _buckets(leaves: list[Tensor]) -> list[list[int]]:

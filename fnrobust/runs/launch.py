@@ -32,8 +32,9 @@ from typing import Any, TypeVar
 import torch
 
 from ..errors import InputError, RunError, check_range
-from ..parallel import pick_device
-from .signals import handling_stop_signals
+from ..parallel import PeerLost, pick_device
+from .loop.loop import Diverged
+from .signals import Interrupted, handling_stop_signals
 
 T = TypeVar("T")
 
@@ -42,6 +43,9 @@ log = logging.getLogger("fnrobust")
 GRACE_SECONDS = 10
 """How long the other processes get to stop by themselves, once one has failed."""
 
+_AGREED_ENDS = Interrupted, Diverged
+"""All processes raise these together, and rank 0 may then need minutes for its last upload."""
+
 _PICKLING_ADVICE = (
     "Each process gets a copy of the arguments, so their classes and functions must be defined at "
     "the top level of a file. Or start the program with torchrun, and leave out `devices`."
@@ -49,7 +53,7 @@ _PICKLING_ADVICE = (
 
 
 def must_spread(devices: int | None) -> bool:
-    """Whether to call `spread`, which is not so in its workers or in those of torchrun."""
+    """Check `devices`, and say whether to call `spread`: never in its workers or torchrun's."""
     check_range("--devices", devices, at_least=1)
     if "WORLD_SIZE" not in os.environ:
         return devices is not None and devices > 1
@@ -67,7 +71,7 @@ def spread(
     The first error is raised here, and the workers' warnings are logged here.
     """
     count = devices or 1
-    pick_device(device, count - 1)
+    pick_device(device, count - 1)  # It refuses too few GPUs.
     try:
         job = pickle.dumps((function, dict(kwargs)))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -104,7 +108,7 @@ def _raise_first_cause(outcomes: dict[int, Any]) -> None:
     if isinstance(outcomes.get(0), KeyboardInterrupt):  # Its message says how to resume.
         raise outcomes[0]
     if errors:
-        raise errors[0]
+        raise min(errors, key=lambda error: isinstance(error, PeerLost))
 
 
 class _Died(RunError):
@@ -130,7 +134,8 @@ def _outcomes(workers: Sequence[BaseProcess], pipes: Sequence[Connection]) -> di
             if not alive:
                 del running[rank]
                 outcomes.setdefault(rank, _death(rank, len(workers), worker.exitcode or 0))
-        if any(isinstance(outcome, BaseException) for outcome in outcomes.values()):
+        errors = [each for each in outcomes.values() if isinstance(each, BaseException)]
+        if not all(isinstance(error, _AGREED_ENDS) for error in errors):
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
     return outcomes
 
@@ -149,8 +154,8 @@ def _death(rank: int, count: int, status: int) -> _Died:
         how = f"was ended by {signal.Signals(-status).name}, so the others were stopped."
     else:
         how = (
-            f"stopped with status {status}. A script that uses several devices must make its "
-            'calls under `if __name__ == "__main__":`.'
+            f"stopped with status {status}. One possible cause is a script that does not make "
+            'its calls under `if __name__ == "__main__":`.'
         )
     return _Died(f"Process {rank} of {count} {how}")
 
