@@ -3,7 +3,8 @@
 import gc
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +23,15 @@ _LARGEST_GPU_BATCH = 512
 _LARGEST_CPU_BATCH = 256
 _CPU_BATCH_BYTES = 2**31
 _CACHED_PIXELS = 2**18  # A CPU is quickest on batches that stay in its caches.
-_OUT_OF_MEMORY_MESSAGES = "out of memory", "can't allocate memory", "ALLOC_FAILED"
+_OUT_OF_MEMORY_MESSAGES = (
+    "out of memory",
+    "can't allocate memory",
+    "ALLOC_FAILED",  # cuBLAS, cuFFT, cuSOLVER and cuDNN 8
+    "ALLOCATION_FAILED",  # cuDNN 9 and cuRAND
+    # Torch passes over each way of convolving whose workspace does not fit, and then says:
+    "was unable to find an engine",
+    "Unable to find a valid cuDNN algorithm",
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -101,14 +110,21 @@ class Batching:
 
     Args:
         activity: What the warning says goes on with smaller batches.
-
-    Attributes:
-        release: Functions that free what was made for the last size, such as CUDA graphs.
     """
 
     def __init__(self, size: int, world: World, activity: str = "The evaluation") -> None:
         self.size, self.world, self._activity = size, world, activity
-        self.release: list[Callable[[], None]] = []
+        self._releases: list[Callable[[], None]] = []
+
+    @contextmanager
+    def holding(self, release: Callable[[], None]) -> Iterator[None]:
+        """Free what was made for a size, such as CUDA graphs, at each halving and at the end."""
+        self._releases.append(release)
+        try:
+            yield
+        finally:
+            self._releases.remove(release)
+            release()
 
     def split(self, rows: Tensor) -> tuple[Tensor, ...]:
         return rows.split(self.size) if len(rows) else ()
@@ -153,7 +169,7 @@ class Batching:
             log.warning(
                 "Out of memory. %s goes on with %d images at a time.", self._activity, self.size
             )
-        for release in self.release:
+        for release in self._releases:
             release()
         gc.collect()
         if self.world.device.type == "cuda":

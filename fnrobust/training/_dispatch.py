@@ -107,12 +107,17 @@ class Dispatcher:
     def tuning(self, batches: Batches) -> str | None:
         return self._context_for(batches).form.describe()
 
+    def release(self) -> None:
+        self._graphs.release()
+
     def _first_step(self, state: State, batches: Batches) -> tuple[State, Metrics]:
         execution, signature = self._execution, _signature(batches)
         if execution.cuda_graph and not state.key.is_cuda:
             raise InputError(
                 f"cuda_graph needs a CUDA device, but the state is on {state.key.device}."
             )
+        # A ramp never returns to a size. A shape that does return is captured again, and stays.
+        self.release()
         context = self._context_for(batches)
         if not (self._stacked or execution.compile or execution.cuda_graph):
             # An eager step makes the checks as it goes, so none is thrown away.

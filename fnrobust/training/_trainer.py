@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -47,6 +48,8 @@ class Trainer:
         with_attack_precision: `with_attack_precision(name)` is this trainer with one of those.
         attack_gains: `attack_gains(state, batch)` gives how much the attack raises the mean loss of
             this process's examples, and how much it would if it were not lowered.
+        release: `release()` destroys the CUDA graphs and frees their memory. The states stay
+            valid, and a later step captures again.
     """
 
     init: Callable[..., State]
@@ -58,6 +61,7 @@ class Trainer:
     lower_precisions: Callable[[Shape, torch.device], list[AttackPrecision]]
     with_attack_precision: Callable[[AttackPrecision], Trainer]
     attack_gains: Callable[[State, Batches], Tensor]
+    release: Callable[[], None]
 
 
 def make_trainer(
@@ -117,23 +121,37 @@ def make_trainer(
         donate=donate,
     )
     tuning = Tuning(model, execution)
+    return _trainer_for(
+        model, context, execution, tuning, stacked, sizes, execution.attack_precision
+    )
 
-    def with_attack_precision(name: str) -> Trainer:
-        attack_dtype = torch.bfloat16 if name == "bfloat16" else dtype
-        lowered = replace(context, attack_dtype=attack_dtype, attack_in_int8=name == "int8")
-        dispatcher = Dispatcher(model, lowered, execution, tuning, stacked=stacked, sizes=sizes)
-        step: Step = dispatcher.step
-        if execution.ema_on_cpu:
-            step = with_host_average(step, lowered, stacked=stacked)
-        return Trainer(
-            dispatcher.init,
-            step,
-            dispatcher.refresh,
-            dispatcher.tuning,
-            dispatcher.check,
-            lower_precisions=tuning.lower_precisions,
-            with_attack_precision=with_attack_precision,
-            attack_gains=dispatcher.attack_gains,
-        )
 
-    return with_attack_precision(execution.attack_precision)
+def _trainer_for(
+    model: Model,
+    context: Context,
+    execution: Execution,
+    tuning: Tuning,
+    stacked: bool,
+    sizes: Sizes | None,
+    attack_precision: str,
+) -> Trainer:
+    """Not a closure, which would refer to itself and so keep the model on the device."""
+    attack_dtype = torch.bfloat16 if attack_precision == "bfloat16" else context.dtype
+    lowered = replace(context, attack_dtype=attack_dtype, attack_in_int8=attack_precision == "int8")
+    dispatcher = Dispatcher(model, lowered, execution, tuning, stacked=stacked, sizes=sizes)
+    step: Step = dispatcher.step
+    if execution.ema_on_cpu:
+        step = with_host_average(step, lowered, stacked=stacked)
+    return Trainer(
+        dispatcher.init,
+        step,
+        dispatcher.refresh,
+        dispatcher.tuning,
+        dispatcher.check,
+        lower_precisions=tuning.lower_precisions,
+        with_attack_precision=partial(
+            _trainer_for, model, context, execution, tuning, stacked, sizes
+        ),
+        attack_gains=dispatcher.attack_gains,
+        release=dispatcher.release,
+    )

@@ -191,12 +191,8 @@ class Robustness(Measurement[Result]):
             budget=self.budget,
             queried=suite.queried,
         )
-        batching.release.append(quick.release)
-        try:
+        with batching.holding(quick.release):
             cascades = run_suite(context, suite, threats, self.individual, engine.report)
-        finally:
-            batching.release.remove(quick.release)
-            quick.release()
         warnings = [*checks.of_model(model), *checks.of_gradients(gradients), *suite.warnings]
         results = [result_of(cascade, engine, suite, clean, warnings) for cascade in cascades]
         return [self._completed(result, cascades[-1]) for result in results]

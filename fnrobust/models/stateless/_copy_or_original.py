@@ -117,10 +117,12 @@ def _substitute(replacements: dict[int, Tensor], func: Any, args: Any, kwargs: A
 
     `functional_call` reaches only registered ones, so the others would stay the originals.
     """
-
-    def replaced(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(replaced, value))
-        return replacements.get(id(value), value)
-
+    replaced = partial(_replaced, replacements)
     return func(*replaced(args), **{name: replaced(value) for name, value in kwargs.items()})
+
+
+def _replaced(replacements: dict[int, Tensor], value: Any) -> Any:
+    """Not a closure, which would refer to itself and so keep the weights of every pass."""
+    if type(value) in (list, tuple):
+        return type(value)(_replaced(replacements, each) for each in value)
+    return replacements.get(id(value), value)

@@ -105,11 +105,16 @@ class CheckedStep:
         current = self.execution.attack_precision
         if name != ("same" if current == "auto" else current):
             self.execution = replace(self.execution, attack_precision=name)
+            self.trainer.release()
             self.trainer = self.trainer.with_attack_precision(name)
             self._checked_shapes.clear()
 
     def refresh(self, state: State, batch: Batches) -> State:
         return self._or_unstackable(lambda: self.trainer.refresh(state, batch))
+
+    def close(self) -> None:
+        """Free the graphs. The traceback of an error would keep them."""
+        self.trainer.release()
 
     def _or_unstackable(self, eager_work: Callable[[], T]) -> T:
         try:
@@ -122,6 +127,7 @@ class CheckedStep:
     def _choose_speed_ups(self, state: State, batch: Batches) -> None:
         active = _active(self.execution)
         optional = [name for name in active if name in self._automatic]
+        self.trainer.release()  # The eager steps need the memory of the last shape's graph.
         reference = self._reference(state, batch)
         faults: list[str] = []
         for left_out in _subsets(optional):
@@ -131,6 +137,7 @@ class CheckedStep:
             fault = self._fault(trainer, state, batch, reference) if _active(execution) else None
             if fault is not None:
                 faults.append(fault)
+                trainer.release()
                 continue
             self.trainer, self.execution = trainer, execution
             if left_out:

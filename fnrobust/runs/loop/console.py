@@ -52,19 +52,23 @@ class Console:
             yield
 
 
+class _Copier(logging.Handler):
+    def __init__(self, note: Callable[[str], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._note = note
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not hasattr(record, "in_transcript"):
+            self._note(f"Warning: {record.getMessage()}")
+        is_only_handler = log.handlers == [self] and not logging.root.handlers
+        if is_only_handler and logging.lastResort:
+            logging.lastResort.handle(record)  # Having a handler would otherwise silence it.
+
+
 @contextmanager
 def copy_warnings(note: Callable[[str], None]) -> Iterator[None]:
     """Pass the library's warnings to `note` too, but for those of `Console.say`."""
-
-    class Copier(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if not hasattr(record, "in_transcript"):
-                note(f"Warning: {record.getMessage()}")
-            is_only_handler = log.handlers == [self] and not logging.root.handlers
-            if is_only_handler and logging.lastResort:
-                logging.lastResort.handle(record)  # Having a handler would otherwise silence it.
-
-    handler = Copier(logging.WARNING)
+    handler = _Copier(note)
     log.addHandler(handler)
     try:
         yield

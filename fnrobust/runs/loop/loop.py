@@ -4,6 +4,7 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -73,7 +74,7 @@ class Loop:
             automatic=self._setup.experiment.automatic,
             world=self._world,
             stacked=len(runs) > 1,
-            dropped=self._on_speed_up_dropped,
+            dropped=partial(_on_speed_up_dropped, runs),
         )
         self._writing = False
 
@@ -81,7 +82,7 @@ class Loop:
         """Raises `Interrupted`, `Diverged` or, at the first step of a stack, `Unstackable`."""
         steps_done = min(run.history.step for run in self._runs)
         images = self._setup.experiment.loader.batch_size * len(self._runs)
-        with self._console.bar(self._setup.total_steps, steps_done, images):
+        with closing(self._step), self._console.bar(self._setup.total_steps, steps_done, images):
             while not all(run.finished for run in self._runs):
                 self._stop_if_requested()
                 self._advance()
@@ -172,12 +173,6 @@ class Loop:
             for run in self._runs:
                 run.start_writing()
 
-    def _on_speed_up_dropped(self, execution: Execution, warning: str) -> None:
-        asked_for = self._setup.experiment.execution.attack_precision  # Not what "auto" chose.
-        for run in self._runs:
-            run.record_execution(replace(execution, attack_precision=asked_for))
-        self._runs[0].say(warning, warning=True)
-
     def _update_runs(
         self, stepper: Stepper, active: Sequence[ActiveRun], steps_done: int, timer: "_Timer"
     ) -> None:
@@ -225,6 +220,14 @@ class Loop:
         if failed:
             raise next(error for error in self._world.gather(failure) if error)
         return bool(stopping), bool(saving)
+
+
+def _on_speed_up_dropped(runs: Sequence[ActiveRun], execution: Execution, warning: str) -> None:
+    """Not a method of `Loop`, since a cycle would keep finished runs on the device."""
+    asked_for = runs[0].setup.experiment.execution.attack_precision  # Not what "auto" chose.
+    for run in runs:
+        run.record_execution(replace(execution, attack_precision=asked_for))
+    runs[0].say(warning, warning=True)
 
 
 class _Timer:

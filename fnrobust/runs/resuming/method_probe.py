@@ -84,14 +84,17 @@ class _StandIn:
         self._first_layer = random.normal(keys[0], (pixels, _HIDDEN)).double() * 8 / pixels
         self._second_layer = random.normal(keys[1], (_HIDDEN, setup.classes)).double()
         self._bias = random.normal(keys[2], (_HIDDEN,)).double()
-        params = {}
+        self._params = {}
         for name, real in setup.model.params.items():
             shape = [min(side, 2) for side in real.shape]
             values = torch.linspace(0.5, 1.5, math.prod(shape))
-            params[name] = values.view(shape).to(self._first_layer)
-        self.model = Model(params, {}, self._apply)
+            self._params[name] = values.view(shape).to(self._first_layer)
         self.gradient_scale = 1.0
         self.distances: list[Tensor] = []
+
+    @property
+    def model(self) -> Model:
+        return Model(self._params, {}, self._apply)
 
     def _apply(
         self,

@@ -22,8 +22,8 @@ from ._stepping import Stepper
 class Replayer:
     """The graphs of one task. The first replay of each is compared with the plain result."""
 
-    def __init__(self, stepper: Stepper) -> None:
-        self.graphs = Graphs()
+    def __init__(self, stepper: Stepper, graphs: Graphs) -> None:
+        self._graphs = graphs
         self._stepper = stepper
         self._batches: dict[int, RunBatch] = {}
         self._readings: dict[Hashable, Reading] = {}
@@ -46,17 +46,17 @@ class Replayer:
     def _look(self, task: Task, move: Move, batch: RunBatch) -> Reading:
         """The reading at the batch's point. This also adds to its sum of gradients."""
         key = (len(batch.y), move.gradient, move.look, self._stepper.softening(move))
-        if key in self.graphs:
-            self.graphs.replay(key)
+        if key in self._graphs:
+            self._graphs.replay(key)
             return self._readings[key]
 
         def look() -> tuple[Reading, Tensor]:
             return self._stepper.look(task, move, batch)
 
-        expected, _ = self.graphs.warm_up(lambda: tree.map(torch.clone, look()))
+        expected, _ = self._graphs.warm_up(lambda: tree.map(torch.clone, look()))
         reading = self._readings[key] = tree.map(torch.empty_like, expected)
-        self.graphs.capture(key, lambda: overwrite((reading, batch.gradient_sum), look()))
-        self.graphs.replay(key)
+        self._graphs.capture(key, lambda: overwrite((reading, batch.gradient_sum), look()))
+        self._graphs.replay(key)
         if not readings_agree(reading, expected):
             raise DifferentResult
         return reading
@@ -70,12 +70,12 @@ class Replayer:
 
         if not task.repeats(move):
             overwrite(batch.state, update())
-        elif key in self.graphs:
-            self.graphs.replay(key)
+        elif key in self._graphs:
+            self._graphs.replay(key)
         else:
-            expected = self.graphs.warm_up(lambda: tree.map(torch.clone, update()))
-            self.graphs.capture(key, lambda: overwrite(batch.state, update()))
-            self.graphs.replay(key)
+            expected = self._graphs.warm_up(lambda: tree.map(torch.clone, update()))
+            self._graphs.capture(key, lambda: overwrite(batch.state, update()))
+            self._graphs.replay(key)
             if not states_agree(batch.state, expected):
                 raise DifferentResult
 

@@ -13,6 +13,7 @@ import torch
 from ....errors import RunError
 from ....searches import Iteration, Move, moves_in
 from ....speed.check import error_summary
+from ....speed.graphs import Graphs
 from ....speed.memory import is_out_of_memory
 from ...inputs.outputs import Logits
 from ._batch import RunBatch, Task
@@ -55,21 +56,23 @@ class Runner:
         self.capture = capture
         self._context = context
         self._looks_ahead = looks_ahead
+        self._graphs = graphs = Graphs()
         self._compiler = Compiler(
             enabled=compile,
             kind=kind,
             required=required,
             repeatable=repeatable,
-            capturing=lambda: self._replayer.graphs.capturing,
+            capturing=lambda: graphs.capturing,
         )
         self._stepper = Stepper(model, softenable, self._compiler)
-        self._replayer: Replayer = Replayer(self._stepper)
+        self._replayer = Replayer(self._stepper, graphs)
         self._task: Task | None = None
 
     def release(self) -> None:
         """Let go of the graphs and their memory."""
         self._task = None
-        self._replayer = Replayer(self._stepper)
+        self._graphs.release()
+        self._replayer = Replayer(self._stepper, self._graphs)
         self._compiler.check_again()
 
     def advance(
