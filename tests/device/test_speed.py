@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fnrobust.speed.check import distance, is_close
-from fnrobust.speed.memory import activation_bytes
+from fnrobust.speed.memory import activation_bytes, is_out_of_memory
 
 NAN, INF = math.nan, math.inf
 
@@ -37,6 +37,19 @@ def test_each_leaf_is_judged_alone():
     assert not is_close([large, small], [large, 2 * small], 0.1)
     assert not is_close([large, None], [large, small], 0.1)
     assert distance(torch.tensor([True, False]), torch.tensor([False, False])) == 1
+
+
+@pytest.mark.parametrize(
+    ("message", "lacks_memory"),
+    [
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("FIND was unable to find an engine to execute this computation", True),
+        ("cuDNN error: CUDNN_STATUS_BAD_PARAM", False),
+    ],
+)
+def test_the_libraries_words_for_lack_of_memory(message, lacks_memory):
+    assert is_out_of_memory(RuntimeError(message)) == lacks_memory
 
 
 def test_activations_are_counted_once_and_weights_not_at_all():

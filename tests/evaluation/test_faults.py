@@ -164,7 +164,10 @@ def test_the_batch_fits_the_card_and_one_that_does_not_is_halved(simulated, capl
     model.cuda()
 
     def hungry(z):
-        return model(z) + 1e-20 * z.flatten(1).repeat(1, 1024).sin().sum(1, keepdim=True)
+        hidden = z.flatten(1).repeat(1, 128)
+        for _ in range(8):  # As in a network, no one layer has most of the activations.
+            hidden = hidden.sin()
+        return model(z) + 1e-20 * hidden.sum(1, keepdim=True)
 
     with simulated.capacity(12 * 2**20):
         fitted = evaluate(hungry, x.cuda(), y, THREAT, SUITE, compile=False)

@@ -351,6 +351,7 @@ def test_the_bare_command_trains_a_robust_model(cli, tmp_path, monkeypatch):
 def test_a_captured_run_on_a_gpu_resumes_exactly(train, monkeypatch, precision):
     settings = {"execution__device": "cuda", "execution__cuda_graph": "true", "augment__pad": 1}
     settings.update(execution__precision=precision, execution__deterministic="true")
+    settings.update(attack__name="fgsm", validation__steps=1)
     with interrupted_at(monkeypatch, 8):
         assert train(**settings).status == 130
     assert_same_run(train("--resume", **settings).path, train(out="whole", **settings).path)

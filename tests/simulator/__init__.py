@@ -4,8 +4,18 @@
 that needs to count or to limit something takes the fixture `simulated`, which is this module.
 """
 
+from .graphs import live as live_graphs
 from .inductor import building
-from .ledger import counting
-from .memory import capacity
+from .ledger import Hang, counting
+from .memory import capacity, cudnn_capacity
+from .nccl import silent_peer
 
-__all__ = ["building", "capacity", "counting"]
+__all__ = [
+    "Hang",
+    "building",
+    "capacity",
+    "counting",
+    "cudnn_capacity",
+    "live_graphs",
+    "silent_peer",
+]

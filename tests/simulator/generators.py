@@ -4,7 +4,11 @@ from contextlib import contextmanager
 
 import torch
 
+from . import ledger
+
 generator = torch.Generator()
+capturing = False
+"""From the start of a capture until one ends well."""
 
 
 def seed(value):
@@ -17,6 +21,8 @@ def drawing(random):
     if not random:
         yield
         return
+    if capturing and not ledger.captures:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
     host = torch.get_rng_state()
     torch.set_rng_state(generator.get_state())
     try:

@@ -80,7 +80,7 @@ def _launch(op, compute, args, kwargs):
         _index(args)
     else:
         _check_devices(op, name, args, tensors, written)
-    _check_behaviour(op, name, kwargs)
+    _check_behaviour(op, name, args, kwargs)
     if not name.startswith(("empty", "resize_", "_local_scalar")):
         ledger.note("launches", name, _foreach_launches(args) if "_foreach" in name else 1)
 
@@ -132,12 +132,19 @@ def _written_places(op):
 
 def _with_tensors(op, args):
     """A number that torch had wrapped as a tensor reaches Python as a number again."""
+    places = _tensor_places(op)
     return [
         torch.tensor(value, dtype=torch.result_type(*args[:2]))
-        if isinstance(value, int | float) and isinstance(argument.type, torch.TensorType)
+        if i in places and isinstance(value, int | float)
         else value
-        for argument, value in zip(op._schema.arguments, args, strict=False)
+        for i, value in enumerate(args)
     ]
+
+
+@cache
+def _tensor_places(op):
+    schema = enumerate(op._schema.arguments)
+    return {i for i, each in schema if isinstance(each.type, torch.TensorType)}
 
 
 def _follow(tensor, host):
@@ -189,7 +196,9 @@ def _check_devices(op, name, args, tensors, written):
         ledger.wait(name)
 
 
-def _check_behaviour(op, name, kwargs):
+def _check_behaviour(op, name, args, kwargs):
+    if name == "convolution" and args[0].nbytes > memory.usage.cudnn:
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
     if name in _WAITING or (name == "repeat_interleave" and kwargs.get("output_size") is None):
         ledger.wait(name)
     if name in _NONDETERMINISTIC and torch.get_deterministic_debug_mode() == 2:

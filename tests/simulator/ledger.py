@@ -12,7 +12,13 @@ captures = {}
 """The graphs that are being captured, by thread."""
 debug_mode = 0
 """As `torch.cuda.set_sync_debug_mode` sets it: with 1 a wait warns, and with 2 it raises."""
+stuck = False
+"""The device runs a collective that will never finish, and that no watchdog knows of."""
 _open = []
+
+
+class Hang(BaseException):
+    """A real process would wait here for ever."""
 
 
 class Counts(Counter):
@@ -58,12 +64,15 @@ def note(kind, what, times=1):
 def wait(what, explicit=False):
     """The host waits for the device. The debug mode looks only for waits that are not explicit."""
     note("waits", what)
-    if capturing() is not None:
-        raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({what})")
     if debug_mode == 2 and not explicit:
         raise RuntimeError(f"called a synchronizing CUDA operation ({what})")
     if debug_mode == 1 and not explicit:
         warnings.warn(f"called a synchronizing CUDA operation ({what})", stacklevel=2)
+    if capturing() is not None:
+        capturing().invalidated = True
+        raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({what})")
+    if stuck:
+        raise Hang(what)
 
 
 def _caller():

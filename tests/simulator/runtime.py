@@ -1,15 +1,15 @@
 """`torch.cuda`, and the rest of torch that would talk to the driver."""
 
 import ctypes
-from contextlib import nullcontext
+import warnings
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
 import torch
-import torch.distributed as dist
 from torch._prims_common import suggest_memory_format
 
-from . import generators, graphs, inductor, kernels, ledger, memory
+from . import generators, graphs, inductor, kernels, ledger, memory, nccl, pools
 from .memory import usage
 
 DEVICES = 2
@@ -46,7 +46,8 @@ def install(driver):
     torch.UntypedStorage.clone = _clone_storage
     torch._C._conv_determine_backend_memory_format = _layout_of_convolution
     torch.compile = partial(inductor.compile, torch.compile)
-    _replace_nccl()
+    torch._C._cuda_endAllocateToPool, torch._C._cuda_releasePool = pools.end, pools.release
+    nccl.install()
 
 
 def _clone_storage(storage, clone=torch.UntypedStorage.clone):
@@ -64,21 +65,6 @@ def _layout_of_convolution(
         return usual(x, weight, backend)
     last = torch.channels_last in map(suggest_memory_format, (x, weight))
     return torch.channels_last if last else torch.contiguous_format
-
-
-def _replace_nccl():
-    """Gloo carries the collectives, and each has finished when it returns."""
-    start = dist.init_process_group
-    dist.init_process_group = lambda backend=None, *args, **options: start(
-        "gloo", *args, **{**options, "device_id": None}
-    )
-    ops = torch.ops._c10d_functional
-
-    def finished(op, *args):
-        return ops.wait_tensor(op(*args))
-
-    for name in ("all_reduce", "all_reduce_", "all_gather_into_tensor", "broadcast"):
-        kernels.replace(getattr(ops, name).default, finished)
 
 
 def _set_device(device):
@@ -110,11 +96,24 @@ class _Stream:
         _synchronize()
 
 
+_default_stream = _current.stream = _Stream()
+
+
+@contextmanager
+def _on_stream(stream):
+    before, _current.stream = _current.stream, stream or _current.stream
+    try:
+        yield
+    finally:
+        _current.stream = before
+
+
 def _synchronize(device=None):
     ledger.wait("synchronize", explicit=True)
 
 
 def _set_debug_mode(mode):
+    warnings.warn("Synchronization debug mode is a prototype feature", stacklevel=2)
     ledger.debug_mode = {"default": 0, "warn": 1, "error": 2}.get(mode, mode)
 
 
@@ -137,23 +136,25 @@ _CUDA = {
         **{**vars(H100), "total_memory": usage.total}
     ),
     "Stream": _Stream,
-    "current_stream": _Stream,
-    "stream": lambda stream: nullcontext(),
+    "current_stream": lambda device=None: _current.stream,
+    "default_stream": lambda device=None: _default_stream,
+    "stream": _on_stream,
     "synchronize": _synchronize,
     "get_sync_debug_mode": lambda: ledger.debug_mode,
     "set_sync_debug_mode": _set_debug_mode,
     "CUDAGraph": graphs.CUDAGraph,
     "graph": graphs.graph,
-    "graph_pool_handle": lambda: (0, 0),
+    "graph_pool_handle": pools.handle,
     "is_current_stream_capturing": lambda: ledger.capturing() is not None,
     "manual_seed": generators.seed,
     "manual_seed_all": generators.seed,
     "get_rng_state": lambda device=None: generators.generator.get_state(),
     "set_rng_state": lambda state, device=None: generators.generator.set_state(state),
     "empty_cache": _nothing,
-    "mem_get_info": lambda device=None: (usage.total - usage.now, usage.total),
+    "mem_get_info": lambda device=None: (usage.total - memory.reserved(), usage.total),
     "memory_allocated": lambda device=None: usage.now,
-    "memory_reserved": lambda device=None: usage.now,
+    "memory_reserved": memory.reserved,
+    "memory_snapshot": pools.snapshot,
     "max_memory_allocated": lambda device=None: usage.peak,
     "max_memory_reserved": lambda device=None: usage.peak,
     "reset_peak_memory_stats": lambda device=None: setattr(usage, "peak", usage.now),

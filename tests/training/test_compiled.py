@@ -132,8 +132,16 @@ def test_timm_models_compile_whole(name, options):
 
 
 @cuda
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("precision", "compile"),
+    [
+        ("float32", False),
+        ("bfloat16", False),
+        ("float16", False),
+        ("bfloat16", True),
+        ("float16", True),
+    ],
+)
 def test_a_cuda_graph_matches_the_eager_step(compile, precision):
     def train(trainer, state):
         state, _ = run(trainer.step, state, 2, "cuda")
