@@ -157,7 +157,10 @@ def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Row]]:
         cosine = torch.cosine_similarity(update.double(), updates["eager"].double(), 0)
         facts[kind]["update_cosine"] = float(cosine)
         # Rounding flips tiny gradients' signs. Weight noise and the peer's start are drawn apart.
-        if abs(facts[kind]["loss"] / facts["eager"]["loss"] - 1) > 0.1 or cosine < 0.5:
+        # A lowered attack finds other images, so the contender in float32 answers for its update.
+        is_lowered = getattr(contenders[kind], "attack_precision", "same") != "same"
+        is_aligned = cosine >= 0.5 or (is_lowered and "float32" in contenders)
+        if abs(facts[kind]["loss"] / facts["eager"]["loss"] - 1) > 0.1 or not is_aligned:
             raise SystemExit(f"{name}: {kind} does not compute what eager does: {facts}")
     del updates
 
