@@ -105,6 +105,8 @@ def _tuned_form(model: Model, shape: Shape, kernels: Kernels) -> Form:
         ]
 
     form = quicken(respond, kernels=kernels)
+    if kernels == "blocks" and not form.blocks:
+        return PLAIN  # They could not be built, and fusing has nothing to gain here.
     # A block that is computed again would be computed outside the form. The passes above have
     # shown whether the model has one.
     if isinstance(model.apply, ModuleApply) and model.apply.recomputes:
