@@ -62,7 +62,7 @@ def _are_headings(cells: list[str], below: list[Line], options: ReadOptions) -> 
     """Whether a line has a usual heading for files, or stands just above a file's name."""
     if sum(map(bool, cells)) < 2:
         return False
-    usual = (*_FILES, *_IDS)
+    usual: tuple[str, ...] = (*_FILES, *_IDS)
     if named := letters(options.get("image") or ""):
         usual += (named,)
     return bool(with_names(tuple(cells), usual)) or any(_file_names(line.cells) for line in below)
