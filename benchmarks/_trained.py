@@ -22,15 +22,11 @@ _RESNET = {
     "attack.name": "fgsm",
     "optimizer.lr": 1e-3,
 }
-_VIT = {"patch_size": 5, "embed_dim": 32, "depth": 2, "num_heads": 2, "mlp_ratio": 2}
 MODELS = {
     "cnn-apgd": {"train.epochs": 3},
     "cnn-trades": {"train.epochs": 2, "train.seed": 1, "objective.name": "trades"},
     "cnn-l2": {"train.epochs": 3, "train.seed": 2, "threat.norm": "l2", "threat.eps": 1.5},
     "cnn-rounded": {"train.epochs": 3, "train.seed": 3},
-    "cnn-silu": {"train.epochs": 3, "train.seed": 4, "model.options.act_layer": "silu"},
-    "cnn-pgd": {"train.epochs": 4, "train.seed": 5, "attack.name": "pgd", "threat.eps": 0.2},
-    "vit": {"train.epochs": 4, "model.name": "vit_tiny_patch16_224", "model.options": _VIT},
     "preactresnet18": {"model.name": "preact_resnet18", **_RESNET},
     "wrn-16-2": {"model.name": "wrn_16_4", "model.options.width": 2, **_RESNET, "train.epochs": 3},
 }
@@ -72,11 +68,9 @@ def subject(name: str, count: int, device: torch.device, size: int = 28) -> Subj
     return Subject(module.eval().to(device), batch.x / 255, batch.y)
 
 
-def scaled_threat(name: str, norm: str, size: int) -> attacks.ThreatModel:
-    """The radius of the same change to each pixel, or the Linf radius of the model's training."""
+def scaled_threat(norm: str, size: int) -> attacks.ThreatModel:
+    """The radius of the same change to each pixel."""
     eps = RADII[norm] * (size / 28) ** {"linf": 0, "l2": 1, "l1": 2}[norm]
-    if norm == "linf" and "threat.norm" not in MODELS[name]:
-        eps = MODELS[name].get("threat.eps", eps)
     return attacks.threat_model(norm, eps)
 
 

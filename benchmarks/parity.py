@@ -23,7 +23,7 @@ def case(name: str, norm: str, only: str | None, seed: int, options: argparse.Na
     """The whole standard suite, or one of its attacks alone."""
     torch.set_num_threads(1)
     model = subject(name, options.limit, options.device, options.size)
-    threat = scaled_threat(name, norm, options.size)
+    threat = scaled_threat(norm, options.size)
     stages = evaluation.SUITES["standard"].stages(threat)
     suite = "standard" if only is None else [s for s in stages if s.attack == only]
     result = evaluation.evaluate(*model, threat, suite, seed=seed, compile=False)

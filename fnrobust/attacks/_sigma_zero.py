@@ -36,7 +36,7 @@ _BETAS = 0.9, 0.999
 class _State(NamedTuple):
     x: Tensor
     point: Tensor
-    count: Tensor  # Of the steps so far.
+    taken: Tensor  # The steps so far.
     mean: Tensor
     square: Tensor
     threshold: Tensor
@@ -53,7 +53,7 @@ def sigma_zero(threat: ThreatModel, steps: int) -> Search:
         return _State(
             x=x,
             point=x,
-            count=zero,
+            taken=zero,
             mean=torch.zeros_like(x),
             square=torch.zeros_like(x),
             threshold=zero + _FIRST_THRESHOLD,
@@ -79,12 +79,12 @@ def _step(threat: ThreatModel, steps: int, state: _State, reading: Reading) -> _
     grad = torch.where(fooled, 0.0, finite_part(reading.grad) * (high - low)) - count_grad
     grad = grad / row_max(grad.abs()).clamp_min(1e-30)
 
-    count = state.count + 1
+    taken = state.taken + 1
     mean = state.mean.lerp(grad, 1 - _BETAS[0])
     square = state.square.lerp(grad.square(), 1 - _BETAS[1])
-    spread = (square / (1 - _BETAS[1] ** count)).sqrt() + 1e-8
-    rate = _LAST_RATE + (1 - _LAST_RATE) * (1 + torch.cos(math.pi * state.count / steps)) / 2
-    moved = threat.clamp_to_box(z + (high - low) * rate * mean / (1 - _BETAS[0] ** count) / spread)
+    spread = (square / (1 - _BETAS[1] ** taken)).sqrt() + 1e-8
+    rate = _LAST_RATE + (1 - _LAST_RATE) * (1 + torch.cos(math.pi * state.taken / steps)) / 2
+    moved = threat.clamp_to_box(z + (high - low) * rate * mean / (1 - _BETAS[0] ** taken) / spread)
 
     push = _THRESHOLD_RATE / steps * rate
     threshold = (state.threshold + torch.where(fooled, push, -push)).clamp(0, 1)
@@ -92,7 +92,7 @@ def _step(threat: ThreatModel, steps: int, state: _State, reading: Reading) -> _
     channels = x[0].numel() // squares[0].numel()
     return state._replace(
         point=torch.where(squares < channels * threshold.square(), x, moved),
-        count=count,
+        taken=taken,
         mean=mean,
         square=square,
         threshold=threshold,

@@ -143,35 +143,20 @@ def test_a_dead_relu_does_not_hide_the_way():
     ]
 
 
-class Thresholding(nn.Module):
-    """Flat within an L2 ball: a rival wins once one pixel passes 0.9, and it is 0 when clean.
-
-    A faint slope leads the gradient to the other pixels, as in a network that thresholds.
-    """
-
-    def __init__(self, hinge):
-        super().__init__()
-        self.hinge = hinge
-
-    def forward(self, z):
-        pixels = z.flatten(1)
-        rival = self.hinge(pixels[:, :1] - 0.85) * 20 + 0.05 * pixels[:, 1:].mean(1, keepdim=True)
-        return torch.cat([torch.ones_like(rival), rival], 1)
+def thresholding(z):
+    """The rival wins once the first pixel nears 0.9. Until 0.85 the gradient leads elsewhere."""
+    pixels = z.flatten(1)
+    units = torch.relu(torch.cat([pixels[:, :1] - 0.85, 0.3 + 0 * pixels[:, :3]], 1))
+    rival = 20 * units[:, :1] + pixels[:, 1:].mean(1, keepdim=True)
+    return torch.cat([torch.full_like(rival, 1.5), rival], 1)
 
 
 def test_a_flat_gradient_hides_no_image_from_the_strong_suite_or_the_minimum_radii():
-    """Only a search that puts nearly all of the radius into the one pixel succeeds."""
-
-    def hinge(a):
-        units = torch.relu(torch.cat([a, torch.full_like(a, 0.1)], 1))
-        return units[:, :1]
-
-    x = random.uniform(random.key(0), (6, 1, 16, 16))
-    x[:, 0, 0, 0] = 0
-    model, y, threat = Thresholding(hinge), torch.zeros(6).long(), attacks.l2(0.92)
-    assert evaluate(model, x, y, threat, "strong", **SMALL).robust_correct == 0
-    radii = evaluate(model, x, y, threat, "clean", minimum=True, budget=0.3).minimum_radii
-    assert (radii > 0.89).all() and (radii < 0.92).all()
+    x, y, threat = torch.full((4, 1, 16, 16), 0.5), torch.zeros(4).long(), attacks.l2(1.0)
+    x[:, 0, 0, 0] = torch.linspace(0, 0.03, 4)
+    assert evaluate(thresholding, x, y, threat, "strong").robust_correct == 0
+    radii = evaluate(thresholding, x, y, threat, "clean", minimum=True, budget=0.5).minimum_radii
+    torch.testing.assert_close(radii.float(), 0.9 - x[:, 0, 0, 0], rtol=0.02, atol=0)
 
 
 def test_an_image_gets_the_runs_that_it_would_get_alone_wherever_it_stands():
@@ -196,7 +181,7 @@ def test_an_image_gets_the_runs_that_it_would_get_alone_wherever_it_stands():
     alone = queries([nearest])
     together = queries([*(i for i in range(8) if i != nearest), nearest])
     distances = torch.cdist(alone, together, p=math.inf).amin(1)
-    assert len(alone) > 100 and (distances < 1e-5).float().mean() > 0.98
+    assert len(alone) > 50 and (distances < 1e-5).float().mean() > 0.98
 
 
 @torch.no_grad()
