@@ -58,9 +58,9 @@ def test_a_run(train, smooth, name):
 
 def test_a_large_model_is_attacked_in_bfloat16_unasked(train, smooth, monkeypatch):
     monkeypatch.setattr("fnrobust.training._tuning._FEWEST_ON_A_GPU", 0)
-    gpu = train(**smooth, **on_gpu())
+    gpu = train(**(smooth | {"train__epochs": 2}), **on_gpu())
     assert gpu.status == 0 and "graph" not in gpu.err, gpu.err
-    assert "Attack passes run in bfloat16, which keeps" in gpu.out
+    assert [row["attack_precision"] for row in toys.rows(gpu.path)] == ["bfloat16"] * 2
 
 
 def test_a_run_moves_from_a_gpu_to_the_cpu(train, smooth, monkeypatch):

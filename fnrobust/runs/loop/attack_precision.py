@@ -55,6 +55,7 @@ def _measure(
 ) -> None:
     """Store the first of the candidates that keeps the gain. With no gain, nothing changes."""
     history = run.history
+    trainer.release()  # The measurement is eager, and needs the memory of the step's CUDA graph.
     for precision in candidates:
         share = _share_kept(run, trainer.with_attack_precision(precision))
         if share is None:
