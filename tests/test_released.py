@@ -92,7 +92,8 @@ def test_the_second_versions_of_the_states_resume(cli, tmp_path):
         STORED / "run", suite="apgd-ce", limit=16, state=folder / "state.sqlite"
     )
     then = fnrobust.Report.load(folder / "state-report.json")
-    assert now.stages == then.stages and now.examples == then.examples
+    assert now.stages == then.stages
+    assert all(now.examples[name] == values for name, values in then.examples.to_dict().items())
 
 
 def test_an_evaluations_state_resumes_and_its_images_open(tmp_path):
