@@ -51,7 +51,7 @@ class _State(NamedTuple):
     noise_sum: Tensor
     verdict_sum: Tensor
     product_sum: Tensor
-    count: Tensor
+    neighbours: Tensor
 
 
 def hop_skip_jump_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:
@@ -101,7 +101,7 @@ class _Walk:
             noise_sum=zeros,
             verdict_sum=zero,
             product_sum=zeros,
-            count=zero,
+            neighbours=zero,
         )
         return self.random_start(state)
 
@@ -166,13 +166,13 @@ class _Walk:
         return state._replace(point=self._within((state.low + state.high) / 2, state.far, state.x))
 
     def begin_round(self, state: _State, y: Tensor) -> _State:
-        zero, zeros = torch.zeros_like(state.count), torch.zeros_like(state.x)
+        zero, zeros = torch.zeros_like(state.neighbours), torch.zeros_like(state.x)
         state = state._replace(
             rounds=state.rounds + 1,
             noise_sum=zeros,
             verdict_sum=zero,
             product_sum=zeros,
-            count=zero,
+            neighbours=zero,
         )
         return self.neighbour(state, y)
 
@@ -189,13 +189,15 @@ class _Walk:
             noise_sum=state.noise_sum + state.noise,
             verdict_sum=state.verdict_sum + verdict,
             product_sum=state.product_sum + per_row(verdict, state.x) * state.noise,
-            count=state.count + 1,
+            neighbours=state.neighbours + 1,
         )
 
     def step(self, state: _State, y: Tensor) -> _State:
         """Go along the covariance of the noise with the verdicts, which estimates the normal."""
         x, threat = state.x, self.threat
-        normal = state.product_sum - per_row(state.verdict_sum / state.count, x) * state.noise_sum
+        normal = (
+            state.product_sum - per_row(state.verdict_sum / state.neighbours, x) * state.noise_sum
+        )
         size = threat.size(state.boundary - x)
         length = per_row(size / state.rounds.sqrt(), x)
         far = threat.clamp_to_box(state.boundary + length * threat.ascend(normal))

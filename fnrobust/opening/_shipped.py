@@ -44,7 +44,7 @@ def open_shipped(source: ModelSource, origin: Shipped, images: Preprocess) -> Op
         preprocess=preprocess,
         classes=source.classes or classes,
         origin=origin,
-        weights=loaded.runtime,
+        weights=f"SHA-256 {origin.sha256[:12]}, {loaded.runtime}",
         spec=spec,
     )
 
