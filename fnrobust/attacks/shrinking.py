@@ -82,3 +82,34 @@ def _update(
         step=step,
         retracing=retracing,
     )
+
+
+class _ToItsEnd(NamedTuple):
+    inner: State
+    point: Tensor
+    best: Tensor  # The inner search's best point if that fools the model, or else the clean image.
+    fooled: Tensor  # Never true.
+
+
+def to_its_end(search: Search) -> Search:
+    """In place of `shrinking` where pixels are counted, as scaling leaves their number as it is.
+
+    The completed search keeps to its own radius, and offers only a point that fools the model.
+    """
+
+    def start(x: Tensor, key: Key) -> _ToItsEnd:
+        inner = search.start(x, key)
+        return _ToItsEnd(inner, inner.point, best=x, fooled=none_fooled(x))
+
+    def wrapped(move: Move) -> Move:
+        return move._replace(update=partial(_go_on, move.update), greedy=False)
+
+    return Search(start, map_moves(wrapped, search), search.loss, keeps_best=True)
+
+
+def _go_on(
+    update: Callable[[State, Reading], State], state: _ToItsEnd, reading: Reading
+) -> _ToItsEnd:
+    inner = update(state.inner, reading)
+    best = where_rows(inner.fooled, inner.best, state.best)
+    return state._replace(inner=inner, point=inner.point, best=best)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...attacks import softens
 from ...attacks.budget import Budget
 from ...attacks.builtin import BuiltinAttack, with_threat
-from ...attacks.shrinking import shrinking
+from ...attacks.shrinking import shrinking, to_its_end
 from ...attacks.table import AttackKind
 from ...errors import InputError
 from ...goals import MISCLASSIFICATION, Goal, Loss
@@ -122,7 +122,9 @@ class Plan(NamedTuple):
         if not isinstance(attack, Search):
             return attack
         search = completed(attack)
-        return shrinking(search) if self.shrinks else search
+        if not self.shrinks:
+            return search
+        return to_its_end(search) if threat.chooses_positions else shrinking(search)
 
     def fitted(self, goal: Goal, classes: int, targets: int) -> "Plan":
         """The plan with at most this many targets, and the margin for a loss the goal lacks."""

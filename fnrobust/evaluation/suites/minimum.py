@@ -1,8 +1,8 @@
 """The search for each example's minimum radius, in rounds of fewer targets and longer runs.
 
-Under L0 that search is σ-zero. Under a norm it anneals, and other searches then try to lower each
-radius: those that come from outside, and then those that start just inside it. Each is repeated
-where it succeeds. If Square or the gradients show masking, they all try every target.
+That search anneals, or under L0 is σ-zero. Other searches then try to lower each radius: those that
+come from outside, and then those that start just inside it. Each is repeated where it succeeds. If
+Square or the gradients show masking, they all try every target.
 """
 
 import math
@@ -41,7 +41,9 @@ def run_minimum(cascade: Cascade, plans: list[Plan]) -> None:
     length = _L0_STEPS if cascade.threat.chooses_positions else 1
     for steps, targets in _ROUNDS:
         search.lower(plan._replace(steps=length * steps), examples, targets)
-    if not cascade.threat.chooses_positions:
+    if cascade.threat.chooses_positions:
+        _try_fewer_pixels(search, examples)
+    else:
         _come_from_outside(search, examples)
         _try_just_inside(search, examples)
 
@@ -72,7 +74,8 @@ class _Radii:
             stream=f"{plan.stream}/{len(cascade.stages)}",
         )
         before = _radii(cascade)
-        threat = cascade.threat.with_radius(before) if plan.shrinks else None
+        inside = before - 1 if cascade.threat.chooses_positions else before
+        threat = cascade.threat.with_radius(inside) if plan.shrinks else None
         budget = f"{plan.budget}, on {counted(len(examples), 'example')}"
         cascade.depend_on(examples)
         found = cascade.measure(plan, example, target, budget=budget, threat=threat)
@@ -84,6 +87,14 @@ class _Radii:
         """Repeat an attack on the examples whose radius it still lowers."""
         for _ in range(_REPEATS):
             examples = self.lower(plan, examples, targets)
+
+
+def _try_fewer_pixels(search: _Radii, examples: Tensor) -> None:
+    """Lower the counts that the greedy attack or Square can beat."""
+    cascade = search.cascade
+    search.lower_repeatedly(search.shrinking("greedy"), examples, 3)
+    if can_search_at_random(cascade.threat, cascade.context.examples.shape):
+        search.lower_repeatedly(search.shrinking("square", 1000), examples, 1)
 
 
 def _come_from_outside(search: _Radii, examples: Tensor) -> None:
