@@ -21,6 +21,7 @@ EVALUATION_ATTACKS = [
     "apgd-dlr",
     "apgd-t",
     "anneal",
+    "anneal-wide",
     "fab",
     "fab-t",
     "greedy",
