@@ -4,15 +4,21 @@ from ..errors import GateError, InputError
 from ..report.judgements import gate_of
 from ..report.report import Report
 from ..report.results import Results
+from .cases.choices import MeasurementChoice
 
 
-def check_fail_under(fail_under: float | None) -> None:
+def check_fail_under(fail_under: float | None, wanted: MeasurementChoice) -> None:
     if fail_under is None:
         return
     is_number = isinstance(fail_under, int | float) and not isinstance(fail_under, bool)
     if not is_number or not 0 <= fail_under <= 1:
         raise InputError(
             f"--fail-under takes a fraction from 0 to 1, such as 0.4 for 40%, not {fail_under!r}."
+        )
+    if wanted.transfer_from is not None and not wanted.checklist:
+        raise InputError(
+            "A transferred attack never sees the model, so its figure alone cannot pass "
+            "--fail-under. Give the other model as --surrogate, or add --checklist."
         )
 
 

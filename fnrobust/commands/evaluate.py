@@ -216,7 +216,7 @@ def evaluate(
     options = Options(
         seed=seed, flip=flip, batch_size=batch_size, precision=precision, compile=compile
     )
-    check_fail_under(fail_under)
+    check_fail_under(fail_under, wanted)
     figure_suffix(figure)
     pngs = None
     if adversarial is not None and is_folder(adversarial):

@@ -253,7 +253,9 @@ def _attack_facts(results: Results) -> dict[str, str]:
     texts = {"Threat model": results.threat_name}
     if results.goal != UNTARGETED:
         texts["Goal"] = results.goal
-    texts["Attacks"] = f"{results.title}, seed {results.seed}, searched in {results.precision}"
+    texts["Attacks"] = f"{results.title}, seed {results.seed}"
+    if (precision := f"searched in {results.precision}") not in results.title:
+        texts["Attacks"] += f", {precision}"
     if results.budget != 1:
         texts["Attacks"] += f", budget {results.budget:g}"
     if results.transfer_from is not None:

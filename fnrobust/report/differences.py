@@ -61,6 +61,8 @@ class _Attack(NamedTuple):
     bits: int | None
     transfer_from: Model | None
     budget: float
+    queries: int | None
+    by_queries: list[str]
 
 
 def differences_of(
@@ -155,7 +157,10 @@ def _share_examples(a: Results, b: Results) -> bool:
 
 
 def _attack_of(results: Results) -> _Attack | None:
-    """A named suite is one attack, even where it ran other stages for another model."""
+    """A named suite is one attack, even where it ran other stages for another model.
+
+    The suite of queries is not, since scores and labels get attacks of unlike strength.
+    """
     if not results.is_attacked:
         return None
     listed = results.stages if results.suite == "custom" else []
@@ -167,4 +172,6 @@ def _attack_of(results: Results) -> _Attack | None:
         bits=results.bits,
         transfer_from=results.transfer_from,
         budget=results.budget,
+        queries=results.queries,
+        by_queries=[stage.name for stage in results.stages if results.suite == "queries"],
     )

@@ -111,6 +111,7 @@ def test_a_gate_error_keeps_its_report_between_processes():
         ({"fail_under": 40}, "0.4 for 40%"),
         ({"fail_under": float("nan")}, "fraction"),
         ({"fail_under": "0.4"}, "fraction"),
+        ({"fail_under": 0.4, "transfer_from": MODEL}, "never sees the model"),
         ({"checklist": True, "suite": "clean", "eps": None}, "no effect"),
         ({"checklist": True, "eps": 0}, "above 0"),
         ({"checklist": True, "norm": "l0", "eps": 1, "suite": "short"}, "choose pixels"),

@@ -166,3 +166,20 @@ def test_a_step_with_a_surrogate_keeps_its_values():
 def test_what_labels_cannot_serve_is_refused(settings, cause):
     with pytest.raises(InputError, match=cause):
         evaluate(Endpoint(), eps=0.1, **settings)
+
+
+def test_probabilities_that_reach_zero_are_queried_as_labels():
+    saturated = Endpoint(lambda logits: (300 * logits).softmax(1))
+    with pytest.raises(InputError, match=r"saturated.*--queries"):
+        evaluate(saturated, eps=0.05)
+    report = evaluate(saturated, eps=0.05, queries=100)
+    by_labels = evaluate(Endpoint(), eps=0.05, queries=100)
+    assert report.title == by_labels.title and report.robust_correct < len(X)
+    assert report.examples.robust == by_labels.examples.robust
+
+
+def test_unlike_attacks_by_queries_are_not_tested_against_each_other():
+    settings = [(Endpoint(), 80), (Endpoint(), 80), (Endpoint(), 90), (linear, 80)]
+    reports = [evaluate(model, eps=0.01, queries=queries) for model, queries in settings]
+    differences = fnrobust.compare(reports, names="a,b,c,d", quiet=True).differences
+    assert [(each.a, each.b) for each in differences if each.robust] == [("a", "b")]

@@ -21,6 +21,7 @@ from .outputs import Logits, Outputs, inspect_outputs
 
 _REPEATS = 5  # Passes over the same images, to see whether the model is randomised.
 _ROUNDING = 1e-4  # How far the directions of their logits may differ if it is not.
+_LEADING = 10  # The classes that attacks aim at, whose probabilities must not be 0.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,12 +96,16 @@ def inspect_model(
             return torch.cat([unflipped(part) for part in z.split(len(batch))])
 
         outputs = Outputs() if raw else inspect_outputs(in_batches, x)
+    randomised = _differ(torch.stack(passes))
+    if outputs.squashed_by and not randomised:
+        leading = first.topk(min(_LEADING, model.classes)).values
+        outputs = outputs._replace(fault=outputs.fault_in(leading))
     return InspectedModel(
         unflipped=unflipped,
         flip=flip,
         classes=model.classes,
         outputs=outputs,
-        randomised=_differ(torch.stack(passes)),
+        randomised=randomised,
         dynamic=took_gradient,
         no_gradient=model.no_gradient,
         weights_hash=weights_hash(model.given),

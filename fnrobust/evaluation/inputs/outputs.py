@@ -34,7 +34,7 @@ _NUMBERS = (
 _SATURATED = (
     "The model's outputs are saturated: {sign}, so they hide how near an image is to another "
     "class, and attacks would overrate the model. Have it return its logits, without the final "
-    "{layer}. If it cannot, have it return only the class."
+    "{layer}. If it cannot, have it return only the class, or attack that with --queries."
 )
 
 
