@@ -49,7 +49,6 @@ def fab(threat: ThreatModel, *, steps: int = 100, random_start: bool = False) ->
         random_start: Start at half the radius from x, as restarts do, and not at x.
     """
     check_range("steps", steps, at_least=1)
-    _check_ability(threat)
 
     def attack(score: Score, x: Tensor, key: Key) -> Tensor:
         if isinstance(score, ModelScore):
@@ -73,7 +72,9 @@ def fab(threat: ThreatModel, *, steps: int = 100, random_start: bool = False) ->
         state = run(_search(threat, steps, random_start), look, x, key)
         return where_rows(state.fooled, project_if_outside(threat, state.best, x), x.detach())
 
-    return BuiltinAttack(attack, fab, threat, {"steps": steps, "random_start": random_start})
+    built = BuiltinAttack(attack, fab, threat, {"steps": steps, "random_start": random_start})
+    _check_ability(threat)  # After that has refused what is no threat model at all.
+    return built
 
 
 def fab_for_evaluation(threat: ThreatModel, budget: Budget) -> Search:

@@ -239,7 +239,7 @@ def test_a_point_outside_the_ball_never_counts_even_if_the_model_wavers_on_the_c
 
 def test_a_false_claim_of_the_quick_form_is_searched_again_on_the_model_itself(monkeypatch):
     model, x, y = linear()
-    monkeypatch.setattr(_setup, "for_attacks", lambda model, x: lambda z: -model(z))
+    monkeypatch.setattr(_setup, "for_attacks", lambda model, x, int8: lambda z: -model(z))
     result = evaluate(model, x, y, THREAT, [Stage("apgd-t", steps=3, loss="margin")])
     assert torch.equal(result.robust, truly_robust(model, x, y, 0.03))
     assert all(model(z[None]).argmax() != y[i] for i, z in result.adversarial.items())
