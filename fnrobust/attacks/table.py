@@ -69,12 +69,10 @@ ATTACKS = {
         summary="Gradient steps at each likely class, with noise and a softening that fade",
         search=partial(anneal_for_evaluation, SLOW),
         title="Annealing",
-        title="Annealing",
     ),
     "anneal-wide": _ANNEAL._replace(
         summary="Annealing with a wider softening, for a model that is flat within the ball",
         search=partial(anneal_for_evaluation, WIDE),
-        title="Wide annealing",
         title="Wide annealing",
     ),
     "fab": _FAB._replace(summary="A search for the nearest decision boundary", restarts=5),

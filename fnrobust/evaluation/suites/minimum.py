@@ -18,7 +18,7 @@ from ..inputs.threats import for_first
 from ..search.gradients import SAMPLE, can_search_at_random
 from ..search.plans import Plan
 from ..search.stages import Stage
-from .cascade import Cascade
+from .cascade import Cascade, all_runs
 from .gaps import FEWEST_PROBED, OUTDONE
 
 PLAN = Plan("minimum", NEAREST, loss="margin", steps=50, restarts=1, targets=9, stream="minimum/0")
@@ -46,6 +46,7 @@ def run_minimum(cascade: Cascade, plans: list[Plan]) -> None:
     else:
         _come_from_outside(search, examples)
         _try_just_inside(search, examples)
+        _settle_near_misses(cascade)
 
 
 class _Radii:
@@ -136,6 +137,23 @@ def _try_just_inside(search: _Radii, examples: Tensor) -> None:
     elif has_square and gradients.stuck.any():
         stuck = examples[cascade.gradients(examples, found).stuck]
         search.lower_repeatedly(search.shrinking("square"), stuck, 1)
+
+
+def _settle_near_misses(cascade: Cascade) -> None:
+    """Attack at the threat model's own radius the examples whose radius is barely past it.
+
+    Training piles radii up there, closer together than the searches above can tell apart.
+    """
+    for stage in (Stage("anneal", restarts=2), Stage("apgd-t", loss="margin")):
+        standing = cascade.survivors()
+        near = standing[_LOWERED * _radii(cascade)[standing] < cascade.radius]
+        if len(near):
+            plan = cascade.plan(stage)
+            steps = math.ceil(plan.steps * cascade.context.budget)
+            plan = plan._replace(steps=steps, stream=f"{plan.stream}/minimum")
+            cascade.depend_on(near)
+            budget = f"{plan.budget}, on {counted(len(near), 'example')}"
+            cascade.run(plan, *all_runs(plan, near), budget=budget)
 
 
 def _radii(cascade: Cascade) -> Tensor:
