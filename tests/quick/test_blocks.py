@@ -85,7 +85,9 @@ def test_int8_errs_by_no_more_than_its_rounding(variant, seed, rows, inputs, out
         # Each factor is off by half a step at most, and such errors add up as a random walk.
         worst = a_step / 2 * (b.abs() + b_step / 2).sum(0) + a.abs().sum(-1, True) * b_step / 2
         usual = a_step * b.norm(dim=0) + a.norm(dim=-1, keepdim=True) * b_step
-        assert (error <= 1.001 * worst).all() and error.norm() <= 0.4 * usual.norm()
+        assert (error <= 1.001 * worst).all()
+        # Each entry counts alike, or one outlier would decide. Uniform rounding gives 0.29 at most.
+        assert (error / usual).nan_to_num(0.0).square().mean().sqrt() <= 0.4
 
 
 def test_int8_is_exact_on_its_grid_even_where_sums_are_largest(variant):
