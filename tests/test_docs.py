@@ -40,6 +40,8 @@ def anchors(page):
 def test_a_pages_code_runs_and_its_commands_parse(page, tmp_path, monkeypatch, request):
     if page.name == "training.md":
         request.getfixturevalue("closing")
+    if page.name == "signing-off.md":
+        pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     for text in blocks(page, "(?:python|toml)"):
