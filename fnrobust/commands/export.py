@@ -1,7 +1,6 @@
 """`fnrobust.export`."""
 
 import io
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -14,7 +13,7 @@ from torch.export import Dim, ExportedProgram
 
 from .. import data, models
 from ..errors import InputError, RunError, require
-from ..files import atomic, check_writable, writing
+from ..files import atomic, check_writable, json_text, writing
 from ..models.checked import FunctionModule
 from ..models.logits import logits_of
 from ..models.normalize import network_of
@@ -236,7 +235,7 @@ def _description(opened: OpenedModel, preprocess: data.Preprocess) -> bytes:
     }
     for key, value in opened.info.items():
         facts.setdefault(key, value)
-    return (json.dumps(facts, indent=1, ensure_ascii=False) + "\n").encode()
+    return json_text(facts).encode()
 
 
 def _program(module: nn.Module, shape: tuple[int, ...]) -> tuple[ExportedProgram, bool]:

@@ -1,6 +1,5 @@
 """A comparison of models: its rows and tests, which it prints, saves and displays."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, choose, reading
-from ..files import check_writable, write_bytes, writing
+from ..files import check_writable, json_text, write_bytes, writing
 from ..migrate.report import upgrade_comparison
 from ._comparison_tables import full_table, paper_table
 from ._curves import accuracy_panel
@@ -113,7 +112,7 @@ FORMATS: dict[str, Callable[[Comparison], bytes]] = {
 
 
 def _as_json(comparison: Comparison) -> str:
-    return json.dumps(comparison.to_dict(), indent=1, ensure_ascii=False) + "\n"
+    return json_text(comparison.to_dict())
 
 
 def _for_paper(comparison: Comparison) -> Table:
