@@ -22,12 +22,14 @@ def in_groups(
     *,
     start: int,
     finished: Callable[[Record, int], None],
+    batches: int = GROUP,
 ) -> None:
     """Call `function(rows, x)` on all the examples from `start` on. Every process must call this.
 
     Args:
         function: Gives tensors on the CPU, with a row for each image.
         finished: Gets those of each group in order, and the number of examples that are then done.
+        batches: How many each process has in a group.
     """
     world, done = batching.world, start
 
@@ -41,7 +43,7 @@ def in_groups(
         # One reader serves all groups, so that it can read ahead.
         images = examples.batches(rows[world.rank :: world.size], batching.size, world.device)
         with closing(images):
-            for group in rows.split(GROUP * batching.size * world.size):
+            for group in rows.split(batches * batching.size * world.size):
                 shares = batching.share(partial(own_share, group, images))
                 parts = [part for share in shares for part in share]
                 order = torch.cat([part_rows for part_rows, _ in parts]).argsort()

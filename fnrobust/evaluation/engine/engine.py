@@ -206,6 +206,7 @@ class Engine:
         *,
         examples: LabelledImages | None = None,
         stage: str | None = None,
+        one_by_one: bool = False,
     ) -> dict[str, Tensor]:
         """Compute tensors with a row for each example. Finished batches are recorded.
 
@@ -215,6 +216,7 @@ class Engine:
                 example, and returns a dictionary of tensors.
             examples: By default the engine's.
             stage: What progress calls this, by default `name`.
+            one_by_one: For slow work. Each batch is one image, and is recorded at once.
 
         Returns:
             Those tensors for all the examples, on the CPU of every process.
@@ -242,8 +244,9 @@ class Engine:
             self.report(Progress(0.0, stage or name, done / n, n, n))
 
         start = sum(len(next(iter(record.values()))) for record in records)
+        batching, batches = (Batching(1, self.world), 1) if one_by_one else (self.batching, GROUP)
         with true_float32(device), torch.enable_grad():
-            in_groups(compute, data, self.batching, start=start, finished=finished)
+            in_groups(compute, data, batching, start=start, finished=finished, batches=batches)
         return concatenated(records)
 
     def report(self, now: Progress) -> None:

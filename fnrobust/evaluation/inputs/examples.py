@@ -139,6 +139,10 @@ class Examples:
             attacked._clamp_to = threat
         return attacked
 
+    def take(self, rows: Tensor) -> "Examples":
+        """Some of these examples, at least one. The images are not copied."""
+        return Examples(_Taken(self, rows), self.y[rows])
+
     def _distance_outside(self, threat: ThreatModel) -> float:
         """How far the furthest pixel lies outside a box whose ends are tensors."""
         distances = []
@@ -154,6 +158,17 @@ class Examples:
         for start in range(0, self.n, step):
             part = _as_tensor(self.x[start : start + step])
             yield torch.arange(start, start + len(part)), part
+
+
+class _Taken:
+    """The images of some rows, which are read on demand."""
+
+    def __init__(self, examples: Examples, rows: Tensor) -> None:
+        self._examples, self._rows = examples, rows
+        self.shape = (len(rows), *examples.shape[1:])
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._examples.images(self._rows[index], torch.device("cpu"))
 
 
 def as_float32(x: Tensor) -> Tensor:
