@@ -20,6 +20,7 @@ from .tree.types import Key
 
 __all__ = ["fold", "forked", "key", "normal", "permutation", "randint", "split", "uniform"]
 
+# SplitMix64's unsigned constants, as signed int64.
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 _FOLD_SALT = 0x243F6A8885A308D3  # Keeps a key's children apart from its draws.
@@ -63,9 +64,20 @@ def normal(key: Key, shape: Sequence[int] = ()) -> Tensor:
     """Standard normal float32 draws, by the Box–Muller transform."""
     count = math.prod(shape)
     u, v = uniform(key, (2, (count + 1) // 2)).unbind(-2)
-    radius, angle = torch.sqrt(-2 * torch.log(u)), 2 * math.pi * v
-    draws = torch.cat([radius * torch.cos(angle), radius * torch.sin(angle)], -1)
-    return draws[..., :count].reshape((*key.shape, *shape))
+    return _box_muller(u, v)[..., :count].reshape((*key.shape, *shape))
+
+
+def normal_with_tails(key: Key, shape: Sequence[int] = ()) -> Tensor:
+    """Standard normal float32 draws that reach 7.6, where those of `normal` end at 5.8.
+
+    They are for proofs: in a large image, some pixel should pass 5.8 in every thousandth draw.
+    """
+    count = math.prod(shape)
+    bits = _bits(key, (count + 1) // 2)
+    # The angle takes the low bits, and the radius all the others. Floats keep a small u exact.
+    u = (_shift(bits, _BITS).float() + 0.5) / 2 ** (64 - _BITS)
+    v = ((bits & (2**_BITS - 1)).float() + 0.5) / 2**_BITS
+    return _box_muller(u, v)[..., :count].reshape((*key.shape, *shape))
 
 
 def randint(key: Key, high: int | Tensor, shape: Sequence[int] = ()) -> Tensor:
@@ -106,6 +118,12 @@ def check_key(key: object) -> None:
         )
 
 
+def _box_muller(u: Tensor, v: Tensor) -> Tensor:
+    """Two normal draws for each pair of uniform ones, along the last axis."""
+    radius, angle = torch.sqrt(-2 * torch.log(u)), 2 * math.pi * v
+    return torch.cat([radius * torch.cos(angle), radius * torch.sin(angle)], -1)
+
+
 def _bits(key: Key, count: int) -> Tensor:
     """`count` random int64s for each key, along a new last axis."""
     check_key(key)
@@ -114,7 +132,6 @@ def _bits(key: Key, count: int) -> Tensor:
 
 def _hash(z: Tensor) -> Tensor:
     """Output number z of SplitMix64: z times the golden ratio, through its finaliser."""
-    """SplitMix64's finaliser. Its unsigned constants are written above as signed int64."""
     z = z * _GOLDEN
     z = _shift(z, 30).bitwise_xor_(z).mul_(_MULTIPLIERS[0])
     z = _shift(z, 27).bitwise_xor_(z).mul_(_MULTIPLIERS[1])
