@@ -4,4 +4,4 @@ After `import fnrobust.models.architectures`, `timm.create_model` knows them by 
 `fnrobust.models.create_model` imports it when it is needed.
 """
 
-from .zoo import cifar, convstem, deepmind, quick_cnn, variants  # noqa: F401
+from .zoo import cifar, convstem, deepmind, plain_cnn, quick_cnn, variants  # noqa: F401

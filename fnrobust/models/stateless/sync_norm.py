@@ -1,4 +1,4 @@
-"""Batch norm written out, to take its statistics over all processes or to compile under vmap."""
+"""Batch norm written out: to share its statistics, to record them, or to compile under vmap."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...parallel import World
+from ...tree.types import Weights
+
+Recorded = list[tuple[Tensor, Tensor]]
+"""Buffers of running statistics, each with the statistic of a batch."""
 
 
 class WrittenOutNorm(TorchFunctionMode):
@@ -21,12 +25,13 @@ class WrittenOutNorm(TorchFunctionMode):
     def __init__(self, processes: int = 1) -> None:
         super().__init__()
         self.processes = processes
+        self.recorded: Recorded | None = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is F.batch_norm:
-            return _batch_norm(self.processes, *args, **(kwargs or {}))
+            return _batch_norm(self.processes, self.recorded, *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
@@ -40,8 +45,26 @@ class SyncedNorm(WrittenOutNorm):
         super().__init__(world.size)
 
 
+class RecordedNorm(WrittenOutNorm):
+    """While active, batch norm in training mode notes the statistics that it normalises with."""
+
+    def __init__(self, processes: int = 1) -> None:
+        super().__init__(processes)
+        self.recorded: Recorded = []
+
+    def statistics(self, buffers: Weights) -> Weights:
+        """Those statistics, each under the name of the buffer that it was averaged into."""
+        return {
+            name: value
+            for running, value in self.recorded
+            for name, buffer in buffers.items()
+            if buffer is running
+        }
+
+
 def _batch_norm(
     processes: int,
+    recorded: Recorded | None,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -62,14 +85,20 @@ def _batch_norm(
         count = processes * x.numel() // x.shape[1]
         running_mean.copy_(running_mean.lerp(mean.detach(), momentum))
         running_var.copy_(running_var.lerp(variance.detach() * count / (count - 1), momentum))
+        if recorded is not None:
+            recorded.extend([(running_mean, mean), (running_var, variance)])
     shape = (-1, *[1] * (x.ndim - 2))
     scale = torch.rsqrt(variance + eps) * (1 if weight is None else weight)
-    result = (x - mean.view(shape)) * scale.view(shape)
-    return (result if bias is None else result + bias.view(shape)).to(input.dtype)
+    shift = (0 if bias is None else bias) - mean * scale
+    return torch.addcmul(shift.view(shape), x, scale.view(shape)).to(input.dtype)
 
 
 def _moments(x: Tensor, processes: int) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+    # The gradient of `mean` or `var_mean` leaves the channels-last layout, and takes twice as long.
+    axes, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
+    mean = x.sum(axes, keepdim=True) / count
+    centred = x - mean
+    mean, variance = mean.flatten(), (centred * centred).sum(axes) / count
     if processes == 1:
         return mean, variance
     # E[x²] − E[x]² cancels, so the two moments travel in float64.

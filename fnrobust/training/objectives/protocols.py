@@ -40,6 +40,12 @@ class Forward(Protocol):
         By default that is the last one to be called, which is the classifier.
         """
 
+    def with_statistics(self, x: Tensor) -> tuple[Tensor, Weights]:
+        """In `loss`: the logits of a training pass, and the statistics that its batch norm used.
+
+        They have the names of the running statistics, and the gradient flows through them.
+        """
+
     @property
     def teacher(self) -> Forward:
         """The objective's frozen model. It runs in inference mode."""

@@ -14,8 +14,8 @@ from ... import tree
 from ...errors import InputError
 from ...models import Model
 from ...models.logits import tensor_of
-from ...models.stateless.functional import Apply
-from ...models.stateless.sync_norm import SyncedNorm, WrittenOutNorm
+from ...models.stateless.functional import Apply, ModuleApply
+from ...models.stateless.sync_norm import RecordedNorm, SyncedNorm, WrittenOutNorm
 from ...parallel import World
 from ...speed.precision import autocast, widen
 from ...tree.types import Key, Tap, Weights
@@ -64,6 +64,21 @@ class ModelPass:
         logits, layer_input = output
         return (widen(tensor_of(logits, x)), widen(layer_input)), buffers
 
+    def with_statistics(
+        self, params: Weights, buffers: Weights, x: Tensor, key: Key, dtype: torch.dtype | None
+    ) -> tuple[Tensor, Weights, Weights]:
+        """The logits of a training pass, the statistics of its batch norm, and the new buffers."""
+        norm = RecordedNorm(1 if self.synced is None else self.synced.size)
+        with autocast(dtype, x), norm:
+            output, buffers = self.apply(params, buffers, x, train=True, key=key)
+        statistics = norm.statistics(buffers)
+        if statistics and isinstance(self.apply, ModuleApply) and self.apply.recomputes:
+            raise InputError(
+                "The objective needs the gradient of batch norm's statistics, which activation "
+                "checkpointing does not keep. Turn that off, and use execution.accumulate."
+            )
+        return widen(tensor_of(output, x)), statistics, buffers
+
 
 class StepForward:
     """The `Forward` that a step gives to an objective.
@@ -71,6 +86,7 @@ class StepForward:
     Args:
         run: `run(x, train, features)`, which makes one pass.
         train: The mode of a pass that names none.
+        with_statistics: `Forward.with_statistics`, where the running statistics may change.
     """
 
     def __init__(
@@ -80,11 +96,13 @@ class StepForward:
         *,
         train: bool,
         teacher: StepForward | None = None,
+        with_statistics: Callable[[Tensor], tuple[Tensor, Weights]] | None = None,
     ) -> None:
         self.model = model
         self._run = run
         self._train = train
         self._teacher = teacher
+        self._with_statistics = with_statistics
 
     def __call__(self, x: Tensor, *, train: bool | None = None) -> Tensor:
         logits, _ = self._run(x, self._train if train is None else train, False)
@@ -92,6 +110,11 @@ class StepForward:
 
     def features(self, x: Tensor, layer: str | None = None, *, train: bool | None = None) -> Any:
         return self._run(x, self._train if train is None else train, layer or True)
+
+    def with_statistics(self, x: Tensor) -> tuple[Tensor, Weights]:
+        if self._with_statistics is None:
+            raise InputError("`with_statistics` is for the model itself, in the objective's loss.")
+        return self._with_statistics(x)
 
     @property
     def teacher(self) -> StepForward:

@@ -79,9 +79,24 @@ def part_gradient(
             )
             return outputs
 
+        def with_statistics(x: Tensor) -> tuple[Tensor, Weights]:
+            nonlocal new_buffers, pass_keys
+            if tap is not None:
+                raise InputError(
+                    "K-FAC and EKFAC see only the model's own passes, and this objective uses the "
+                    "weights in other ways too. Train it with no preconditioner."
+                )
+            pass_keys = pass_keys + KEY_STRIDE
+            logits, statistics, new_buffers = context.model.with_statistics(
+                weights, new_buffers, x, pass_keys, context.dtype
+            )
+            return logits, statistics
+
         model = Model(weights, buffers, context.model.apply)
         teacher = teacher_forward(context.findings.teacher, teacher_weights, context.dtype)
-        forward = StepForward(run, model, train=True, teacher=teacher)
+        forward = StepForward(
+            run, model, train=True, teacher=teacher, with_statistics=with_statistics
+        )
         given = batch if x_adv is None else batch._replace(x_adv=x_adv)
         losses, metrics, *rest = objective.loss(forward, given, keys)
         entries = checked_rows(rest[0], count) if rest else {}
