@@ -22,8 +22,10 @@ _COLUMNS = {
     "train_loss": "Loss",
     "val_accuracy": "Clean",
     "val_robust_accuracy": "Robust",
+    "val_proved_accuracy": "Proved",
     "ema_val_accuracy": "EMA clean",
     "ema_val_robust_accuracy": "EMA robust",
+    "ema_val_proved_accuracy": "EMA proved",
 }
 _SHOWN_EPOCHS = 20
 

@@ -2,16 +2,17 @@
 
 from ..words import counted
 from .experiment import Row
+from .history import PREFIXES
+
+_WORDS = {"accuracy": "clean", "robust_accuracy": "robust", "proved_accuracy": "proved"}
 
 
 def summary(row: Row) -> str:
     """An epoch's main figures, for the console."""
 
     def accuracies(prefix: str) -> str:
-        clean, robust = row[f"{prefix}_accuracy"], row.get(f"{prefix}_robust_accuracy")
-        if robust is None:
-            return f"{clean:.1%} clean"
-        return f"{clean:.1%} clean, {robust:.1%} robust"
+        shares = {word: row.get(f"{prefix}_{name}") for name, word in _WORDS.items()}
+        return ", ".join(f"{v:.1%} {word}" for word, v in shares.items() if v is not None)
 
     parts = [f"loss {row['train_loss']:.4f}"] if "train_loss" in row else []
     is_whole_epoch = "images_per_second" in row
@@ -37,7 +38,11 @@ def verdict(best: Row, closing: Row | None) -> str:
     low, high = (100 * end for end in closing["interval"])
     images = counted(closing["n"], "held-out image")
     clean, robust = closing["accuracy"], closing["robust_accuracy"]
-    return (
+    line = (
         f"{chosen} Under the {closing['suite']} suite on {images}: {clean:.1%} clean, "
         f"{robust:.1%} robust (95% interval {low:.1f} to {high:.1f})"
     )
+    proved = best.get(f"{PREFIXES[best['best_weights']]}proved_accuracy")
+    if proved is None:
+        return line
+    return f"{line}. Of all the held-out images, {proved:.1%} are proved"

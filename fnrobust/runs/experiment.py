@@ -12,6 +12,7 @@ from ..errors import InputError, check_range, choose, unknown
 from ..models import ModelSpec
 from ..optim import Rate, Schedule
 from ..training import Batch, Execution, Method, State
+from ..tree.types import Weights
 from ._trackers import TRACKERS
 
 Row = dict[str, Any]
@@ -43,8 +44,9 @@ class Validation:
         every: Validate after every so many epochs, and after the last. 0 turns it off.
         initial: Validate before training too, so that the initial weights can be the best.
         select: What picks the best weights: "robust_accuracy", "accuracy", their sum
-            "accuracy+robust_accuracy", "top5_accuracy", "loss" (the lowest wins) or a name from
-            `metrics` or `validate`. By default the robust accuracy, or with no attack the clean.
+            "accuracy+robust_accuracy", "top5_accuracy", "loss" (the lowest wins),
+            "proved_accuracy", or a name from `metrics` or `validate`. By default the proved
+            accuracy, with no `prove` the robust, and with no attack either the clean.
         flip: Average the logits over each image and its mirror, in the attack too.
         metrics: `metrics(model, batch) -> {name: a value for each example}`. The means are
             logged, and replace built-in figures of the same name.
@@ -54,6 +56,8 @@ class Validation:
             measurement. It is called for the live and the averaged weights, with a function from
             images to logits and all held-out batches, and once before training with one batch.
             Every process calls it, and the figures of the first are logged as `val_NAME`.
+        prove: `prove(weights, x, y)` says which examples are proved, for the parameters and
+            buffers by name. Their share is logged as `val_proved_accuracy`.
     """
 
     source: Source
@@ -70,6 +74,7 @@ class Validation:
     threats: Sequence[ThreatModel] = ()
     closing_images: int | None = None
     validate: Callable[[Logits, Iterable[Batch]], Mapping[str, float | Tensor]] | None = None
+    prove: Callable[[Weights, Tensor, Tensor], Tensor] | None = None
 
     def __post_init__(self) -> None:
         check_range("The validation's batch_size", self.batch_size, at_least=1)
@@ -81,21 +86,25 @@ class Validation:
         if self.trace is not None and self.attack is None:
             raise InputError("A trace follows the validation's attack, but there is none.")
         if self.validate is not None:
-            if self.attack is not None or self.metrics is not None or self.targets:
+            if any((self.attack, self.metrics, self.prove, self.targets)):
                 raise InputError(
-                    "`validate` replaces the built-in measurement, so `attack`, `metrics` and "
-                    "`targets` would have no effect. For a closing attack, give `threats`."
+                    "`validate` replaces the built-in measurement, so `attack`, `metrics`, `prove` "
+                    "and `targets` would have no effect. For a closing attack, give `threats`."
                 )
         elif self.metrics is None:
             known = ["accuracy", "top5_accuracy", "loss"]
             if self.attack is not None:
                 known += ROBUST_CRITERIA
+            if self.prove is not None:
+                known.append("proved_accuracy")
             if self.criterion not in known:
                 raise unknown("figure to select by", self.criterion, known)
 
     @property
     def criterion(self) -> str:
         """The name of the figure that picks the best weights."""
+        if self.prove is not None:
+            return self.select or "proved_accuracy"
         return self.select or ("robust_accuracy" if self.attack else "accuracy")
 
     @property

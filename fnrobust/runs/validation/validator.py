@@ -140,7 +140,7 @@ class Validator:
                 if is_first:
                     attack = self._attack_on(model, tensors, rest.x)
                 while len(rest.x):
-                    measured, rest = self._measure_some(rest, model, attack, is_first)
+                    measured, rest = self._measure_some(rest, model, tensors, attack, is_first)
                     is_first = False
                     yield measured
 
@@ -163,7 +163,12 @@ class Validator:
         return ValidationAttack(attack, model, search_model, soften, self.validation.targets)
 
     def _measure_some(
-        self, batch: Batch, model: Logits, attack: ValidationAttack | None, is_first: bool
+        self,
+        batch: Batch,
+        model: Logits,
+        tensors: Tensors,
+        attack: ValidationAttack | None,
+        is_first: bool,
     ) -> tuple[_Measured, Batch]:
         """Measure as many of the first examples as fit in memory, and return the others too."""
         if self._batching is None:
@@ -173,7 +178,7 @@ class Validator:
 
         def measure() -> _Measured:
             part = tree.map(lambda tensor: tensor[: batching.size], batch)
-            return self._measure(part, model, attack, is_first)
+            return self._measure(part, model, tensors, attack, is_first)
 
         measured = batching.locally(measure)
         return measured, tree.map(lambda tensor: tensor[batching.size :], batch)
@@ -185,7 +190,12 @@ class Validator:
         return min(part_size, len(x), fitting_batch_size(model, x, processes=self._world.size))
 
     def _measure(
-        self, batch: Batch, model: Logits, attack: ValidationAttack | None, is_first: bool
+        self,
+        batch: Batch,
+        model: Logits,
+        tensors: Tensors,
+        attack: ValidationAttack | None,
+        is_first: bool,
     ) -> _Measured:
         x, y = batch.x, batch.y
         with torch.no_grad():
@@ -213,6 +223,9 @@ class Validator:
             measured.unattacked = int((robust & attacked.no_gradient).sum())
             measured.moved = attacked.moved
             measured.trace = attacked.trace
+        if self.validation.prove is not None:
+            params, buffers = tensors
+            values["proved_accuracy"] = self.validation.prove({**params, **buffers}, x, y)
         if self.validation.metrics is not None:
             values.update(self.validation.metrics(model, batch))
         self._check_criterion(values)
