@@ -41,6 +41,7 @@ class Setting(Record):
     failed: list[str]
     accuracy: Mean | None
     robust_accuracy: Mean | None
+    proved_accuracy: Mean | None = None
 
 
 def summarise(points: Mapping[str, Mapping[str, Any]], runs: Mapping[str, Run], out: str) -> str:
@@ -94,6 +95,7 @@ def _setting(name: str, runs: Mapping[str, Run]) -> Setting:
         failed=[folder for folder in runs if folder not in finished],
         accuracy=_mean_of_best(finished.values(), "accuracy"),
         robust_accuracy=_mean_of_best(finished.values(), "robust_accuracy"),
+        proved_accuracy=_mean_of_best(finished.values(), "proved_accuracy"),
     )
 
 
@@ -108,7 +110,7 @@ def _mean_of_best(runs: Iterable[Run], figure: str) -> Mean | None:
 
 def _best_figure(run: Run, figure: str) -> float | None:
     """That of the closing attack, or else of the best epoch's validation."""
-    if run.closing:
+    if run.closing and figure in run.closing:
         return run.closing[figure]
     if run.best:
         return run.best.get(PREFIXES[run.best["best_weights"]] + figure)
@@ -116,19 +118,22 @@ def _best_figure(run: Run, figure: str) -> float | None:
 
 
 def _table(settings: Sequence[Setting], runs: Mapping[str, Run]) -> Table:
+    columns = {"Clean": "accuracy", "Robust": "robust_accuracy"}
+    if any(each.proved_accuracy is not None for each in settings):
+        columns["Proved"] = "proved_accuracy"
     rows: list[list[Cell]] = []
     for each in settings:
         count = str(len(each.runs))
         if each.failed:
             count += f" ({len(each.failed)} diverged)"
-        rows.append([each.setting, count, _cell(each.accuracy), _cell(each.robust_accuracy)])
+        rows.append([each.setting, count, *(_cell(getattr(each, f)) for f in columns.values())])
     all_closed = all(runs[name].closing for each in settings for name in each.runs)
     attack = "closing attack" if all_closed else "validation attack"
     notes = [
         "Held-out accuracy of the best checkpoints: mean ± 95% interval.",
         f"Each is under its own {attack} and radius; `compare` attacks all alike.",
     ]
-    return Table(["Setting", "Runs", "Clean", "Robust"], rows, notes)
+    return Table(["Setting", "Runs", *columns], rows, notes)
 
 
 def _cell(figure: Mean | None) -> Cell:
