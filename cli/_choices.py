@@ -39,6 +39,7 @@ SUITES = [
 ]
 OBJECTIVES = [
     "adversarial",
+    "gaussian",
     "trades",
     "mart",
     "fgsm-pgi",

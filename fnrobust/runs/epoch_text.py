@@ -5,13 +5,15 @@ from .experiment import Row
 from .history import PREFIXES
 
 _WORDS = {"accuracy": "clean", "robust_accuracy": "robust", "proved_accuracy": "proved"}
+_SMOOTHED_WORDS = {"accuracy": "clean when smoothed", "proved_accuracy": "likely provable"}
 
 
 def summary(row: Row) -> str:
     """An epoch's main figures, for the console."""
 
     def accuracies(prefix: str) -> str:
-        shares = {word: row.get(f"{prefix}_{name}") for name, word in _WORDS.items()}
+        words = _SMOOTHED_WORDS if "val_sigma" in row else _WORDS
+        shares = {word: row.get(f"{prefix}_{name}") for name, word in words.items()}
         return ", ".join(f"{v:.1%} {word}" for word, v in shares.items() if v is not None)
 
     parts = [f"loss {row['train_loss']:.4f}"] if "train_loss" in row else []
@@ -37,10 +39,15 @@ def verdict(best: Row, closing: Row | None) -> str:
         return f"{chosen} {figures}{caveat}"
     low, high = (100 * end for end in closing["interval"])
     images = counted(closing["n"], "held-out image")
-    clean, robust = closing["accuracy"], closing["robust_accuracy"]
+    clean, interval = closing["accuracy"], f"(95% interval {low:.1f} to {high:.1f})"
+    if closing["suite"] == "smoothing":
+        return (
+            f"{chosen} Smoothed with sigma {best['val_sigma']:g}, on {images}: {clean:.1%} clean, "
+            f"{closing['proved_accuracy']:.1%} proved {interval}"
+        )
     line = (
         f"{chosen} Under the {closing['suite']} suite on {images}: {clean:.1%} clean, "
-        f"{robust:.1%} robust (95% interval {low:.1f} to {high:.1f})"
+        f"{closing['robust_accuracy']:.1%} robust {interval}"
     )
     proved = best.get(f"{PREFIXES[best['best_weights']]}proved_accuracy")
     if proved is None:

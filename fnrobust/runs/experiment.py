@@ -58,6 +58,9 @@ class Validation:
             Every process calls it, and the figures of the first are logged as `val_NAME`.
         prove: `prove(weights, x, y)` says which examples are proved, for the parameters and
             buffers by name. Their share is logged as `val_proved_accuracy`.
+        sigma: In place of `attack` and `prove`, measure the classifier that is smoothed with such
+            noise, under the one threat model in `threats`. An epoch's `val_proved_accuracy` is then
+            an estimate from 16 votes, and the run closes with proofs.
     """
 
     source: Source
@@ -75,12 +78,16 @@ class Validation:
     closing_images: int | None = None
     validate: Callable[[Logits, Iterable[Batch]], Mapping[str, float | Tensor]] | None = None
     prove: Callable[[Weights, Tensor, Tensor], Tensor] | None = None
+    sigma: float | None = None
 
     def __post_init__(self) -> None:
         check_range("The validation's batch_size", self.batch_size, at_least=1)
         check_range("The validation's interval", self.every, at_least=0)
         check_range("The validation's targets", self.targets, at_least=0)
         check_range("The validation's closing_images", self.closing_images, at_least=0)
+        check_range("The validation's sigma", self.sigma, above=0)
+        if self.sigma and (self.attack or self.prove or self.validate or len(self.threats) != 1):
+            raise InputError("A validation by smoothing takes one threat model, and no attack.")
         if self.closing_images and not self.closing_threats:
             raise InputError("closing_images needs `threats`, or an attack of the library's.")
         if self.trace is not None and self.attack is None:
@@ -95,15 +102,20 @@ class Validation:
             known = ["accuracy", "top5_accuracy", "loss"]
             if self.attack is not None:
                 known += ROBUST_CRITERIA
-            if self.prove is not None:
+            if self.proves:
                 known.append("proved_accuracy")
             if self.criterion not in known:
                 raise unknown("figure to select by", self.criterion, known)
 
     @property
+    def proves(self) -> bool:
+        """Whether each epoch gets a proved accuracy."""
+        return self.prove is not None or self.sigma is not None
+
+    @property
     def criterion(self) -> str:
         """The name of the figure that picks the best weights."""
-        if self.prove is not None:
+        if self.proves:
             return self.select or "proved_accuracy"
         return self.select or ("robust_accuracy" if self.attack else "accuracy")
 

@@ -7,6 +7,7 @@ from ._trainer import Trainer, make_trainer
 from .objectives.basic import adversarial, mart, standard, trades
 from .objectives.criteria import Criterion, binary_cross_entropy, cross_entropy, jensen_shannon
 from .objectives.fare import fare
+from .objectives.gaussian import gaussian
 from .objectives.one_step import fgsm_pgi, free, nuat
 from .objectives.protocols import Forward, Measure, Metrics, Objective, Sizes
 
@@ -28,6 +29,7 @@ __all__ = [
     "fare",
     "fgsm_pgi",
     "free",
+    "gaussian",
     "jensen_shannon",
     "make_trainer",
     "mart",

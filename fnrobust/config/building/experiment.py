@@ -143,7 +143,8 @@ def _settle_parts(config: Config, model: InitialModel, preprocess: data.Preproce
     }
     config = updated(config, decided | absolute_locations(to_values(config)))
 
-    objective, trained = config.objective, model.is_trained
+    objective, threat = config.objective.settled_with(config.threat)
+    trained = model.is_trained
     rate_divisor = objective.rate_divisor(trained=trained, lora=bool(config.model.lora))
     random_start = objective.needs_random_start or objective.prefers_random_start
     batch_size = config.train.batch_size
@@ -151,7 +152,8 @@ def _settle_parts(config: Config, model: InitialModel, preprocess: data.Preproce
         batch_size = max(batch_size, _SMALL_IMAGES_AT_ONCE)
     return replace(
         config,
-        threat=config.threat.settled(preprocess.channels, preprocess.size),
+        objective=objective,
+        threat=threat.settled(preprocess.channels, preprocess.size),
         attack=config.attack.settled(random_start=random_start),
         optimizer=config.optimizer.settled(rate_divisor=rate_divisor, trained=trained),
         validation=config.validation.settled(
@@ -184,14 +186,16 @@ def _shared_method(
 
 def _validation(config: Config, source: data.Source) -> runs.Validation | None:
     if config.validation.every != 0 and config.objective.reads_labels:
-        return config.validation.build(source, config.threat, config.metrics.build())
+        return config.validation.build(
+            source, config.threat, config.objective, config.metrics.build()
+        )
     if config.schedule.shape == "plateau":
         raise InputError("The plateau schedule follows the validation, which is turned off.")
     return None
 
 
 def _checkpoint_info(config: Config, splits: data.Splits, shared: Shared) -> dict[str, Any]:
-    """What `evaluate` needs to find a checkpoint's threat model and test images."""
+    """What `evaluate` and `certify` need to find a checkpoint's threat model, noise and images."""
     section = config.threat
     threat: dict[str, Any] = {"norm": section.norm, "eps": as_written(float(section.eps))}
     own = own_parts(config).get("threat.norm")
@@ -203,6 +207,8 @@ def _checkpoint_info(config: Config, splits: data.Splits, shared: Shared) -> dic
         "threat": threat,
         "data": recorded_data(config.data, splits, shared.fingerprint(config, splits)),
     }
+    if config.objective.noise is not None:
+        info["objective"] = {"name": config.objective.name, "sigma": config.objective.noise}
     if config.model.lora:
         info["lora"] = config.model.lora
     return info

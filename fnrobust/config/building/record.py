@@ -62,7 +62,8 @@ def _summary(config: Config, world: World) -> str:
     how = [device, execution.precision, "compiled" if execution.compile else "not compiled"]
     if execution.cuda_graph:
         how.append("as a CUDA graph")
-    return f"Attack: {config.attack.name}, {threats}. Device: {', '.join(how)}."
+    noise = "" if config.objective.noise is None else f"Noise: sigma {config.objective.noise:g}. "
+    return f"{noise}Attack: {config.attack.name}, {threats}. Device: {', '.join(how)}."
 
 
 def _amendments(
@@ -131,6 +132,9 @@ def _without_record(original: Experiment, now: Experiment, changed: set[str]) ->
     )
     if threat_changed and _is_untouched(now.info, original.info, "threat"):
         del info["threat"]
+    noise_changed = "method" in changed or "settings.sigma" in changed
+    if noise_changed and _is_untouched(now.info, original.info, "objective"):
+        del info["objective"]
     if _has_other_data(original, now) and _is_untouched(now.info, original.info, "data"):
         del info["data"]
     files = {k: v for k, v in now.files.items() if not _is_untouched(now.files, original.files, k)}

@@ -9,6 +9,7 @@ from ...errors import InputError
 from ...plugins import authorise, is_factory
 from ..sections.base import StoredCode
 from ..sections.conditions import Condition
+from ..sections.objective import OBJECTIVES
 from ..sections.schema import (
     SECTIONS_WITH_CODE,
     Config,
@@ -57,7 +58,7 @@ def merge(layers: Sequence[Layer], warn: Warn = log.warning) -> Config:
         warn: Is told what a recipe gives up, or keeps in doubt, because of a later layer.
     """
     defaults = [layer for layer in layers if layer.is_default]
-    chosen = [layer for layer in layers if not layer.is_default]
+    chosen = _with_implied([layer for layer in layers if not layer.is_default])
     values: Values = {}
     for layer in defaults:
         _overlay(values, layer.values)
@@ -74,6 +75,18 @@ def merge(layers: Sequence[Layer], warn: Warn = log.warning) -> Config:
 
 def silent(text: str) -> None:
     """A `warn` for a merge that is repeated elsewhere."""
+
+
+def _with_implied(layers: list[Layer]) -> list[Layer]:
+    """The layer that chooses the objective also sets what that implies, unless the user does."""
+    choosing = [layer for layer in layers if "objective.name" in layer.values]
+    if not choosing:
+        return layers
+    last, typed = choosing[-1], _overrides(layers)
+    objective = next(part for part in OBJECTIVES if part.match(last.values["objective.name"]))
+    implied = {key: value for key, value in objective.implies.items() if key not in typed}
+    completed = last._replace(values=implied | last.values)
+    return [completed if layer is last else layer for layer in layers]
 
 
 def _option_of(key: str) -> str:

@@ -1,17 +1,18 @@
 """The section [objective]: the loss of training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import field
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from ... import attacks, training
-from ...errors import InputError
+from ...errors import InputError, check_range
 from ...parallel import World
 from ...plugins import call_factory, is_factory
 from ...training.objectives.factory import built_once
 from .base import Factory, Part, Settings, Timing, chooses, entries, section
 from .conditions import ATTACKED, Condition, one_of
-from .values import Table
+from .threat import Threat
+from .values import Auto, Table
 
 MakeObjective = Callable[[Any, Settings], training.Objective]
 """From the attack and the settings of a step to its objective."""
@@ -57,6 +58,8 @@ class Objective(Part):
     """It takes a step of FGSM itself, from a start of its own."""
     has_attack_passes: ClassVar[bool] = True
     """Its attack makes passes through the model that are apart from the one that trains."""
+    implies: ClassVar[Mapping[str, Any]] = {}
+    """The defaults that choosing it brings for other options. They override an earlier recipe."""
 
     name: str
     """What is done with the attacked images."""
@@ -64,6 +67,15 @@ class Objective(Part):
     @property
     def reads_labels(self) -> bool:
         return self.needs_labels
+
+    @property
+    def noise(self) -> float | None:
+        """The deviation of the noise under which the model is meant to vote, if there is any."""
+        return None
+
+    def settled_with(self, threat: Threat) -> tuple[Self, Threat]:
+        """Itself and the threat model, where the usual values of one follow from the other."""
+        return self, threat
 
     def rate_divisor(self, *, trained: bool, lora: bool) -> int:
         """By how much the usual learning rate is divided."""
@@ -154,6 +166,47 @@ class Adversarial(_WithCriterion):
             attack_in_training_mode=context.attack.training_mode,
         )
         return lambda attack, settings: training.adversarial(attack, **keywords)
+
+
+@section
+class Gaussian(Adversarial):
+    """The loss under the noise of randomised smoothing (Cohen et al. 2019). By default it has no
+    attack, the norm l2 and the validation smoothing."""
+
+    implies = {"attack.name": "none", "threat.norm": "l2", "validation.attack": "smoothing"}
+
+    name: str = "gaussian"
+    sigma: float | Auto = "auto"
+    """The deviation of the noise. Under l2, it and the radius are by default the same, or 0.25."""
+
+    @classmethod
+    def conditions(cls, option: str) -> list[Condition]:
+        return [] if option == "name" else super().conditions(option)  # It needs no attack.
+
+    @property
+    def noise(self) -> float:
+        return float(self.sigma)
+
+    def stackable(self) -> tuple[str, ...]:
+        return ("sigma",)
+
+    def settled_with(self, threat: Threat) -> tuple[Self, Threat]:
+        if threat.norm == "l2":
+            threat = threat.with_auto_as(eps=0.25 if self.sigma == "auto" else self.sigma)
+        elif self.sigma == "auto":
+            raise InputError(f"Under {threat.norm} there is no usual noise. Set objective.sigma.")
+        settled = self.with_auto_as(sigma=threat.eps)
+        check_range("objective.sigma", settled.sigma, above=0)
+        return settled, threat
+
+    def settings(self, timing: Timing) -> Settings:
+        return {"sigma": self.sigma}
+
+    def build(self, context: ObjectiveContext) -> MakeObjective:
+        make = super().build(context)
+        return lambda attack, settings: training.gaussian(
+            make(attack, settings), sigma=settings["sigma"]
+        )
 
 
 @section
@@ -288,7 +341,7 @@ class OwnObjective(Factory, Objective):
         return lambda attack, settings: make(attack)
 
 
-OBJECTIVES = (Adversarial, Trades, Mart, FgsmPgi, Nuat, Free, Fare, OwnObjective)
+OBJECTIVES = (Adversarial, Gaussian, Trades, Mart, FgsmPgi, Nuat, Free, Fare, OwnObjective)
 
 
 def objective_that(test: Callable[[type[Objective]], bool]) -> Condition:

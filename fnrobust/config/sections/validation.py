@@ -5,10 +5,10 @@ from dataclasses import field
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from ... import attacks, data, runs
-from ...errors import check_range
+from ...errors import InputError, check_range
 from .base import Factory, Part, entries, section
 from .conditions import Condition, is_not_set
-from .objective import LABELLED
+from .objective import LABELLED, Objective
 from .threat import Threat
 from .values import Auto, Table
 
@@ -52,7 +52,9 @@ class Validation(Part):
     def settled(self, *, batch_size: int, trains_with_attack: bool) -> Self:
         return self.with_auto_as(batch_size=batch_size, select="accuracy")
 
-    def build(self, source: data.Source, threat: Threat, metrics: Any) -> runs.Validation:
+    def build(
+        self, source: data.Source, threat: Threat, objective: Objective, metrics: Any
+    ) -> runs.Validation:
         """`metrics` is the user's function that measures more, or None."""
         return runs.Validation(
             source,
@@ -62,11 +64,11 @@ class Validation(Part):
             select=self.select,
             flip=self.flip,
             metrics=metrics,
-            **self.attack_keywords(threat),
+            **self.keywords(threat, objective),
         )
 
-    def attack_keywords(self, threat: Threat) -> dict[str, Any]:
-        """The keywords of `runs.Validation` that concern its attack."""
+    def keywords(self, threat: Threat, objective: Objective) -> dict[str, Any]:
+        """The keywords of `runs.Validation` that say how robustness is measured."""
         return {}
 
 
@@ -78,18 +80,48 @@ class CleanValidation(Validation):
 
 
 @section
-class _Attacked(Validation):
+class _WithRadius(Validation):
+    eps: float | None = None
+    """By default the final radius of training."""
+    closing_images: int | None = None
+    """The held-out images on which the run ends by attacking its candidates with the fast suite,
+    or under smoothing by proving them. By default as many as add about a tenth to the run. 0 turns
+    that off."""
+
+    def radius(self, threat: Threat) -> float:
+        return float(threat.eps if self.eps is None else self.eps)
+
+
+@section
+class SmoothedValidation(_WithRadius):
+    """No attack. It measures the smoothed classifier, and how much of it can be proved."""
+
+    attack: str = "smoothing"
+    sigma: float | None = None
+    """The deviation of the noise. By default the objective's."""
+
+    def settled(self, *, batch_size: int, trains_with_attack: bool) -> Self:
+        return self.with_auto_as(batch_size=batch_size, select="proved_accuracy")
+
+    def keywords(self, threat: Threat, objective: Objective) -> dict[str, Any]:
+        sigma = objective.noise if self.sigma is None else self.sigma
+        if sigma is None:
+            raise InputError(
+                "A validation by smoothing needs validation.sigma, or the objective gaussian."
+            )
+        eps = self.radius(threat)
+        threats = [member.make(eps * member.scale) for member in threat.members(eps)]
+        return {"sigma": sigma, "threats": threats, "closing_images": self.closing_images}
+
+
+@section
+class _Attacked(_WithRadius):
     usual_steps: ClassVar[int] = 10
     usual_targets: ClassVar[int] = 0
 
-    eps: float | None = None
-    """By default the final radius of training."""
     targets: int | Auto = "auto"
     """How many of the likeliest wrong classes it aims at, in turn. With 0 it maximises the
     cross-entropy. By default 2 for anneal, and 0 for the others."""
-    closing_images: int | None = None
-    """The held-out images on which the run ends by attacking its candidates with the fast suite.
-    By default as many as add about a tenth to the run. 0 turns that off."""
     trace: bool = False
     """Log the attack's loss and accuracy at each iteration."""
 
@@ -107,8 +139,8 @@ class _Attacked(Validation):
         """The attack under one threat model, whose radius is `scale` times the first's `eps`."""
         raise NotImplementedError
 
-    def attack_keywords(self, threat: Threat) -> dict[str, Any]:
-        eps = float(threat.eps if self.eps is None else self.eps)
+    def keywords(self, threat: Threat, objective: Objective) -> dict[str, Any]:
+        eps = self.radius(threat)
         threats, each = [], []
         for member in threat.members(eps):
             threats.append(member.make(eps * member.scale))
@@ -127,9 +159,9 @@ class _WithSteps(_Attacked):
     steps: int | Auto = "auto"
     """Of the attack, at each target. By default 5 for anneal, and 10 for the others."""
 
-    def attack_keywords(self, threat: Threat) -> dict[str, Any]:
+    def keywords(self, threat: Threat, objective: Objective) -> dict[str, Any]:
         check_range("validation.steps", self.steps, at_least=1)
-        return super().attack_keywords(threat)
+        return super().keywords(threat, objective)
 
 
 @section
@@ -216,6 +248,7 @@ VALIDATIONS = (
     PgdValidation,
     ApgdValidation,
     SquareValidation,
+    SmoothedValidation,
     OwnValidation,
 )
 

@@ -123,7 +123,7 @@ class Smoothing(Measurement[Smoothed]):
             columns = map(torch.tensor, zip(*found, strict=True))
             return dict(zip(Smoothed._fields, columns, strict=True))
 
-        return Smoothed(**engine.map("votes", vote_on_each, stage="smoothing"))
+        return Smoothed(**engine.map("votes", vote_on_each, stage="smoothing", one_by_one=True))
 
     def _vote(self, count: Callable[[range], Tensor], label: int) -> tuple[int, bool, int]:
         """One image's entries in `Smoothed`. The rounds are the same whatever the batch size."""

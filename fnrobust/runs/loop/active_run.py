@@ -277,7 +277,8 @@ class ActiveRun:
         best_tensors = self._world.first(best_tensors)
         best_row = self.history.best()
         candidates = candidates_of(validation.criterion, self.state, row, best_row, best_tensors)
-        self.say(f"Closing with a full attack on {counted(len(candidates), 'candidate')}.")
+        means = "a full attack" if validation.sigma is None else "proofs"
+        self.say(f"Closing with {means} on {counted(len(candidates), 'candidate')}.")
         try:
             row["closing"] = ClosingAttack(self.setup, validation, request).run(candidates)
         except StopRequested:

@@ -175,6 +175,8 @@ def _parts(setup: Setup) -> dict[str, Any]:
         attack = validation.attack
         parts["the validation"] = [validation.criterion, validation.flip, attack is not None]
         parts["the validation's attack"] = _describe_attack(attack)
+        if validation.sigma is not None:
+            parts["the validation's noise"] = [validation.sigma, float(validation.threats[0].eps)]
     for field, name in HOOKS.items():
         parts[name] = getattr(setup.method, field) is not None
     return parts

@@ -133,6 +133,10 @@ def _table(settings: Sequence[Setting], runs: Mapping[str, Run]) -> Table:
         "Held-out accuracy of the best checkpoints: mean ± 95% interval.",
         f"Each is under its own {attack} and radius; `compare` attacks all alike.",
     ]
+    if any("val_sigma" in row for run in runs.values() for row in run.history):
+        notes.append(
+            "The figures of a run that validates by smoothing are its smoothed classifier's."
+        )
     return Table(["Setting", "Runs", *columns], rows, notes)
 
 

@@ -6,12 +6,15 @@ It chooses the best weights, and gives the run's figure.
 2. Up to half of the budget goes to comparing the candidates, on the same images.
 3. The rest goes to the one that did best, on a few more images at a time.
 
+A smoothed classifier is proved in place of being attacked, in the same steps.
+
 Costs are counted in passes through the model, and not timed, so that a run always repeats.
 """
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +33,7 @@ from ..history import score_of
 from ..signals import StopRequest, StopRequested
 from .budget import Budget, cost_per_image, passes_of
 from .candidates import Candidate
+from .smoothed import smoothing_of
 from .weights import logits_of, on_device
 
 _PILOT_IMAGES = 16
@@ -58,6 +62,15 @@ class _Verdicts:
     cost: float = 0.0
 
 
+class _Found(NamedTuple):
+    """What one evaluation found of each image, with its passes and the `cost` of one more image."""
+
+    correct: Tensor
+    robust: Tensor
+    passes: float
+    cost: float
+
+
 class ClosingAttack:
     """Attacks candidates on the first held-out images, and no candidate twice on one image."""
 
@@ -65,7 +78,8 @@ class ClosingAttack:
         self._setup = setup
         self._validation = validation
         self._request = request
-        self._suite = _suite_for(validation.closing_threats)
+        is_smoothed = validation.sigma is not None
+        self._suite = "smoothing" if is_smoothed else _suite_for(validation.closing_threats)
         self._order = _sampling_order(validation.source.labels)
         self._passes = 0.0
 
@@ -139,12 +153,13 @@ class ClosingAttack:
         rows = self._order[:count]
         if len(rows) > len(verdicts.robust):
             self._attack(verdicts, rows[len(verdicts.robust) :])
+        figure = "robust_accuracy" if self._validation.sigma is None else "proved_accuracy"
         return {
             "epoch": verdicts.candidate.row["epoch"],
             "weights": verdicts.candidate.weights,
             "n": len(rows),
             "accuracy": sum(verdicts.correct[:count]) / len(rows),
-            "robust_accuracy": sum(verdicts.robust[:count]) / len(rows),
+            figure: sum(verdicts.robust[:count]) / len(rows),
         }
 
     def _attack(self, verdicts: _Verdicts, rows: np.ndarray) -> None:
@@ -155,12 +170,10 @@ class ClosingAttack:
         verdicts.robust += torch.stack([result.robust for result in results]).all(0).tolist()
         # All processes must make the same choices, so they go by the counts of the first.
         world = self._setup.world
-        self._passes += world.first(sum(map(passes_of, results)))
-        verdicts.cost = world.first(sum(map(cost_per_image, results)))
+        self._passes += world.first(sum(result.passes for result in results))
+        verdicts.cost = world.first(sum(result.cost for result in results))
 
-    def _evaluate(
-        self, candidate: Candidate, rows: np.ndarray, threat: ThreatModel
-    ) -> evaluation.Result:
+    def _evaluate(self, candidate: Candidate, rows: np.ndarray, threat: ThreatModel) -> _Found:
         experiment, world = self._setup.experiment, self._setup.world
         if any(world.gather(self._request.made)):
             raise StopRequested
@@ -176,18 +189,23 @@ class ClosingAttack:
             if world.size == 1 and self._request.made:  # Several processes stop between attacks.
                 raise StopRequested
 
-        return evaluation.evaluate(
-            model,
-            LazyImages(source, experiment.loader.preprocess),  # type: ignore[arg-type]
-            torch.from_numpy(source.labels).long(),
-            threat,
-            self._suite,
-            seed=experiment.seed,
-            compile=None if experiment.execution.compile else False,
-            keep_images=0,
-            world=world,
-            progress=stop_if_requested,
-        )
+        x: Any = LazyImages(source, experiment.loader.preprocess)
+        y = torch.from_numpy(source.labels).long()
+        options: dict[str, Any] = {
+            "seed": experiment.seed,
+            "compile": None if experiment.execution.compile else False,
+            "keep_images": 0,
+            "world": world,
+            "progress": stop_if_requested,
+        }
+        if self._validation.sigma is None:
+            result = evaluation.evaluate(model, x, y, threat, self._suite, **options)
+            return _Found(result.correct, result.robust, passes_of(result), cost_per_image(result))
+        examples = evaluation.Examples(x, y)
+        smoothing = smoothing_of(self._validation, examples.shape[1:])
+        (found,) = evaluation.measure(model, examples, [smoothing], evaluation.Options(**options))
+        passes = float(found.votes.sum()) / 2
+        return _Found(found.predictions == y, found.proved, passes, passes / len(y))
 
 
 def _sampling_order(labels: np.ndarray) -> np.ndarray:

@@ -26,6 +26,7 @@ from ..history import PREFIXES, scored
 from ..signals import StopRequest, StopRequested
 from ..training_warnings import UNATTACKED
 from .attack import ValidationAttack
+from .smoothed import estimate, smoothing_of
 from .weights import Tensors, logits_of, on_device, weights_of
 
 _VALIDATION_STREAM = -1
@@ -88,6 +89,8 @@ class Validator:
             else:
                 figures = self._own_figures(tensors)
             row.update({PREFIXES[kind] + name: value for name, value in figures.items()})
+        if self.validation.sigma is not None:
+            row["val_sigma"] = self.validation.sigma
         return {**row, **scored(row, self.validation.criterion)}
 
     def _own_figures(self, tensors: Tensors, most_batches: int | None = None) -> Row:
@@ -198,8 +201,14 @@ class Validator:
         is_first: bool,
     ) -> _Measured:
         x, y = batch.x, batch.y
+        assert batch.index is not None
+        keys = random.fold(self._key.to(x.device), batch.index)
         with torch.no_grad():
-            logits = model(x)
+            if self.validation.sigma is None:
+                logits, provable = model(x), None
+            else:
+                smoothing = smoothing_of(self.validation, x.shape[1:])
+                logits, provable = estimate(model, x, y, keys, smoothing)
         predicted = predictions(logits)
         likeliest = logits.topk(min(5, logits.shape[1])).indices
         values = {
@@ -212,9 +221,9 @@ class Validator:
             predicted=Counter(predicted.tolist()),
             first_logits=torch.stack(logits[:, 0].aminmax()).tolist(),
         )
+        if provable is not None:
+            values["proved_accuracy"] = provable
         if attack is not None:
-            assert batch.index is not None
-            keys = random.fold(self._key.to(x.device), batch.index)
             attacked = attack(x, y, logits, keys, self.validation.trace if is_first else None)
             batch = batch._replace(x_adv=attacked.x_adv)
             with torch.no_grad():
