@@ -47,4 +47,5 @@ def train(
     with stopping_quietly():
         run = fnrobust.train(recipe, **option.keywords(context))
     if not quiet:
-        show(f"Next: fnrobust evaluate {shlex.quote(run.out)}")
+        command = "certify" if "val_proved_accuracy" in run.history[-1] else "evaluate"
+        show(f"Next: fnrobust {command} {shlex.quote(run.out)}")
