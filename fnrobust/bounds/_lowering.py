@@ -1,0 +1,214 @@
+"""From the program that torch.export gives to the calls of a `Graph`.
+
+The program has no operation in place, and was traced on `BATCH` images. A node may only be
+something that treats each image by itself, and all alike. Then it takes any number of them.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..errors import InputError
+from ..tree.types import Weights
+from ._graph import Call, Computed, Weight, value_of
+from ._linear import Gather, Reshape, Softmax
+from ._rule import Rule, Shape
+from ._table import (
+    BROADCASTING,
+    COPIES,
+    MOVES,
+    PRODUCTS,
+    RULES,
+    SHAPED_LIKE,
+    SOFTMAXES,
+    Operand,
+    UnsupportedError,
+    require,
+    require_apart,
+)
+
+BATCH = 2
+
+USE_SMOOTHING = "Randomised smoothing works with any model: use --method smoothing."
+
+
+def lower(program: torch.export.ExportedProgram, weights: Weights, x: Tensor) -> tuple[Call, ...]:
+    """The calls of a program whose inputs are the values of `weights`, and then the images."""
+    lowering = _Lowering(weights, x)
+    held = {**program.state_dict, **program.constants}
+    given = iter([*map(Weight, weights), lowering.image])
+    placeholders = program.graph.find_nodes(op="placeholder")
+    values: dict[fx.Node, Any] = {}
+    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+        values[node] = next(given) if spec.target is None else held[spec.target].detach()
+
+    *changes, logits = program.graph.output_node().all_input_nodes
+    if changes:
+        raise InputError(f"The model changes its own state in each pass. {USE_SMOOTHING}")
+    for node in _needed_for(logits):
+        try:
+            values[node] = lowering.value(node, values, is_last=node is logits)
+        except UnsupportedError as error:
+            use = f"{_name(node).strip('_')} {error}".strip()
+            raise InputError(
+                f"The model uses {use}, which has no bounds. {USE_SMOOTHING}"
+            ) from None
+    if not isinstance(values[logits], Operand):
+        raise InputError("The model's output does not depend on the image.")
+    return tuple(lowering.calls[: values[logits].index + 1])
+
+
+class _Lowering:
+    """The calls so far. A value is an `Operand`, a `Weight`, `Computed`, or a plain constant."""
+
+    def __init__(self, weights: Weights, x: Tensor) -> None:
+        self.weights, self.dtype, self.device = weights, x.dtype, x.device
+        self.calls: list[Call] = []
+        shape = tuple(x.shape[1:])
+        self.image = self._append(Reshape, (shape,), {}, [], shape)
+
+    def value(self, node: fx.Node, values: dict[fx.Node, Any], *, is_last: bool) -> Any:
+        """The value of an operation, for which a call is added if it depends on the image."""
+        source, name = _source(node), _name(node)
+        require(source.op == "call_function" and hasattr(source.target, "tags"), "")
+        require(torch.Tag.nondeterministic_seeded not in source.target.tags, "to draw at random")
+        args = tuple(fx.node.map_arg(source.args, values.__getitem__))
+        kwargs = dict(fx.node.map_arg(source.kwargs, values.__getitem__))
+        item = None if node is source else node.args[1]
+        function = source.target if item is None else partial(_item_of, source.target, item)
+
+        operands = _among((args, kwargs), Operand)
+        if not operands and _among((args, kwargs), (Weight, Computed)):
+            return Computed(function, args, kwargs)
+        if not operands or name in SHAPED_LIKE:
+            return _run(function, args, kwargs, lambda x: self._zeros(x, x.dtype))
+
+        result = node.meta["val"]
+        is_known = name in {*RULES, *MOVES, *COPIES} or (name in SOFTMAXES and is_last)
+        require(is_known, "with the batch's own statistics" if "batch_norm" in name else "")
+        dtype = getattr(result, "dtype", None)
+        require(dtype in (torch.float32, torch.float64), f"in {dtype}")
+        require_apart(result.shape[:1] == (BATCH,))
+        shape = tuple(result.shape[1:])
+        if name in COPIES:
+            return args[0]
+        if name in MOVES:
+            return self._move(function, args, kwargs, shape)
+        if name in SOFTMAXES:
+            require_apart(len(shape) == 1 and args[1] in (1, -1))
+            return self._append(
+                Softmax, (shape, partial(SOFTMAXES[name], dim=1)), {}, operands, shape
+            )
+
+        require(item in (None, 0), "for its indices or statistics")
+        if name in BROADCASTING:
+            args = tuple(self._for_one_example(each, result.ndim) for each in args)
+        elif name not in PRODUCTS:
+            require(len(operands) == 1 and operands[0] is args[0], "with weights from the image")
+        return self._append(RULES[name], args, kwargs, operands, shape)
+
+    def _append(
+        self,
+        build: Callable[..., Rule],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        operands: list[Operand],
+        shape: Shape,
+    ) -> Operand:
+        call = Call(build, args, kwargs, tuple(each.index for each in operands), shape)
+        call.bind(self.weights, self.dtype)  # A builder refuses the uses that it has no rule for.
+        self.calls.append(call)
+        return Operand(len(self.calls) - 1, shape, self.dtype, self.device)
+
+    def _for_one_example(self, argument: Any, ndim: int) -> Any:
+        """An argument of an operation that broadcasts, without any copies for other examples."""
+        if isinstance(argument, Operand):
+            require_apart(argument.ndim == ndim)
+        value = value_of(argument, self.weights)
+        if not isinstance(value, Tensor) or value.ndim < ndim or len(value) == 1:
+            return argument
+        require_apart(torch.equal(value[0], value[1]))
+        return Computed(torch.narrow, (argument, 0, 0, 1), {})
+
+    def _move(
+        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], shape: Shape
+    ) -> Operand:
+        """Run an operation on numbered entries, to see where it puts each."""
+        require(not _among((args, kwargs), (Weight, Computed)), "on the image and weights together")
+        operands = list(dict.fromkeys(_among((args, kwargs), Operand)))
+        sizes = [math.prod(each.shape) for each in operands]
+        numbers = torch.arange(1, BATCH * sum(sizes) + 1, dtype=torch.float64, device=self.device)
+        numbered = dict(zip(operands, numbers.view(BATCH, -1).split(sizes, 1), strict=True))
+
+        args, kwargs = fx.node.map_aggregate((args, kwargs), _in_float64)
+        fill = _run(function, args, kwargs, lambda x: self._zeros(x, torch.float64))
+        moved = _run(
+            function, args, kwargs, lambda x: numbered[x].reshape(-1, *x.shape).contiguous()
+        )
+        require(bool(fill.isfinite().all()), "with a value that is not finite")
+        index, second = (moved - fill).long()
+        require_apart(torch.equal(second, index + sum(sizes) * (index > 0)))
+        require_apart(torch.equal(fill[0], fill[1]))
+
+        is_in_order = torch.equal(index.flatten(), numbers[: sum(sizes)].long())
+        if is_in_order and len(operands) == 1:
+            return self._append(Reshape, (shape,), {}, operands, shape)
+        used = index[index > 0]
+        offset = fill[0] if fill.any() else None
+        repeats = len(used.unique()) < len(used)
+        return self._append(Gather, (index.contiguous(), offset, repeats), {}, operands, shape)
+
+    def _zeros(self, like: Operand, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(BATCH, *like.shape, dtype=dtype, device=self.device)
+
+
+def _needed_for(result: fx.Node) -> list[fx.Node]:
+    """The operations on which `result` depends. One with several results comes as their items."""
+    needed = {result}
+    for node in reversed(result.graph.nodes):
+        if node in needed:
+            needed.update(_source(node).all_input_nodes)
+    return [node for node in result.graph.nodes if node in needed and node.op == "call_function"]
+
+
+def _source(node: fx.Node) -> Any:
+    """The node itself, or the operation from whose several results it takes one."""
+    return node.args[0] if node.target is operator.getitem else node
+
+
+def _name(node: fx.Node) -> str:
+    return str(_source(node).target.__name__).partition(".")[0]
+
+
+def _item_of(function: Callable[..., Any], item: int, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)[item]
+
+
+def _among(arguments: Any, kinds: Any) -> list[Any]:
+    """The values of these kinds, in nested lists and dictionaries."""
+    leaves: list[Any] = []
+    fx.node.map_aggregate(arguments, leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, kinds)]
+
+
+def _run(
+    function: Callable[..., Any], args: Any, kwargs: Any, stand_in: Callable[[Operand], Tensor]
+) -> Any:
+    """Call a function with a tensor in place of each operand."""
+
+    def replace(value: Any) -> Any:
+        return stand_in(value) if isinstance(value, Operand) else value
+
+    args, kwargs = fx.node.map_aggregate((args, kwargs), replace)
+    return function(*args, **kwargs)
+
+
+def _in_float64(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
