@@ -8,6 +8,7 @@ from .objectives.basic import adversarial, mart, standard, trades
 from .objectives.criteria import Criterion, binary_cross_entropy, cross_entropy, jensen_shannon
 from .objectives.fare import fare
 from .objectives.gaussian import gaussian
+from .objectives.ibp import ibp, ibp_initialize, ibp_ramp
 from .objectives.one_step import fgsm_pgi, free, nuat
 from .objectives.protocols import Forward, Measure, Metrics, Objective, Sizes
 
@@ -30,6 +31,9 @@ __all__ = [
     "fgsm_pgi",
     "free",
     "gaussian",
+    "ibp",
+    "ibp_initialize",
+    "ibp_ramp",
     "jensen_shannon",
     "make_trainer",
     "mart",

@@ -36,6 +36,7 @@ class InitialModel(NamedTuple):
         spec: None for a module that the user passed.
         outputs: The number of its logits.
         is_trained: Whether it starts from published weights, or from those of a file.
+        is_new: Whether its weights are known to be random, as those of a user's code are not.
         notes: Lines for the run's introduction.
     """
 
@@ -43,6 +44,7 @@ class InitialModel(NamedTuple):
     spec: models.ModelSpec | None
     outputs: int
     is_trained: bool
+    is_new: bool
     notes: list[str]
 
 
@@ -162,15 +164,16 @@ def initial_model(
         update_frozen_statistics(module)
 
     is_trained = bool(origin.always_pretrained or section.pretrained or section.weights)
+    is_new = not (is_trained or origin.is_trained)
     if spec is None:
         outputs = models.count_outputs(module, (preprocess.channels, *preprocess.size))
-        return InitialModel(module, None, outputs, is_trained, notes)
+        return InitialModel(module, None, outputs, is_trained, is_new, notes)
     spec = replace(spec, lora=section.lora, lora_on=section.lora_on)
     if finetuning.resumes and source.checkpoint is not None:
         _fill_frozen(module, source.checkpoint.weights)
     else:
         spec = replace(spec, source=_published_source(config, origin))
-    return InitialModel(module, spec, spec.classes, is_trained, notes)
+    return InitialModel(module, spec, spec.classes, is_trained, is_new, notes)
 
 
 def _last_checkpoint(run: str) -> Checkpoint | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ... import data, models, runs
+from ... import bounds, data, models, runs
 from ...data.transforms.preprocess import crop_mode_of
 from ...errors import InputError, check_range
 from ...models.normalize import statistics_as_text
@@ -19,7 +19,7 @@ from ..loading.merge import check_trust
 from ..loading.stored import defaults_at_start, stored_layers
 from ..sections.schema import SECTIONS, Config, all_options, own_parts, to_values, updated
 from ._execution import settled_execution
-from ._method import MakeMethod, method_of, replays_in, settings_of
+from ._method import MakeMethod, graph_of, method_of, replays_in, settings_of
 from ._model import InitialModel, find_initial_model, implied_values, initial_model, with_own_labels
 from .data import SMALL_SIDE, loader_of, preprocess_of, recorded_data, training_source
 from .record import with_record
@@ -80,7 +80,12 @@ def settle(
 
     config.threat.members(float(config.threat.eps))  # A bad radius is named before its schedule.
     settings = settings_of(config, loader.steps_per_epoch)
-    method = _shared_method(config, list(settings), model.module, preprocess, world, shared)
+    assert preprocess.size is not None
+    shape = (preprocess.channels, *preprocess.size)
+    graph = graph_of(config, model.module, shape, world)
+    if model.is_new:
+        config.objective.initialize(model.module, config.train.seed)
+    method = _shared_method(config, list(settings), model.module, graph, shape, world, shared)
     replays = replays_in(method, settings)
     if replays > 1:
         settings = settings_of(config, loader.steps_per_epoch * replays)
@@ -91,7 +96,7 @@ def settle(
         loader=loader,
         epochs=config.train.epochs,
         settings=settings,
-        validation=_validation(config, splits.val),
+        validation=_validation(config, splits.val, graph),
         execution=execution.build(),
         automatic=automatic,
         output=runs.Output(**asdict(config.output)),
@@ -150,15 +155,16 @@ def _settle_parts(config: Config, model: InitialModel, preprocess: data.Preproce
     batch_size = config.train.batch_size
     if config.execution.accumulate == 1 and max(preprocess.size) <= SMALL_SIDE:
         batch_size = max(batch_size, _SMALL_IMAGES_AT_ONCE)
+    validation = config.validation
+    if objective.uses_bounds:
+        validation = validation.with_auto_as(select="proved_accuracy")
     return replace(
         config,
         objective=objective,
         threat=threat.settled(preprocess.channels, preprocess.size),
         attack=config.attack.settled(random_start=random_start),
         optimizer=config.optimizer.settled(rate_divisor=rate_divisor, trained=trained),
-        validation=config.validation.settled(
-            batch_size=batch_size, trains_with_attack=config.is_attacked
-        ),
+        validation=validation.settled(batch_size=batch_size, trains_with_attack=config.is_attacked),
     )
 
 
@@ -166,28 +172,29 @@ def _shared_method(
     config: Config,
     settings: list[str],
     module: nn.Module,
-    preprocess: data.Preprocess,
+    graph: bounds.Graph | None,
+    shape: tuple[int, ...],
     world: World,
     shared: Shared,
 ) -> MakeMethod:
     """The method. Runs that differ only in stackable options get the same one."""
-    assert preprocess.size is not None
-    image_shape = (preprocess.channels, *preprocess.size)
     constants = to_values(config)
     for section in SECTIONS:
         for name in getattr(config, section).stackable():
             constants.pop(f"{section}.{name}", None)
     digests = [pin(part.name)[1] for part in own_parts(config).values()]
     signature = json.dumps([constants, settings, digests])
-    method: Any = shared.cached(signature, lambda: method_of(config, module, image_shape, world))
+    method: Any = shared.cached(signature, lambda: method_of(config, module, graph, shape, world))
     method.same_as = signature  # By this, a sweep also stacks methods that were built apart.
     return method
 
 
-def _validation(config: Config, source: data.Source) -> runs.Validation | None:
+def _validation(
+    config: Config, source: data.Source, graph: bounds.Graph | None
+) -> runs.Validation | None:
     if config.validation.every != 0 and config.objective.reads_labels:
         return config.validation.build(
-            source, config.threat, config.objective, config.metrics.build()
+            source, config.threat, config.objective, config.metrics.build(), graph
         )
     if config.schedule.shape == "plateau":
         raise InputError("The plateau schedule follows the validation, which is turned off.")

@@ -1,91 +1,19 @@
 """The section [objective]: the loss of training."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import field
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 from ... import attacks, training
 from ...errors import InputError, check_range
-from ...parallel import World
 from ...plugins import call_factory, is_factory
 from ...training.objectives.factory import built_once
-from .base import Factory, Part, Settings, Timing, chooses, entries, section
+from .base import Factory, Settings, Timing, chooses, entries, section
 from .conditions import ATTACKED, Condition, one_of
+from .ibp import Ibp
+from .objective_base import AttackOptions, MakeObjective, Objective, ObjectiveContext
 from .threat import Threat
 from .values import Auto, Table
-
-MakeObjective = Callable[[Any, Settings], training.Objective]
-"""From the attack and the settings of a step to its objective."""
-
-
-class AttackOptions(NamedTuple):
-    """The options that users type under [attack], but that the objective carries out."""
-
-    loss: str = "ce"
-    targeted: bool = False
-    soft_labels: bool = True
-    smoothed: bool = False
-    training_mode: bool = False
-
-
-class ObjectiveContext(NamedTuple):
-    """What an objective needs from outside its section.
-
-    Attributes:
-        attacked: Whether training has an attack.
-        splits: The views of each image in a batch.
-    """
-
-    attacked: bool
-    attack: AttackOptions
-    splits: int
-    world: World
-
-
-@section
-class Objective(Part):
-    """The loss."""
-
-    attack_options: ClassVar[tuple[str, ...]] = ()
-    """The fields of `AttackOptions` that it reads."""
-    needs_random_start: ClassVar[bool] = False
-    """Its attack has no gradient at the clean image."""
-    prefers_random_start: ClassVar[bool] = False
-    """Its attack starts at random, unless `attack.start` says otherwise."""
-    needs_labels: ClassVar[bool] = True
-    needs_hard_labels: ClassVar[bool] = False
-    takes_own_step: ClassVar[bool] = False
-    """It takes a step of FGSM itself, from a start of its own."""
-    has_attack_passes: ClassVar[bool] = True
-    """Its attack makes passes through the model that are apart from the one that trains."""
-    implies: ClassVar[Mapping[str, Any]] = {}
-    """The defaults that choosing it brings for other options. They override an earlier recipe."""
-
-    name: str
-    """What is done with the attacked images."""
-
-    @property
-    def reads_labels(self) -> bool:
-        return self.needs_labels
-
-    @property
-    def noise(self) -> float | None:
-        """The deviation of the noise under which the model is meant to vote, if there is any."""
-        return None
-
-    def settled_with(self, threat: Threat) -> tuple[Self, Threat]:
-        """Itself and the threat model, where the usual values of one follow from the other."""
-        return self, threat
-
-    def rate_divisor(self, *, trained: bool, lora: bool) -> int:
-        """By how much the usual learning rate is divided."""
-        return 10 if trained else 1
-
-    def settings(self, timing: Timing) -> Settings:
-        return {}
-
-    def build(self, context: ObjectiveContext) -> MakeObjective:
-        raise NotImplementedError
 
 
 @section
@@ -341,7 +269,7 @@ class OwnObjective(Factory, Objective):
         return lambda attack, settings: make(attack)
 
 
-OBJECTIVES = (Adversarial, Gaussian, Trades, Mart, FgsmPgi, Nuat, Free, Fare, OwnObjective)
+OBJECTIVES = (Adversarial, Gaussian, Trades, Mart, FgsmPgi, Nuat, Free, Fare, Ibp, OwnObjective)
 
 
 def objective_that(test: Callable[[type[Objective]], bool]) -> Condition:

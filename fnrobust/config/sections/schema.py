@@ -14,7 +14,8 @@ from .base import MayNameCode, Part, Section, chooses
 from .conditions import Condition
 from .data import Augment, Data
 from .model import Model
-from .objective import OBJECTIVES, Adversarial, Objective
+from .objective import OBJECTIVES, Adversarial
+from .objective_base import Objective
 from .optimizer import OPTIMIZERS, Muon
 from .optimizer_base import Optimizer
 from .perturbation import PERTURBATIONS, NoPerturbation, Perturbation

@@ -1,20 +1,26 @@
 """The sections [validation] and [metrics]: what is measured on held-out data."""
 
 from collections.abc import Callable
-from dataclasses import field
+from dataclasses import field, replace
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from ... import attacks, data, runs
+from torch import Tensor
+
+from ... import attacks, bounds, data, runs
 from ...errors import InputError, check_range
+from ...tree.types import Weights
 from .base import Factory, Part, entries, section
 from .conditions import Condition, is_not_set
-from .objective import LABELLED, Objective
+from .objective import LABELLED
+from .objective_base import Objective
 from .threat import Threat
 from .values import Auto, Table
 
 Figure = Literal[
-    "auto", "robust_accuracy", "accuracy", "accuracy+robust_accuracy", "top5_accuracy", "loss"
-]
+    "auto", "robust_accuracy", "accuracy", "accuracy+robust_accuracy", "top5_accuracy", "loss",
+    "proved_accuracy",
+]  # fmt: skip
 
 VALIDATED = Condition(
     ("validation.every", *LABELLED.keys),
@@ -40,7 +46,8 @@ class Validation(Part):
     has, or 256 small images if that does not accumulate. Fewer are taken if memory is short."""
     select: Figure | str = "auto"
     """What picks the best, which may be a figure of `metrics.name`. By default robust accuracy,
-    or clean accuracy when training has no attack."""
+    or clean accuracy when training has no attack. Where the epochs are proved, as under ibp, it is
+    proved_accuracy."""
     flip: bool = False
     """Average the logits over each image and its mirror."""
 
@@ -53,9 +60,15 @@ class Validation(Part):
         return self.with_auto_as(batch_size=batch_size, select="accuracy")
 
     def build(
-        self, source: data.Source, threat: Threat, objective: Objective, metrics: Any
+        self,
+        source: data.Source,
+        threat: Threat,
+        objective: Objective,
+        metrics: Any,
+        graph: bounds.Graph | None,
     ) -> runs.Validation:
-        """`metrics` is the user's function that measures more, or None."""
+        """`metrics` is the user's function that measures more. With a `graph`, intervals prove."""
+        eps = self.radius(threat)
         return runs.Validation(
             source,
             batch_size=int(self.batch_size),
@@ -64,12 +77,23 @@ class Validation(Part):
             select=self.select,
             flip=self.flip,
             metrics=metrics,
+            prove=None if graph is None else partial(_proved, graph, threat.maker(eps)(eps)),
             **self.keywords(threat, objective),
         )
 
     def keywords(self, threat: Threat, objective: Objective) -> dict[str, Any]:
         """The keywords of `runs.Validation` that say how robustness is measured."""
         return {}
+
+    def radius(self, threat: Threat) -> float:
+        return float(threat.eps)
+
+
+def _proved(
+    graph: bounds.Graph, threat: attacks.ThreatModel, weights: Weights, x: Tensor, y: Tensor
+) -> Tensor:
+    least = bounds.proved_margins(replace(graph, weights=weights), x, y, threat, method="ibp")
+    return (least > 0).all(1)
 
 
 @section
