@@ -6,7 +6,7 @@ import typer
 
 import fnrobust
 
-from . import compare, doctor, evaluate, export, info, pack, recipes, sweep, train
+from . import certify, compare, doctor, evaluate, export, info, pack, recipes, sweep, train
 from ._choices import OBJECTIVES, OPTIMIZERS
 from ._console import fail, show, warnings_shown
 from ._options import FACTORY
@@ -26,6 +26,7 @@ app = typer.Typer(
 )
 app.command(epilog=_PARTS)(train.train)
 app.command()(evaluate.evaluate)
+app.command()(certify.certify)
 app.command(epilog=_PARTS)(sweep.sweep)
 app.command()(compare.compare)
 app.command()(pack.pack)

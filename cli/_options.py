@@ -158,6 +158,17 @@ Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Take only s
 Json = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", help="Write the figures here.")
 ]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page here.")]
+State = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Keep finished work here, and not in the cache.")
+]
+Files = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A list of the images to take, by line.")
+]
+CropFraction = Annotated[
+    float | None, typer.Option(help="Resize to size / this, before the centre is cropped.")
+]
+Preprocess = Annotated[bool, typer.Option(help="Resize and crop as the model expects.")]
 Device = Annotated[
     str | None, typer.Option(metavar="cpu|cuda|cuda:N", help="By default CUDA, where there is one.")
 ]

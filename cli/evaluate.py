@@ -44,19 +44,15 @@ def evaluate(
         ),
     ] = None,
     limit: option.Limit = None,
-    files: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A list of the images to take, by line.")
-    ] = None,
+    files: option.Files = None,
     checkpoint: option.Which = None,
     ema: option.Ema = None,
     classes: option.Classes = None,
     normalization: option.Normalization = None,
     options: option.ModelOptions = None,
     size: option.Size = None,
-    crop_fraction: Annotated[
-        float | None, typer.Option(help="Resize to size / this, before the centre is cropped.")
-    ] = None,
-    preprocess: Annotated[bool, typer.Option(help="Resize and crop as the model expects.")] = True,
+    crop_fraction: option.CropFraction = None,
+    preprocess: option.Preprocess = True,
     flip: Annotated[bool, typer.Option("--flip", help="Average over mirror images.")] = False,
     individual: Annotated[
         bool, typer.Option("--individual", help="Run each attack on all correct examples.")
@@ -70,12 +66,9 @@ def evaluate(
     seed: option.Seed = 0,
     device: option.Device = None,
     devices: option.Devices = None,
-    state: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Keep finished work here, and not in the cache."),
-    ] = None,
+    state: option.State = None,
     json_file: option.Json = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page here.")] = None,
+    html: option.Html = None,
     figure: option.Figure = None,
     adversarial: Annotated[
         Path | None,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import GateError, InputError, RunError
 
 if TYPE_CHECKING:
+    from .commands.certify import certify
     from .commands.compare import compare
     from .commands.doctor import Diagnosis, doctor
     from .commands.evaluate import evaluate
@@ -31,6 +32,7 @@ __all__ = [
     "Report",
     "RunError",
     "__version__",
+    "certify",
     "compare",
     "doctor",
     "evaluate",
@@ -46,6 +48,7 @@ _HOMES = {
     "Export": "commands.export",
     "Info": "commands.info",
     "Report": "report.report",
+    "certify": "commands.certify",
     "compare": "commands.compare",
     "doctor": "commands.doctor",
     "evaluate": "commands.evaluate",

@@ -1,7 +1,8 @@
 """`fail_under`: checked before the work, recorded in the report, and enforced last of all."""
 
 from ..errors import GateError, InputError
-from ..report.judgements import gate_of
+from ..report.caveats import DISTRUSTING, DISTRUSTING_PROOFS
+from ..report.judgements import Gate
 from ..report.report import Report
 from ..report.results import Results
 from .cases.choices import MeasurementChoice
@@ -23,11 +24,17 @@ def check_fail_under(fail_under: float | None, wanted: MeasurementChoice) -> Non
 
 
 def with_gate(results: Results, fail_under: float) -> Results:
-    """The results with a gate on the robust accuracy, or with no attack on the plain one."""
-    figure, accuracy = "robust accuracy", results.robust_accuracy
-    if not results.is_attacked:
+    """The results with a gate on the proved accuracy, or else the robust or the plain one."""
+    distrusting: tuple[str, ...] = DISTRUSTING
+    if results.proved_accuracy is not None:
+        figure, accuracy = "proved accuracy", results.proved_accuracy
+        distrusting = DISTRUSTING_PROOFS
+    elif results.is_attacked and results.robust_accuracy is not None:
+        figure, accuracy = "robust accuracy", results.robust_accuracy
+    else:
         figure, accuracy = "accuracy with no attack", results.clean_accuracy
-    gate = gate_of(figure, accuracy, fail_under, results.warning_codes)
+    codes = [code for code in dict.fromkeys(results.warning_codes) if code in distrusting]
+    gate = Gate(figure=figure, accuracy=accuracy, fail_under=fail_under, distrusted_for=codes)
     return results.model_copy(update={"gate": gate})
 
 

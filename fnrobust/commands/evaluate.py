@@ -1,64 +1,21 @@
 """`fnrobust.evaluate`: turn its keywords into typed values, run them, and write the report."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import parallel
-from ..errors import InputError, check_range
+from ..errors import check_range
 from ..evaluation import Options
 from ..goals import Goal
-from ..opening import Location, ModelSource, Subject, find_model
-from ..report.pngs import check_png_folder, check_pngs
+from ..opening import Location, Subject, find_model
 from ..report.report import Report
-from ..runs.launch import must_spread, spread
-from ._gate import check_fail_under, enforce_gate, with_gate
-from ._outputs import checked_paths, figure_suffix, is_folder, refuse_overwriting_inputs, saving
-from .cases.case import Case, device_for, open_case
+from ._gate import check_fail_under
+from ._job import Files, Job, run_job
+from ._outputs import checked_paths, figure_suffix, is_folder
 from .cases.choices import DataChoice, MeasurementChoice, Norm, OwnMeasurements, Radius, Suite
-from .cases.measure import measure_case
 from .cases.progress import silenced
-
-
-@dataclass(frozen=True)
-class _Files:
-    """The files of one call.
-
-    Attributes:
-        pngs: `adversarial`, if it names a folder.
-        inputs: The keywords that may name a file that is read, which no output may replace.
-    """
-
-    json: Path | None
-    html: Path | None
-    adversarial: Path | None
-    pngs: Path | None
-    figure: Path | None
-    state: Path | None
-    inputs: Sequence[object]
-
-    @property
-    def needs_images(self) -> bool:
-        return self.adversarial is not None or self.pngs is not None
-
-
-@dataclass(frozen=True)
-class _Job:
-    """All that one call asks for. Each process gets a copy."""
-
-    model: ModelSource
-    data: DataChoice
-    wanted: MeasurementChoice
-    options: Options
-    device: str | None
-    files: _Files
-    fail_under: float | None
-    keep_images: bool
-    quiet: bool
 
 
 def evaluate(
@@ -236,18 +193,13 @@ def evaluate(
             trust_code=trust_code,
         )
     inputs = [source.subject, model, weights, classes, files, *wanted.named_inputs]
-    paths = _Files(json, html, adversarial, pngs, figure, state, inputs)
+    paths = Files(json, html, adversarial, pngs, figure, state, inputs)
     wanted.check(_attack_flags(paths, options))
-    place = device_for(device, source, data)
-    if device is None and place and (must_spread(devices) or "LOCAL_RANK" in os.environ):
-        place = place.partition(":")[0]  # Each process adds its rank to the device's number.
-    job = _Job(source, images, wanted, options, place, paths, fail_under, keep_images, quiet)
-    report = spread(_run, {"job": job}, devices, place) if must_spread(devices) else _run(job)
-    enforce_gate(report)
-    return report
+    job = Job(source, images, wanted, options, paths, fail_under, keep_images, quiet)
+    return run_job(job, device, devices)
 
 
-def _attack_flags(files: _Files, options: Options) -> list[str]:
+def _attack_flags(files: Files, options: Options) -> list[str]:
     """Those that were given, of the flags outside `MeasurementChoice` that only an attack reads."""
     is_given = {
         "adversarial": files.needs_images,
@@ -255,53 +207,3 @@ def _attack_flags(files: _Files, options: Options) -> list[str]:
         "precision": options.precision != "float32",
     }
     return [flag for flag in is_given if is_given[flag]]
-
-
-def _run(job: _Job) -> Report:
-    """The work of one process."""
-    files, total_batch_size = job.files, job.options.batch_size
-    with silenced(job.quiet), parallel.join(job.device) as world:
-        with world.together():
-            case = open_case(job.model, job.data, job.wanted, world.device)
-            _check_files(files, case, job.wanted.bits)
-        batch_size = None if total_batch_size is None else max(total_batch_size // world.size, 1)
-        options = replace(job.options, world=world, batch_size=batch_size, state=files.state)
-        keep_images = job.keep_images or files.needs_images
-        report = measure_case(case, options, keep_images=keep_images, quiet=job.quiet)
-    if job.fail_under is not None:
-        report.results = with_gate(report.results, job.fail_under)
-    outputs = [
-        (files.json, ".json"),
-        (files.html, ".html"),
-        (files.adversarial, ".npz"),
-        (files.figure, figure_suffix(files.figure)),
-    ]
-    for path, suffix in outputs:
-        if path is not None and world.rank == 0:
-            with saving(path, report):
-                report.save(path, suffix=suffix)
-    if files.pngs is not None and world.rank == 0:
-        with saving(files.pngs, report):
-            report.save_pngs(files.pngs)
-    if not job.keep_images:
-        report.drop_images()
-    return report
-
-
-def _check_files(files: _Files, case: Case, bits: int | None) -> None:
-    """Refuse outputs that this case cannot give, or that would replace what it reads."""
-    if case.attack is None and (files.needs_images or files.figure):
-        raise InputError("--adversarial and --figure need an attack, and so need --data.")
-    radii = [torch.as_tensor(threat.model.eps) for threat in case.threats]
-    if files.figure and all(radius.numel() > 1 for radius in radii):
-        raise InputError("--figure needs a radius that is one number.")
-    if files.pngs is not None:
-        check_pngs(bits, case.inputs.x.shape)
-        if files.pngs.resolve().is_relative_to(Path(case.inputs.data.name).expanduser().resolve()):
-            raise InputError(f"{files.pngs} lies within the data, where it could pass for a class.")
-        check_png_folder(files.pngs)
-    factories = [threat.factory for threat in case.threats]
-    refuse_overwriting_inputs(
-        [files.json, files.html, files.adversarial, files.figure, files.state],
-        [*files.inputs, *factories, case.inputs.data.name],
-    )

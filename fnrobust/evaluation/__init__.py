@@ -13,10 +13,12 @@ from .inputs.other_model import OtherModel
 from .measurements.checklist import Checklist
 from .measurements.curve import Curve
 from .measurements.minimum import MinimumRadii
+from .measurements.proof import Proof
+from .measurements.proof_by_smoothing import ProofBySmoothing
 from .measurements.robustness import Robustness
 from .measurements.transfer import Transfer
 from .measurements.union import Union
-from .result import Audit, Progress, Result, StageResult
+from .result import Audit, Progress, Proofs, Result, StageResult
 from .search.stages import Stage
 from .suites.named import SUITES, check_suite
 
@@ -32,6 +34,9 @@ __all__ = [
     "Options",
     "OtherModel",
     "Progress",
+    "Proof",
+    "ProofBySmoothing",
+    "Proofs",
     "Result",
     "Robustness",
     "Stage",

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..goals import Goal
 from ..report.caveats import Caveat
 from ..report.judgements import Check
+from ..report.proofs import ProofMethod
 from ..threats import ThreatModel
 from .inputs.threats import largest_radius
 
@@ -67,12 +68,24 @@ class Progress(NamedTuple):
         return self.eps > 0 or self.robust_correct < self.n
 
 
+class Proofs(NamedTuple):
+    """What was proved.
+
+    Attributes:
+        proved_by: For each proved example, by its number, what proved it: "intervals", "crown",
+            "slopes", "branching" or "smoothing".
+    """
+
+    method: ProofMethod
+    proved_by: Mapping[int, str]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Result:
     """What a suite of attacks found. Tensors are on the CPU, with a row for each example.
 
     Attributes:
-        suite: The suite's name, or "custom".
+        suite: The suite's name, or "custom", or "proof" for the attacks and branching of a `Proof`.
         title: What to call the figure, such as "AutoAttack (standard)".
         autoattack: Whether this is a published version of AutoAttack, with nothing changed.
         goal: What counted as broken.
@@ -104,6 +117,7 @@ class Result:
             and ∞ if none was found.
         nearest: From `MinimumRadii`, the images that have those sizes, held like `adversarial`.
         checks: From a `Checklist`, each check with its figures.
+        proofs: From a `Proof`, what it proved.
         bits: 8 if only 8-bit images counted.
         survives_rounding: For each image of `adversarial`, or after a search for minimum radii
             alone of `nearest`, whether it still reaches the goal once it is rounded to 8 bits.
@@ -140,6 +154,7 @@ class Result:
     minimum_radii: Tensor | None = field(default=None, repr=False)
     nearest: Mapping[int, Tensor] = field(default_factory=dict, repr=False)
     checks: tuple[Check, ...] = field(default=(), repr=False)
+    proofs: Proofs | None = field(default=None, repr=False)
     bits: int | None = None
     survives_rounding: Mapping[int, bool | None] = field(default_factory=dict, repr=False)
 

@@ -17,7 +17,7 @@ _COLUMN_KINDS = {
 def upgrade_report(stored: dict[str, Any]) -> dict[str, Any]:
     """Add the warnings' codes, each example's verdict, and `n` beside every count."""
     stored = {"warning_codes": ["uncoded"] * len(stored["warnings"]), **stored}
-    if "robust" in stored["examples"]:
+    if "correct" in stored["examples"]:
         return stored
     n, examples = stored["n"], stored["examples"]
     labels = examples["labels"]

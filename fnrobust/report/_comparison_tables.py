@@ -8,27 +8,31 @@ from typing import get_args
 from ..words import counted
 from .notation import with_symbols
 from .results import THEN
-from .rows import Column, ColumnKind, Row
+from .rows import PROVED, Column, ColumnKind, Row
 from .table import Cell, Estimate, Table
 
 _RADIUS_DIGITS = 4
+_SHORT_HEADINGS = {"threat": "Robust", "proved": "Proved"}
 
 
 def full_table(rows: Sequence[Row]) -> Table:
     """Every figure, under the names that the flags use."""
     kinds = _kinds(rows)
-    if "threat" not in kinds.values():
+    if not {"threat", "proved"} & set(kinds.values()):
         kinds = _in_order(kinds | {"Robust": "threat"})  # It shows that no attack was made.
 
     # A single threat model is named beside the attack. Several each head a column.
-    one_threat = list(kinds.values()).count("threat") == 1
-    headings = ["Robust" if one_threat and kinds[name] == "threat" else name for name in kinds]
+    threats = {name.removeprefix(PROVED) for name in kinds if kinds[name] in _SHORT_HEADINGS}
+    one_threat = len(threats) == 1
+    headings = [_SHORT_HEADINGS.get(kinds[name], name) if one_threat else name for name in kinds]
     cells: list[list[Cell]] = []
     for row in rows:
         attack = row.attack if one_threat else row.title
         figures = [_estimate(row.columns.get(name)) for name in kinds]
         cells.append([row.name, row.runs, row.n, attack, *figures])
-    return Table(["Model", "Runs", "Images", "Attack", *headings], cells, _legend(rows))
+    return Table(
+        ["Model", "Runs", "Images", _method_heading(rows), *headings], cells, _legend(rows)
+    )
 
 
 def paper_table(rows: Sequence[Row]) -> Table:
@@ -36,9 +40,9 @@ def paper_table(rows: Sequence[Row]) -> Table:
 
     What all the rows have in common is no column. It is in the first note, for a caption.
     """
-    first = rows[0]
+    first, method = rows[0], _method_heading(rows)
     settings: dict[str, tuple[list[Cell], str]] = {
-        "Attack": ([row.title for row in rows], f"Attack: {first.title}."),
+        method: ([row.title for row in rows], f"{method}: {first.title}."),
         "Images": ([row.n for row in rows], f"Each run is tested on {counted(first.n, 'image')}."),
         "Runs": ([row.runs for row in rows], f"Each row has {counted(first.runs, 'run')}."),
     }
@@ -50,10 +54,14 @@ def paper_table(rows: Sequence[Row]) -> Table:
         else:
             caption.append(sentence)
     for name, kind in _kinds(rows).items():
-        heading = with_symbols(name) if kind == "threat" else name
+        heading = with_symbols(name) if kind in ("threat", "proved") else name
         columns.append((heading, _figures(rows, name, kind)))
     header, by_column = zip(*columns, strict=True)
     return Table(header, list(zip(*by_column, strict=True)), [" ".join(caption), *_legend(rows)])
+
+
+def _method_heading(rows: Sequence[Row]) -> str:
+    return "Method" if "proved" in _kinds(rows).values() else "Attack"
 
 
 def _figures(rows: Sequence[Row], name: str, kind: ColumnKind) -> list[Cell]:

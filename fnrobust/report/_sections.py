@@ -12,7 +12,8 @@ from ..words import counted
 from ._curves import counts_by_radius, radius_grid
 from .confusions import Confusion
 from .judgements import Check
-from .results import UNTARGETED, Corruptions, Results, RobustCount
+from .proofs import PROVERS, ProofMethod
+from .results import UNTARGETED, Attacked, ClassCounts, Corruptions, Results, RobustCount
 from .statistics import wilson_interval
 from .table import Cell, Estimate, Table
 
@@ -44,12 +45,13 @@ def headlines(results: Results) -> Iterator[Headline]:
         if results.top5_accuracy is not None:
             note += f"; top-5 {results.top5_accuracy:.1%}"
         note += _loss_note(results.clean_loss)
-        yield Headline("clean", "Clean accuracy", f"{results.clean_accuracy:.2%}", note)
+        caption = _of_classifier("Clean accuracy", results.proof)
+        yield Headline("clean", caption, f"{results.clean_accuracy:.2%}", note)
+    if results.proof is not None:
+        yield _proved_headline(results, results.proof)
     if results.is_attacked:
-        count = _count_note(results.robust_correct, results.n, results.robust_interval)
-        attack = f"{results.title}, {results.threat_name}"
-        note = f"{count}; {attack}{_loss_note(results.adversarial_loss)}"
-        yield Headline("robust", "Robust accuracy", f"{results.robust_accuracy:.2%}", note)
+        caption = "Robust accuracy" if results.proof is None else "Robust accuracy at most"
+        yield _robust_headline(caption, results, results.adversarial_loss)
     if results.target_reached is not None:
         reached, n = results.target_reached, results.n
         note = f"{_count_note(reached, n, wilson_interval(reached, n))}; {results.goal}"
@@ -76,6 +78,25 @@ def _count_note(correct: int, n: int, interval: Sequence[float]) -> str:
 
 def _loss_note(loss: float | None) -> str:
     return "" if loss is None else f"; cross-entropy {loss:.4g}"
+
+
+def _of_classifier(caption: str, method: ProofMethod | None) -> str:
+    return f"{caption} of the smoothed classifier" if method and method.is_smoothing else caption
+
+
+def _robust_headline(caption: str, attacked: Attacked, loss: float | None) -> Headline:
+    count = _count_note(attacked.robust_correct, attacked.n, attacked.robust_interval)
+    note = f"{count}; {attacked.title}, {attacked.threat_name}{_loss_note(loss)}"
+    return Headline("robust", caption, f"{attacked.robust_accuracy:.2%}", note)
+
+
+def _proved_headline(results: Results, method: ProofMethod) -> Headline:
+    proved, n = sum(results.examples.proved), results.n
+    count = _count_note(proved, n, wilson_interval(proved, n))
+    note = f"{count}; {method.title}, {results.threat_name}"
+    if method.alpha is not None:
+        note += f"; each proof may fail with a chance of at most {method.alpha:g}"
+    return Headline("proved", _of_classifier("Proved accuracy", method), f"{proved / n:.2%}", note)
 
 
 def _median_headline(results: Results) -> Headline:
@@ -110,6 +131,8 @@ def sections(results: Results) -> Iterator[Section]:
         yield _confusions_section(results.confusions)
     if results.stages:
         yield _stages_section(results)
+    if results.proof is not None:
+        yield _verdicts_section(results)
     if results.threats is not None:
         rows = [[member.threat_name, *_robust_cells(member)] for member in results.threats]
         table = Table(["Threat model", "Standing", "Accuracy"], rows)
@@ -151,14 +174,37 @@ def _classes_section(results: Results) -> Section:
     header = ["Class", "Images", "Clean" if results.has_clean_images else "Correct"]
     if results.is_attacked:
         header.append("Robust")
-    weakest_first = sorted(results.per_class, key=lambda counts: counts.robust_correct / counts.n)
-    rows = []
+    if results.proof is not None:
+        header.append("Proved")
+
+    def shares(counts: ClassCounts) -> list[float]:
+        robust = counts.robust_correct if results.is_attacked else None
+        measured = [
+            each for each in (counts.clean_correct, robust, counts.proved) if each is not None
+        ]
+        return [count / counts.n for count in measured]
+
+    weakest_first = sorted(results.per_class, key=lambda counts: shares(counts)[-1])
+    rows: list[list[Cell]] = []
     for counts in weakest_first[:_MOST_CLASSES]:
-        row: list[Cell] = [counts.name, counts.n, _percentage(counts.clean_correct / counts.n)]
-        if results.is_attacked:
-            row.append(_percentage(counts.robust_correct / counts.n))
-        rows.append(row)
+        rows.append([counts.name, counts.n, *map(_percentage, shares(counts))])
     return Section("classes", title, Table(header, rows))
+
+
+def _verdicts_section(results: Results) -> Section:
+    proved_by, verdicts = results.examples.proved_by or [], results.examples.verdicts or []
+    counts = {}
+    for prover, words in PROVERS.items():
+        if prover in proved_by:
+            counts[f"Proved by {words}"] = proved_by.count(prover)
+    if not counts:
+        counts["Proved"] = 0
+    if results.is_attacked:
+        counts["Broken"] = verdicts.count("broken")
+    counts["Undecided"] = verdicts.count("undecided")
+    counts["Misclassified"] = verdicts.count("misclassified")
+    rows = [(name, count, _percentage(count / results.n)) for name, count in counts.items()]
+    return Section("verdicts", "By verdict", Table(["Verdict", "Images", "Share"], rows))
 
 
 def _confusions_section(confusions: Sequence[Confusion]) -> Section:
@@ -241,6 +287,11 @@ def facts(results: Results) -> Table:
     }
     if results.is_attacked:
         texts |= _attack_facts(results)
+    if results.proof is not None:
+        texts["Threat model"] = results.threat_name
+        texts["Proofs"] = results.proof.title
+        if results.proof.votes is not None:
+            texts["Proofs"] += f", {counted(results.proof.votes, 'vote')}, seed {results.seed}"
     if results.corruptions is not None:
         texts["Corruptions"] = f"{results.corruptions.name}; {results.corruptions.preprocessing}"
     weights_hash = results.hashes.weights or "none"

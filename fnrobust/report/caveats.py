@@ -19,6 +19,9 @@ DISTRUSTING = (
 )
 """The codes with which the figure may be far too high, or is not of the model that was meant."""
 
+DISTRUSTING_PROOFS = ("training_images", "chance_accuracy")
+"""Those of them that bear on a count of proofs, which holds however weak the attacks were."""
+
 INFORMING = (
     "possible_masking",
     "queries_only",
@@ -32,6 +35,7 @@ INFORMING = (
     "images_left_out",
     "resized_again",
     "nonstandard_corruptions",
+    "nothing_proved",
     "uncoded",
 )
 """The codes with which the figure stands. Reports from before there were codes have "uncoded"."""

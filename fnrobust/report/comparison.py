@@ -132,7 +132,8 @@ def _warnings(rows: Sequence[Row]) -> list[str]:
 
 
 def _findings(difference: Difference) -> Iterator[str]:
-    for accuracy, test in (("clean", difference.clean), ("robust", difference.robust)):
+    tests = {"clean": difference.clean, "robust": difference.robust, "proved": difference.proved}
+    for accuracy, test in tests.items():
         if test is not None:
             verdict = "significant" if test.significant else "not significant"
             yield (
@@ -146,7 +147,7 @@ def _findings(difference: Difference) -> Iterator[str]:
         yield agreement
     if difference.note is not None:
         yield difference.note
-    elif difference.clean is None and difference.robust is None:
+    elif all(test is None for test in tests.values()):
         yield "A test over seeds needs two runs in each row, and some spread among them."
 
 

@@ -5,14 +5,14 @@ over those runs (Welch's test).
 """
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from pydantic import computed_field
 
 from ..words import counted
 from .record import Record
-from .results import ADDED, IN_MEMORY, Model, Results
+from .results import ADDED, IN_MEMORY, Examples, Model, Results
 from .statistics import holm, mcnemar, paired_interval, welch
 
 _ATTACKED_DIFFERENTLY = "They were attacked differently, so robust accuracy is not compared."
@@ -46,6 +46,7 @@ class Difference(Record):
     shared_examples: int | None = None
     clean: Significance | None = None
     robust: Significance | None = None
+    proved: Significance | None = None
     same_predictions: float | None = None
     soft_cross_entropy: float | None = None
     note: str | None = None
@@ -63,6 +64,7 @@ class _Attack(NamedTuple):
     budget: float
     queries: int | None
     by_queries: list[str]
+    method: str | None
 
 
 def differences_of(
@@ -73,7 +75,7 @@ def differences_of(
         _difference(a, b, attacked_like_the_first(rows[a]), attacked_like_the_first(rows[b]))
         for a, b in pairs
     ]
-    for accuracy in ("clean", "robust"):
+    for accuracy in ("clean", "robust", "proved"):
         tested = [place for place, difference in enumerate(found) if accuracy in difference]
         adjusted = holm([found[place][accuracy].p for place in tested])
         for place, p in zip(tested, adjusted, strict=True):
@@ -106,28 +108,34 @@ def _difference(a: str, b: str, runs_a: Sequence[Results], runs_b: Sequence[Resu
         note = "They were evaluated on different examples, so nothing is tested."
         return Difference(a=a, b=b, note=note)
 
-    if len(runs_a) == 1 and len(runs_b) == 1:
-        clean: Significance | None = paired_test(first.examples.correct, second.examples.correct)
-        robust: Significance | None = paired_test(first.examples.robust, second.examples.robust)
-        same_predictions = _share_of_same_predictions(first, second)
-    else:
-        clean = _test_over_seeds(
-            [run.clean_accuracy for run in runs_a], [run.clean_accuracy for run in runs_b]
+    are_single = len(runs_a) == 1 and len(runs_b) == 1
+
+    def test(outcomes: Callable[[Examples], Sequence[bool]]) -> Significance | None:
+        if are_single:
+            return paired_test(outcomes(first.examples), outcomes(second.examples))
+        return _test_over_seeds(
+            [statistics.fmean(outcomes(run.examples)) for run in runs_a],
+            [statistics.fmean(outcomes(run.examples)) for run in runs_b],
         )
-        robust = _test_over_seeds(
-            [run.robust_accuracy for run in runs_a], [run.robust_accuracy for run in runs_b]
-        )
-        same_predictions = None
 
     same_attack = _attack_of(first) == _attack_of(second)
+    # Proofs by different methods are both true, so those of one threat model can be compared.
+    same_threat = first.threat.identity == second.threat.identity
+    robust = proved = None
+    if same_attack and first.is_attacked:
+        robust = test(lambda examples: examples.robust or [])
+    if same_threat and first.proof is not None and second.proof is not None:
+        proved = test(lambda examples: examples.proved)
+    has_attack = first.is_attacked or second.is_attacked
     return Difference(
         a=a,
         b=b,
         shared_examples=min(first.n, second.n),
-        clean=clean,
-        robust=robust if same_attack and first.is_attacked else None,
-        same_predictions=same_predictions,
-        note=None if same_attack else _ATTACKED_DIFFERENTLY,
+        clean=test(lambda examples: examples.correct),
+        robust=robust,
+        proved=proved,
+        same_predictions=_share_of_same_predictions(first, second) if are_single else None,
+        note=_ATTACKED_DIFFERENTLY if has_attack and not same_attack else None,
     )
 
 
@@ -161,17 +169,18 @@ def _attack_of(results: Results) -> _Attack | None:
 
     The suite of queries is not, since scores and labels get attacks of unlike strength.
     """
-    if not results.is_attacked:
+    if not results.is_attacked and results.proof is None:
         return None
     listed = results.stages if results.suite == "custom" else []
     return _Attack(
         suite=results.suite,
         stages=[(stage.name, stage.budget) for stage in listed if ADDED not in stage.budget],
-        threats=[attacked.threat.identity for attacked in results.by_threat],
+        threats=[attacked.threat.identity for attacked in results.by_threat or [results]],
         goal=results.goal,
         bits=results.bits,
         transfer_from=results.transfer_from,
         budget=results.budget,
         queries=results.queries,
         by_queries=[stage.name for stage in results.stages if results.suite == "queries"],
+        method=None if results.proof is None else results.proof.title,
     )

@@ -1,10 +1,7 @@
 """The parts of a report that pass or fail: the checks of the checklist, and the gate."""
 
-from collections.abc import Iterable
-
 from pydantic import computed_field
 
-from .caveats import DISTRUSTING
 from .record import Record
 
 
@@ -54,9 +51,3 @@ class Gate(Record):
         if self.distrusted_for:
             return f"{text}; it cannot be trusted ({', '.join(self.distrusted_for)})"
         return text
-
-
-def gate_of(figure: str, accuracy: float, fail_under: float, codes: Iterable[str]) -> Gate:
-    """The gate for an accuracy whose report has warnings with these codes."""
-    distrusting = [code for code in dict.fromkeys(codes) if code in DISTRUSTING]
-    return Gate(figure=figure, accuracy=accuracy, fail_under=fail_under, distrusted_for=distrusting)

@@ -45,11 +45,13 @@ class Record(BaseModel, Mapping[str, Any]):
             if not self._is_left_out(name):
                 attributes[field.serialization_alias or name] = name
         for name in [*type(self).model_computed_fields, *(self.model_extra or ())]:
-            attributes[name] = name
+            if not self._is_left_out(name):
+                attributes[name] = name
         return attributes
 
     def _is_left_out(self, name: str) -> bool:
-        is_optional = type(self).model_fields[name].default is None
+        field = type(self).model_fields.get(name)
+        is_optional = field is not None and field.default is None
         return is_optional and getattr(self, name) is None
 
     @model_serializer(mode="wrap")
@@ -58,6 +60,8 @@ class Record(BaseModel, Mapping[str, Any]):
         for name, field in type(self).model_fields.items():
             if self._is_left_out(name):
                 fields.pop(field.serialization_alias or name, None)
+        for name in filter(self._is_left_out, type(self).model_computed_fields):
+            fields.pop(name, None)
         return fields
 
 

@@ -29,7 +29,7 @@ _FIELDS = {*Results.model_fields, *Results.model_computed_fields}
 
 
 class Report(Printed):
-    """What `fnrobust.evaluate` found. Every field of the JSON report is an attribute.
+    """What `fnrobust.evaluate` or `fnrobust.certify` found. Each field of its JSON is an attribute.
 
     `print(report)` gives what the command prints, and a notebook shows the HTML page.
 
@@ -39,6 +39,9 @@ class Report(Printed):
         robust_correct: How many of those withstood every attack.
         clean_accuracy: The first count as a fraction.
         robust_accuracy: The second count as a fraction.
+        proved: From `certify`, how many of the correct images no perturbation can break.
+        broken: From `certify`, how many have an adversarial image.
+        undecided: From `certify`, the rest of the correct images.
         warnings: Every reason that was found to doubt the figures.
         warning_codes: A stable word for each of those.
         results: All the fields, as one typed value.
@@ -137,8 +140,12 @@ class Report(Printed):
         counts = f"n={results.n}, clean_correct={results.clean_correct}"
         if results.is_attacked:
             counts += f", robust_correct={results.robust_correct}"
+        title = results.title
+        if results.proof is not None:
+            title = results.proof.title
+            counts += f", proved={results.proved}"
         warnings = counted(len(results.warnings), "warning")
-        return f"<Report of {results.title}: {counts}, {warnings}>"
+        return f"<Report of {title}: {counts}, {warnings}>"
 
     def _repr_html_(self) -> str:
         return render_page(self.results, self._pictures, self._history, whole=False)

@@ -21,6 +21,7 @@ from pydantic import (
 from .. import __version__
 from .confusions import Confusion
 from .judgements import Check, Gate
+from .proofs import ProofMethod, Verdict
 from .record import Record
 from .statistics import wilson_interval
 
@@ -52,8 +53,8 @@ FiniteOrNone = Annotated[float | None, BeforeValidator(_as_json_value)]
 Figures = Annotated[dict[str, JsonValue], BeforeValidator(_as_json_value)]
 
 
-def _check_count(correct: int, n: int) -> None:
-    if correct not in range(n + 1):
+def _check_count(correct: int | None, n: int) -> None:
+    if correct is not None and correct not in range(n + 1):
         raise ValueError(f"{correct} of {n} examples cannot be correct")
 
 
@@ -105,17 +106,25 @@ class Examples(Record):
         adversarial: Whether an attack found an image for the example.
         targets: The class at which it was aimed.
         rows: Its number before the images of the target's class were left out.
+        verdicts: What `certify` found.
+        proved_by: For a proved example, one of `PROVERS`.
     """
 
     labels: list[JsonValue]
     clean_predictions: list[JsonValue]
     predictions: list[JsonValue]
     correct: list[bool]
-    robust: list[bool]
+    robust: list[bool] | None = None
     images: list[int] | None = None
     adversarial: list[bool] | None = None
     targets: list[int] | None = None
     rows: list[int] | None = None
+    verdicts: list[Verdict] | None = None
+    proved_by: list[str | None] | None = None
+
+    @property
+    def proved(self) -> list[bool]:
+        return [verdict == "proved" for verdict in self.verdicts or ()]
 
 
 class Threat(Record):
@@ -198,7 +207,8 @@ class ClassCounts(Record):
     name: str
     n: PositiveInt
     clean_correct: int
-    robust_correct: int
+    robust_correct: int | None = None
+    proved: int | None = None
 
 
 class Attacked(RobustCount):
@@ -266,6 +276,8 @@ class Results(Attacked):
     """All that an evaluation found. docs/formats.md describes each field.
 
     Attributes:
+        robust_correct: None where proofs were sought with no attack, which gives no upper bound.
+        proved, broken, undecided: From `certify`, the correct images by their verdicts.
         goal: What counted as broken, in a few words. Reports with equal goals can be compared.
         bits: 8 if only 8-bit images counted.
         target_reached: The images that end as their target, whatever the model first called them.
@@ -284,6 +296,11 @@ class Results(Attacked):
 
     format_version: int = FORMAT_VERSION
     clean_correct: int
+    robust_correct: int | None  # type: ignore[assignment]
+    proved: int | None = None
+    broken: int | None = None
+    undecided: int | None = None
+    proof: ProofMethod | None = None
     top5_accuracy: float | None
     clean_loss: FiniteOrNone = None
     adversarial_loss: FiniteOrNone = None
@@ -333,6 +350,32 @@ class Results(Attacked):
     def clean_interval(self) -> list[float]:
         return list(wilson_interval(self.clean_correct, self.n))
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def robust_accuracy(self) -> float | None:  # type: ignore[override]
+        return self._share(self.robust_correct)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def robust_interval(self) -> list[float] | None:  # type: ignore[override]
+        return self._interval(self.robust_correct)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def proved_accuracy(self) -> float | None:
+        return self._share(self.proved)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def proved_interval(self) -> list[float] | None:
+        return self._interval(self.proved)
+
+    def _share(self, count: int | None) -> float | None:
+        return None if count is None else count / self.n
+
+    def _interval(self, count: int | None) -> list[float] | None:
+        return None if count is None else list(wilson_interval(count, self.n))
+
     @property
     def is_attacked(self) -> bool:
         return self.suite != "clean"
@@ -357,6 +400,8 @@ class Results(Attacked):
     def _is_left_out(self, name: str) -> bool:
         if name == "median_radius":  # It is null if a search ran and found none.
             return self.minimum_radii is None
+        if name in ("proved_accuracy", "proved_interval"):
+            return self.proved is None
         return super()._is_left_out(name)
 
     @model_validator(mode="after")
@@ -368,4 +413,19 @@ class Results(Attacked):
         if len(self.warning_codes) != len(self.warnings):
             raise ValueError("its warnings are not as many as their codes")
         _check_count(self.clean_correct, self.n)
+        return self
+
+    @model_validator(mode="after")
+    def _check_verdicts(self) -> Self:
+        if self.proof is None:
+            if self.robust_correct is None or self.examples.robust is None:
+                raise ValueError("it has neither robust counts nor proofs")
+            return self
+        verdicts = self.examples.verdicts or []
+        counts = [verdicts.count(verdict) for verdict in ("proved", "broken", "undecided")]
+        if (
+            counts != [self.proved, self.broken, self.undecided]
+            or sum(counts) != self.clean_correct
+        ):
+            raise ValueError("its counts are not those of its verdicts")
         return self

@@ -12,8 +12,11 @@ from .record import Record
 from .results import THEN, UNTARGETED, Attacked, Results
 from .statistics import mean_interval
 
-ColumnKind = Literal["clean", "threat", "union", "radius", "corruptions", "measurement"]
+ColumnKind = Literal["clean", "threat", "union", "proved", "radius", "corruptions", "measurement"]
 """What a column holds, in the order in which a table shows them."""
+
+PROVED = "Proved, "
+"""In the name of a column of proved accuracies, this comes before the threat model."""
 
 
 class OverRuns(Record):
@@ -47,7 +50,7 @@ class Row(Record):
     """A model, or a setting of a sweep. Without an attack, the robust figures are None.
 
     Attributes:
-        title: That of the suite.
+        title: That of the suite, or of the method of proof.
         attack: The title, with the threat model.
         curves: The accuracy by radius, for each norm.
     """
@@ -81,7 +84,7 @@ def rows_of(groups: Mapping[str, Sequence[Results]]) -> list[Row]:
     # A threat model has one column, which is named as its radius was first written.
     threat_names: dict[object, str] = {}
     for results in everything:
-        for attacked in results.by_threat:
+        for attacked in results.by_threat if results.proof is None else [results]:
             threat_names.setdefault(attacked.threat.identity, attacked.threat_name)
     grid = radius_grid(everything)
     return [_row(name, group, threat_names, grid) for name, group in groups.items()]
@@ -93,19 +96,22 @@ def _row(
     runs = attacked_like_the_first(group)
     first = runs[0]
     clean = _column([_clean_figure(run) for run in runs])
-    robust = _column([_robust_figure("threat", run, run) for run in runs])
-    title = _with_goal(first.title, first)
+    robust = None
+    if first.is_attacked:
+        robust = _column([_robust_figure("threat", run, run) for run in runs])
+    title = _with_goal(first.title, first) if first.proof is None else first.proof.title
+    has_threat = first.is_attacked or first.proof is not None
     warnings = [warning for results in group for warning in results.warnings]
     return Row(
         name=name,
         runs=len(runs),
         n=first.n,
         title=title,
-        attack=f"{title}, {first.threat_name}" if first.is_attacked else title,
+        attack=f"{title}, {first.threat_name}" if has_threat else title,
         clean_accuracy=clean.mean,
         clean_interval=clean.interval,
-        robust_accuracy=robust.mean if first.is_attacked else None,
-        robust_interval=robust.interval if first.is_attacked else None,
+        robust_accuracy=None if robust is None else robust.mean,
+        robust_interval=None if robust is None else robust.interval,
         warnings=list(dict.fromkeys(warnings)),
         columns=_columns(group, threat_names),
         curves=_curves(group, grid),
@@ -117,7 +123,8 @@ def _columns(group: Sequence[Results], threat_names: Mapping[object, str]) -> di
     for run in attacked_like_the_first(group):
         if run.has_clean_images:
             figures.setdefault("Clean", []).append(_clean_figure(run))
-    for name, figure in [*_robust_figures(group, threat_names), *_other_figures(group)]:
+    robust, proved = _robust_figures(group, threat_names), _proved_figures(group, threat_names)
+    for name, figure in [*robust, *proved, *_other_figures(group)]:
         figures.setdefault(name, []).append(figure)
     return {name: _column(of_runs) for name, of_runs in figures.items()}
 
@@ -144,6 +151,21 @@ def _robust_figures(
             is_of_all = members == threat_names.keys()
             name = column_name("Union" if is_of_all else results.threat_name, results, results)
             yield name, _robust_figure("union" if is_of_all else "threat", results, results)
+
+
+def _proved_figures(
+    group: Sequence[Results], threat_names: Mapping[object, str]
+) -> Iterator[tuple[str, _Figure]]:
+    """The proved accuracy under each threat model. A second method gets its own column."""
+    methods: dict[str, str] = {}
+    for results in group:
+        if results.proof is None or results.proved_accuracy is None:
+            continue
+        name = f"{PROVED}{threat_names[results.threat.identity]}"
+        if methods.setdefault(name, results.proof.title) != results.proof.title:
+            name = f"{name}, {results.proof.title}"
+        accuracy, interval = results.proved_accuracy, results.proved_interval
+        yield name, _Figure("proved", results.model.weights, accuracy, interval)
 
 
 def _other_figures(group: Sequence[Results]) -> Iterator[tuple[str, _Figure]]:

@@ -20,7 +20,9 @@ def test_the_help_has_the_names_in_the_tables(cli):
     assert "square" in cli("evaluate", "--help").out and "trades" in cli("train", "--help").out
 
 
-@pytest.mark.parametrize("name", ["train", "sweep", "evaluate", "compare", "export", "info"])
+@pytest.mark.parametrize(
+    "name", ["train", "sweep", "evaluate", "certify", "compare", "export", "info"]
+)
 def test_the_flags_are_the_keywords_of_the_function(name):
     parameters = typer.main.get_command(app).commands[name].params
     flags = [each.opts[0] for each in parameters if each.param_type_name == "option"]

@@ -18,6 +18,7 @@ from ...opening import OpenedModel
 from ...report import results
 from ...report.caveats import Caveat
 from ...report.confusions import Confusion, confusions_of
+from ...report.proofs import Verdict
 from ...threats import linf
 from ._threats import Threat
 from .case import Case
@@ -27,7 +28,7 @@ def results_of(
     case: Case, result: Result, corrupted: CorruptionsResult | None, own: Sequence[Any]
 ) -> results.Results:
     """The results of a case, from those of its attack, its corruptions and its own measurements."""
-    inputs, n = case.inputs, result.n
+    inputs, n, proofs = case.inputs, result.n, result.proofs
     threats = [_threat(threat) for threat in case.threats]
     warnings = _warnings(inputs.warnings, result)
     survivals, has_attacks = result.survives_rounding, result.suite != "clean"
@@ -39,8 +40,9 @@ def results_of(
             )
             for member, threat in zip(result.members.values(), threats, strict=True)
         ]
+    figures = {**_attacked(result, _whole_threat(threats)), **_proved(result)}
     return results.Results(
-        **_attacked(result, _whole_threat(threats)),
+        **figures,
         clean_correct=result.clean_correct,
         top5_accuracy=result.top_k_accuracy(5),
         clean_loss=result.clean_loss,
@@ -85,11 +87,13 @@ def results_of(
             clean_predictions=result.clean_predictions.tolist(),
             predictions=result.predictions.tolist(),
             correct=result.correct.tolist(),
-            robust=result.robust.tolist(),
+            robust=result.robust.tolist() if _has_robust_count(result) else None,
             images=inputs.identities,
             adversarial=[row in survivals for row in range(n)] if has_attacks else None,
             targets=inputs.targets,
             rows=inputs.rows,
+            verdicts=_verdicts(result),
+            proved_by=None if proofs is None else [proofs.proved_by.get(row) for row in range(n)],
         ),
     )
 
@@ -155,6 +159,40 @@ def _attacked(result: Result, threat: results.Threat) -> results.Attacked:
     )
 
 
+def _has_robust_count(result: Result) -> bool:
+    """Beside proofs, the images that no attack tried would pass for an upper bound."""
+    return result.proofs is None or result.suite != "clean"
+
+
+def _proved(result: Result) -> dict[str, Any]:
+    """The figures of any proofs."""
+    if result.proofs is None:
+        return {}
+    figures: dict[str, Any] = {"proof": result.proofs.method, **_verdict_counts(result)}
+    if not _has_robust_count(result):
+        figures |= {"robust_correct": None, "spending": []}
+    return figures
+
+
+def _verdict_counts(result: Result) -> dict[str, int]:
+    verdicts = _verdicts(result) or []
+    return {verdict: verdicts.count(verdict) for verdict in ("proved", "broken", "undecided")}
+
+
+def _verdicts(result: Result) -> list[Verdict] | None:
+    if result.proofs is None:
+        return None
+    verdicts: list[Verdict] = ["undecided"] * result.n
+    for row, is_correct in enumerate(result.correct.tolist()):
+        if not is_correct:
+            verdicts[row] = "misclassified"
+        elif row in result.proofs.proved_by:
+            verdicts[row] = "proved"
+        elif result.broken_by[row] >= 0:
+            verdicts[row] = "broken"
+    return verdicts
+
+
 def _threat(threat: Threat) -> results.Threat:
     eps = torch.as_tensor(threat.model.eps, dtype=torch.float64)
     return results.Threat(
@@ -199,9 +237,14 @@ def _per_class(result: Result, names: Sequence[str]) -> list[results.ClassCounts
     totals = counts(result.labels)
     correct = counts(result.labels[result.correct])
     robust = counts(result.labels[result.robust])
+    proved = None if result.proofs is None else counts(result.labels[list(result.proofs.proved_by)])
     return [
         results.ClassCounts(
-            name=name, n=totals[i], clean_correct=correct[i], robust_correct=robust[i]
+            name=name,
+            n=totals[i],
+            clean_correct=correct[i],
+            robust_correct=robust[i] if _has_robust_count(result) else None,
+            proved=None if proved is None else proved[i],
         )
         for i, name in enumerate(names)
         if totals[i]
@@ -232,7 +275,9 @@ def _figures(found: Any) -> dict[str, Any]:
 
     The work is done by now, so what JSON cannot hold becomes text, and is no error.
     """
-    if isinstance(found, Result):
+    if isinstance(found, Result) and found.proofs is not None:
+        found = {"n": found.n, "clean_correct": found.clean_correct, **_verdict_counts(found)}
+    elif isinstance(found, Result):
         found = {name: getattr(found, name) for name in ("clean_correct", "robust_correct", "n")}
     elif hasattr(found, "_asdict"):
         found = found._asdict()

@@ -38,6 +38,7 @@ from ._targets import aimed
 from ._threats import Threat, threats_of, usual_threat
 from .choices import DataChoice, MeasurementChoice
 from .images import Split, is_pair, options_for
+from .proofs import proof_measurement
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +47,8 @@ class Case:
 
     Attributes:
         threats: Those of `attack`.
-        attack: The measurement of robustness. There is none if all the images are corrupted ones.
+        attack: The measurement of robustness, or the proof. There is none if all the images are
+            corrupted ones.
         own: The user's measurements.
         transfer_source: The model that is attacked in this one's place.
         surrogate: The model that gives this one's gradients.
@@ -77,6 +79,8 @@ def open_case(
     # All that needs neither the model nor the images comes first, so that a mistake shows at once.
     threats = threats_of(wanted, source)
     if not isinstance(threats, str):
+        if wanted.proof is not None:
+            proof_measurement(wanted.proof, threats)
         for threat in threats:
             evaluation.check_suite(wanted.suite_to_run, threat.model)
     goal, own = wanted.build_goal(), wanted.build_own_measurements()
@@ -110,12 +114,17 @@ def open_case(
     if wanted.surrogate is not None:
         _check_use_of_gradients(wanted, threats)
         surrogate = open_second_model(wanted.surrogate, inputs, device, source.trust_code)
-    attack = _attack_measurement(wanted, threats, goal, transfer, inputs.left_out)
+    attack: Measurement[Result]
+    if wanted.proof is None:
+        robustness = _attack_measurement(wanted, threats, goal, transfer, inputs.left_out)
+        attack = Checklist(robustness) if wanted.checklist else robustness
+    else:
+        attack = proof_measurement(wanted.proof, threats)
     case = Case(
         model=model,
         inputs=inputs,
         threats=threats,
-        attack=Checklist(attack) if wanted.checklist else attack,
+        attack=attack,
         own=own,
         transfer_source=transfer,
         surrogate=surrogate,

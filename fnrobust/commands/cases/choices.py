@@ -9,6 +9,7 @@ from torch import Tensor
 from ...data.options import Read, checked_read
 from ...errors import InputError, check_range
 from ...evaluation import Measurement, Stage
+from ...evaluation.measurements.proof import LONGEST_TIMEOUT
 from ...goals import MISCLASSIFICATION, Goal, MultiLabel, Regression
 from ...opening import Location, Subject
 from ...plugins import call_factory, is_factory
@@ -53,6 +54,29 @@ class DataChoice:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProofChoice:
+    """The keywords of `fnrobust.certify` that say how to prove. None leaves one open."""
+
+    method: str | None = None
+    timeout: float | None = None
+    suite: Suite | None = None
+    sigma: float | None = None
+    votes: int | None = None
+
+    def __post_init__(self) -> None:
+        check_range("--timeout", self.timeout, above=0, at_most=LONGEST_TIMEOUT)
+        check_range("--sigma", self.sigma, above=0)
+        check_range("--votes", self.votes, at_least=1)
+
+    @property
+    def flags(self) -> list[str]:
+        """Those that were given, beside the method."""
+        return [
+            name for name, value in vars(self).items() if name != "method" and value is not None
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
 class MeasurementChoice:
     """The keywords of `fnrobust.evaluate` that say what to measure. None leaves one to the run."""
 
@@ -74,6 +98,7 @@ class MeasurementChoice:
     queries: int | None = None
     corruptions: Location | None = None
     measure: OwnMeasurements | None = None
+    proof: ProofChoice | None = None
 
     def check(self, attack_flags: Sequence[str] = ()) -> None:
         """Refuse options that would have no effect, or that exclude each other.

@@ -42,7 +42,8 @@ def measure_case(case: Case, options: Options, *, keep_images: bool, quiet: bool
     corrupted = None if case.corruptions is None else found.pop(0)
     result = attacked or pooled_result(case, corrupted, options)
     results = results_of(case, result, corrupted, found)
-    if model.labels_alone:  # One-hot rows rank no classes, and have no loss.
+    is_smoothed = results.proof is not None and results.proof.is_smoothing
+    if model.labels_alone or is_smoothed:  # Labels rank no classes, and have no loss.
         unknown = dict.fromkeys(["top5_accuracy", "clean_loss", "adversarial_loss"])
         results = results.model_copy(update=unknown)
     if case.counts_queries:

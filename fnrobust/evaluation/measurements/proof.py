@@ -1,0 +1,157 @@
+"""Proofs that no allowed perturbation breaks an image.
+
+The cheapest work comes first, and each step gets only the images that are still open: intervals on
+whole batches, then attacks, and then bounds and branching on one image at a time.
+"""
+
+import time
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ... import bounds
+from ...errors import check_range, unknown
+from ...goals import MISCLASSIFICATION
+from ...report.proofs import ProofMethod
+from ...threats import ThreatModel
+from ..engine.engine import Engine, Measurement
+from ..engine.identity import PROBED_IMAGES
+from ..engine.journal import Record
+from ..engine.options import Options
+from ..inputs.examples import Examples
+from ..result import Result, StageResult
+from ..search.finds import Find
+from ..search.verdicts import Verdicts
+from ..suites.suite import Choice
+from ._proved import check_provable, refuse_randomised, with_attack, with_finds, with_proofs
+from .robustness import Robustness
+
+TIMEOUT = 5.0
+"""The seconds that `auto` has for an image by default."""
+
+LONGEST_TIMEOUT = 86_400
+
+_Bound = Literal["ibp", "crown"]
+_METHODS = "auto", "ibp", "crown"
+_RECHECKED = 8  # The narrowest proofs by intervals are attacked too, as a check of the bounds.
+_PROVERS = "crown", "slopes", "branching"
+
+
+@dataclass(frozen=True)
+class Proof(Measurement[Result]):
+    """Prove each correct image robust, or break it, or leave it undecided.
+
+    The result has the `proofs`. Without `auto` nothing is attacked, and its suite is "clean".
+
+    Attributes:
+        threat: Linf or L2, with one radius.
+        method: "auto" bounds, attacks and branches. "ibp" and "crown" give that bound alone.
+        timeout: The seconds that `auto` may spend on an image that the attacks leave.
+        suite: The attacks of `auto`.
+    """
+
+    threat: ThreatModel
+    method: str = "auto"
+    _: KW_ONLY
+    timeout: float = TIMEOUT
+    suite: Choice = "fast"
+
+    def __post_init__(self) -> None:
+        if self.method not in _METHODS:
+            raise unknown("method", self.method, _METHODS)
+        check_range("The timeout, in seconds,", self.timeout, above=0, at_most=LONGEST_TIMEOUT)
+        check_provable(self.threat)
+
+    def check(self, examples: Examples, options: Options) -> None:
+        Robustness(self.threat, self.suite if self.method == "auto" else "clean").check(
+            examples, options
+        )
+
+    def run(self, engine: Engine) -> Result:
+        refuse_randomised(engine.model)
+        examples = engine.examples.under(self.threat, MISCLASSIFICATION)
+        with engine.world.together():
+            graph = bounds.trace(engine.model, examples.first(PROBED_IMAGES, engine.world.device))
+        result = engine.run(Robustness(self.threat, "clean"))
+
+        def least_margins(method: _Bound, x: Tensor, y: Tensor, key: Tensor) -> Record:
+            margins = bounds.proved_margins(graph, x, y, self.threat, method=method)
+            return {"margin": margins.amin(1)}
+
+        margins = engine.map("intervals", partial(least_margins, "ibp"), examples=examples)[
+            "margin"
+        ]
+        proved = margins > 0
+        proved_by = dict.fromkeys(_rows(proved).tolist(), "intervals")
+        left = _rows(result.correct & ~proved)
+
+        if self.method == "crown" and len(left):
+            crown = partial(least_margins, "crown")
+            found = engine.map("CROWN", crown, examples=examples.take(left), one_by_one=True)
+            proved_by |= dict.fromkeys(left[found["margin"] > 0].tolist(), "crown")
+        if self.method != "auto":
+            return with_proofs(result, ProofMethod(method=self.method), proved_by)
+
+        narrowest = _rows(proved)[margins[proved].argsort(stable=True)[:_RECHECKED]]
+        result = self._attack(engine, examples, torch.cat([left, narrowest]).unique(), result)
+        method = ProofMethod(method="auto", timeout=self.timeout)
+        with_proofs(result, method, proved_by)  # A false proof stops the work here.
+        result, more = self._branch(engine, graph, examples, _rows(result.robust & ~proved), result)
+        return with_proofs(result, method, proved_by | more)
+
+    def _attack(self, engine: Engine, examples: Examples, rows: Tensor, result: Result) -> Result:
+        """The result, with what the suite finds for these rows."""
+        if not len(rows) or engine.model.outputs.fault:  # No attack can follow such outputs.
+            return result
+        attacked = replace(engine, examples=examples.take(rows))
+        return with_attack(result, rows, attacked.run(Robustness(self.threat, self.suite)))
+
+    def _branch(
+        self, engine: Engine, graph: bounds.Graph, examples: Examples, rows: Tensor, result: Result
+    ) -> tuple[Result, dict[int, str]]:
+        """The result, with the adversarial images that branching finds, and what it proves."""
+
+        def decide(x: Tensor, y: Tensor, key: Tensor) -> Record:
+            start = time.perf_counter()
+            margins = bounds.proved_margins(
+                graph,
+                x,
+                y,
+                self.threat,
+                out_of_time=lambda: time.perf_counter() > start + self.timeout,
+            )
+            return {
+                "prover": torch.tensor([0 if (margins > 0).all() else -1]),
+                "candidate": x,
+                "seconds": torch.tensor([time.perf_counter() - start]),
+            }
+
+        proved_by, finds, seconds = {}, [], 0.0
+        if len(rows):
+            found = engine.map("branching", decide, examples=examples.take(rows), one_by_one=True)
+            for row, prover in zip(rows.tolist(), found["prover"].tolist(), strict=True):
+                if prover >= 0:
+                    proved_by[row] = _PROVERS[prover]
+            finds = self._confirmed(engine, examples, rows, found["candidate"])
+            seconds = float(found["seconds"].sum())
+        standing = result.robust_correct - len(finds)
+        stage = StageResult("branching", f"{self.timeout:g} s an image", standing, seconds, 0, 0)
+        return with_finds(result, stage, finds), proved_by
+
+    def _confirmed(
+        self, engine: Engine, examples: Examples, rows: Tensor, candidates: Tensor
+    ) -> list[Find]:
+        """The candidates that lie within the threat model, and fool the model itself."""
+        verdicts, device = Verdicts(engine, MISCLASSIFICATION), engine.world.device
+        finds = []
+        for part, z in zip(*map(engine.batching.split, (rows, candidates)), strict=True):
+            x, y = examples.images(part, device), examples.y[part].to(device)
+            finds += verdicts.confirm(self.threat, x, y, z.to(device), part, part)[0]
+        return finds
+
+
+def _rows(chosen: Tensor) -> Tensor:
+    return chosen.nonzero().flatten()
