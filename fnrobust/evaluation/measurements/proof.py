@@ -15,6 +15,7 @@ from torch import Tensor
 from ... import bounds
 from ...errors import check_range, unknown
 from ...goals import MISCLASSIFICATION
+from ...proofs import prove
 from ...report.proofs import ProofMethod
 from ...threats import ThreatModel
 from ..engine.engine import Engine, Measurement
@@ -116,16 +117,10 @@ class Proof(Measurement[Result]):
 
         def decide(x: Tensor, y: Tensor, key: Tensor) -> Record:
             start = time.perf_counter()
-            margins = bounds.proved_margins(
-                graph,
-                x,
-                y,
-                self.threat,
-                out_of_time=lambda: time.perf_counter() > start + self.timeout,
-            )
+            proved_by, adversarial = prove(graph, x[0], int(y), self.threat, seconds=self.timeout)
             return {
-                "prover": torch.tensor([0 if (margins > 0).all() else -1]),
-                "candidate": x,
+                "prover": torch.tensor([_PROVERS.index(proved_by) if proved_by else -1]),
+                "candidate": x if adversarial is None else adversarial[None],
                 "seconds": torch.tensor([time.perf_counter() - start]),
             }
 
