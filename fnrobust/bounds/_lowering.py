@@ -17,6 +17,7 @@ from torch import Tensor, fx
 
 from ..errors import InputError
 from ..tree.types import Weights
+from ._export import USE_SMOOTHING, Exported
 from ._graph import Call, Computed, Weight, value_of
 from ._linear import Gather, Reshape, Softmax
 from ._rule import Rule, Shape
@@ -28,6 +29,7 @@ from ._table import (
     RULES,
     SHAPED_LIKE,
     SOFTMAXES,
+    SYNONYMS,
     Operand,
     UnsupportedError,
     require,
@@ -36,33 +38,58 @@ from ._table import (
 
 BATCH = 2
 
-USE_SMOOTHING = "Randomised smoothing works with any model: use --method smoothing."
+_KNOWN = {*RULES, *MOVES, *COPIES, *SOFTMAXES}
 
 
-def lower(program: torch.export.ExportedProgram, weights: Weights, x: Tensor) -> tuple[Call, ...]:
-    """The calls of a program whose inputs are the values of `weights`, and then the images."""
+def lower(exported: Exported, weights: Weights, x: Tensor) -> tuple[Call, ...]:
+    """The calls of a program that was exported with these weights and images."""
+    program, readings = exported
+    if any(spec.target is not None for spec in program.graph_signature.output_specs):
+        raise InputError(f"The model changes its own state in each pass. {USE_SMOOTHING}")
+    logits, *read = outputs = program.graph.output_node().args[0]
+    *_, image = placeholders = program.graph.find_nodes(op="placeholder")
+    nodes = _needed_for(outputs)
+    for node in nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(_source(node).target, "tags", ()):
+            raise _refusal(f"{_name(node)} to draw at random")
+    _check_uses(_depending_on(image, nodes), logits, read)
+
     lowering = _Lowering(weights, x)
     held = {**program.state_dict, **program.constants}
-    given = iter([*map(Weight, weights), lowering.image])
-    placeholders = program.graph.find_nodes(op="placeholder")
+    # Tensors of integers are not trained, and an index must be known now.
+    variables = [Weight(name) if t.is_floating_point() else t for name, t in weights.items()]
+    given = iter([*variables, lowering.image])
     values: dict[fx.Node, Any] = {}
     for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
         values[node] = next(given) if spec.target is None else held[spec.target].detach()
-
-    *changes, logits = program.graph.output_node().all_input_nodes
-    if changes:
-        raise InputError(f"The model changes its own state in each pass. {USE_SMOOTHING}")
-    for node in _needed_for(logits):
+    for node in nodes:
         try:
             values[node] = lowering.value(node, values, is_last=node is logits)
         except UnsupportedError as error:
-            use = f"{_name(node).strip('_')} {error}".strip()
-            raise InputError(
-                f"The model uses {use}, which has no bounds. {USE_SMOOTHING}"
-            ) from None
-    if not isinstance(values[logits], Operand):
-        raise InputError("The model's output does not depend on the image.")
+            raise _refusal(f"{_name(node)} {error}") from None
+
+    found = [value_of(values[node], weights) for node in read]
+    for tensor, (method, answer) in zip(found, readings, strict=False):
+        if method(tensor) != answer:
+            raise InputError(f"The model branches differently in each pass. {USE_SMOOTHING}")
     return tuple(lowering.calls[: values[logits].index + 1])
+
+
+def _check_uses(of_image: list[fx.Node], logits: fx.Node, read: list[fx.Node]) -> None:
+    """Refuse what is plain from the nodes that depend on the image, naming all that lack a rule."""
+    if any(node in of_image for node in read):
+        raise _refusal("a branch on values that depend on the image")
+    if logits not in of_image:
+        raise InputError("The model's output does not depend on the image.")
+    unknown = dict.fromkeys(_name(node) for node in of_image[1:] if _name(node) not in _KNOWN)
+    if any("batch_norm" in name for name in unknown):
+        raise _refusal("batch_norm with the batch's own statistics")
+    if unknown:
+        raise _refusal(", ".join(unknown))
+
+
+def _refusal(use: str) -> InputError:
+    return InputError(f"The model uses {use}, for which there are no bounds. {USE_SMOOTHING}")
 
 
 class _Lowering:
@@ -77,22 +104,22 @@ class _Lowering:
     def value(self, node: fx.Node, values: dict[fx.Node, Any], *, is_last: bool) -> Any:
         """The value of an operation, for which a call is added if it depends on the image."""
         source, name = _source(node), _name(node)
-        require(source.op == "call_function" and hasattr(source.target, "tags"), "")
-        require(torch.Tag.nondeterministic_seeded not in source.target.tags, "to draw at random")
+        require(hasattr(source.target, "tags"), "around other operations")
         args = tuple(fx.node.map_arg(source.args, values.__getitem__))
         kwargs = dict(fx.node.map_arg(source.kwargs, values.__getitem__))
         item = None if node is source else node.args[1]
         function = source.target if item is None else partial(_item_of, source.target, item)
 
+        if name in SHAPED_LIKE and isinstance(args[0], Operand):
+            args = (self._zeros(args[0], source.args[0].meta["val"].dtype), *args[1:])
         operands = _among((args, kwargs), Operand)
-        if not operands and _among((args, kwargs), (Weight, Computed)):
-            return Computed(function, args, kwargs)
-        if not operands or name in SHAPED_LIKE:
-            return _run(function, args, kwargs, lambda x: self._zeros(x, x.dtype))
+        if not operands:
+            computed = Computed(function, args, kwargs)
+            return (
+                computed if _among((args, kwargs), (Weight, Computed)) else value_of(computed, {})
+            )
 
         result = node.meta["val"]
-        is_known = name in {*RULES, *MOVES, *COPIES} or (name in SOFTMAXES and is_last)
-        require(is_known, "with the batch's own statistics" if "batch_norm" in name else "")
         dtype = getattr(result, "dtype", None)
         require(dtype in (torch.float32, torch.float64), f"in {dtype}")
         require_apart(result.shape[:1] == (BATCH,))
@@ -102,6 +129,7 @@ class _Lowering:
         if name in MOVES:
             return self._move(function, args, kwargs, shape)
         if name in SOFTMAXES:
+            require(is_last, "before its last operation")
             require_apart(len(shape) == 1 and args[1] in (1, -1))
             return self._append(
                 Softmax, (shape, partial(SOFTMAXES[name], dim=1)), {}, operands, shape
@@ -131,6 +159,8 @@ class _Lowering:
         """An argument of an operation that broadcasts, without any copies for other examples."""
         if isinstance(argument, Operand):
             require_apart(argument.ndim == ndim)
+        if isinstance(argument, Tensor):  # A CUDA graph could not fetch a scalar from the host.
+            argument = argument.to(self.device)
         value = value_of(argument, self.weights)
         if not isinstance(value, Tensor) or value.ndim < ndim or len(value) == 1:
             return argument
@@ -169,13 +199,24 @@ class _Lowering:
         return torch.zeros(BATCH, *like.shape, dtype=dtype, device=self.device)
 
 
-def _needed_for(result: fx.Node) -> list[fx.Node]:
-    """The operations on which `result` depends. One with several results comes as their items."""
-    needed = {result}
-    for node in reversed(result.graph.nodes):
+def _needed_for(results: list[fx.Node]) -> list[fx.Node]:
+    """The operations on which `results` depend. One with several results comes as their items."""
+    nodes, needed = results[0].graph.nodes, set(results)
+    for node in reversed(nodes):
         if node in needed:
             needed.update(_source(node).all_input_nodes)
-    return [node for node in result.graph.nodes if node in needed and node.op == "call_function"]
+    return [node for node in nodes if node in needed and node.op == "call_function"]
+
+
+def _depending_on(image: fx.Node, nodes: list[fx.Node]) -> list[fx.Node]:
+    """The image, and those of `nodes` that its values reach."""
+    reached = {image: True}
+    for node in nodes:
+        source = _source(node)
+        args = source.args[1:] if _name(node) in SHAPED_LIKE else source.args
+        if any(each in reached for each in _among((args, source.kwargs), fx.Node)):
+            reached[node] = True
+    return list(reached)
 
 
 def _source(node: fx.Node) -> Any:
@@ -184,7 +225,8 @@ def _source(node: fx.Node) -> Any:
 
 
 def _name(node: fx.Node) -> str:
-    return str(_source(node).target.__name__).partition(".")[0]
+    name = str(_source(node).target.__name__).partition(".")[0]
+    return SYNONYMS.get(name, name)
 
 
 def _item_of(function: Callable[..., Any], item: int, /, *args: Any, **kwargs: Any) -> Any:

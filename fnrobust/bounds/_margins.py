@@ -58,7 +58,7 @@ def proved_margins(
 ) -> Tensor:
     """Lower bounds (N×(K-1), float64) on the margins that the float32 model computes.
 
-    They cover its rounding, and are -inf where anything is not finite. Memory does not grow with N.
+    They cover its rounding, and are -inf where anything is not finite. The work is done in chunks.
     """
     network, size = graph.bind(dtype=torch.float64), 1
     if method == "ibp":  # CROWN takes one image at a time, since each has other unstable units.

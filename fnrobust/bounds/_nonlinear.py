@@ -59,12 +59,18 @@ class Activation(Nonlinear):
     Args:
         corners: Where it has a kink or turns. Between them it is smooth and monotone.
         curvature: A bound on the size of its second derivative there.
+        unit: The size of the constants in its formula, which are rounded too.
     """
 
     def __init__(
-        self, function: Entrywise, *, corners: Sequence[float] = (), curvature: float = 0.0
+        self,
+        function: Entrywise,
+        *,
+        corners: Sequence[float] = (),
+        curvature: float = 0.0,
+        unit: float = 1.0,
     ) -> None:
-        self.function, self.corners, self.curvature = function, corners, curvature
+        self.function, self.corners, self.curvature, self.unit = function, corners, curvature, unit
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return self.function(inputs[0])
@@ -102,7 +108,7 @@ class Activation(Nonlinear):
 
     def slack(self, inputs: Sequence[Interval], output: Interval) -> Tensor | None:
         """Libraries compute exp, log and tanh to within a few roundings, and this allows 32."""
-        size = inputs[0].magnitude + output.magnitude + self.curvature + 1
+        size = inputs[0].magnitude + output.magnitude + self.unit
         return unless_overflowing(32 * ROUNDOFF * size, size)
 
     def is_unstable(self, x: Interval) -> Tensor:

@@ -103,7 +103,7 @@ def _conv2d(
 
 
 def _convolution(x: Operand, *arguments: Any) -> Rule:
-    weight, bias, stride, padding, dilation, transposed, _, groups = arguments
+    weight, bias, stride, padding, dilation, transposed, _, groups, *_ = arguments
     require(not transposed, "transposed")
     return _conv2d(x, weight, bias, stride, padding, dilation, groups)
 
@@ -218,6 +218,11 @@ def _clamp(x: Operand, min: float | None = None, max: float | None = None) -> Ru
     return Activation(lambda z: z.clamp(min, max), corners=ends)
 
 
+def _threshold(x: Operand, threshold: float, value: float) -> Rule:
+    require(threshold == value, "with a jump")
+    return _clamp(x, threshold)
+
+
 def _leaky_relu(x: Operand, negative_slope: Tensor | float = 0.01) -> Rule:
     return Activation(lambda z: torch.where(z > 0, z, negative_slope * z), corners=[0.0])
 
@@ -231,20 +236,20 @@ def _elu(x: Operand, alpha: float = 1, scale: float = 1, input_scale: float = 1)
         return scale * (z.relu() + alpha * torch.expm1(input_scale * z.clamp(max=0)))
 
     require(input_scale > 0, "with a negative alpha")
-    return Activation(elu, corners=[0.0], curvature=abs(scale * alpha) * input_scale**2)
+    depth = abs(scale * alpha)
+    return Activation(elu, corners=[0.0], curvature=depth * input_scale**2, unit=depth)
 
 
 def _softplus(x: Operand, beta: float = 1, threshold: float = 20) -> Rule:
     require(threshold >= 20 and beta > 0, "with a negative beta or a threshold below 20")
     # Its jump at the threshold is far smaller than the slack for rounding.
-    return Activation(lambda z: F.softplus(z, beta, threshold), curvature=beta / 4)
+    return Activation(lambda z: F.softplus(z, beta, threshold), curvature=beta / 4, unit=1 / beta)
 
 
 RULES: dict[str, Callable[..., Rule]] = {
     "linear": _linear,
     "addmm": _addmm,
     "matmul": _matmul,
-    "mm": _matmul,
     "conv2d": _conv2d,
     "convolution": _convolution,
     "_native_batch_norm_legit_no_training": _batch_norm,
@@ -258,18 +263,15 @@ RULES: dict[str, Callable[..., Rule]] = {
     "mean": partial(_sum, mean=True),
     "avg_pool2d": _avg_pool2d,
     "adaptive_avg_pool2d": _adaptive_avg_pool2d,
-    "_adaptive_avg_pool2d": _adaptive_avg_pool2d,
     "max_pool2d": _max_pool2d,
-    "max_pool2d_with_indices": _max_pool2d,
     "adaptive_max_pool2d": _adaptive_max_pool2d,
     "amax": _amax,
     "relu": lambda x: Relu(),
     "relu6": lambda x: _clamp(x, 0, 6),
     "hardtanh": lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
     "clamp": _clamp,
-    "clip": _clamp,
-    "clamp_min": _clamp,
     "clamp_max": lambda x, max: _clamp(x, None, max),
+    "threshold": _threshold,
     "hardsigmoid": lambda x: Activation(lambda z: (z / 6 + 0.5).clamp(0, 1), corners=[-3.0, 3.0]),
     "leaky_relu": _leaky_relu,
     "prelu": _prelu,
@@ -283,9 +285,24 @@ RULES: dict[str, Callable[..., Rule]] = {
     "silu": lambda x: Activation(F.silu, corners=[_SILU_MINIMUM], curvature=0.5),
 }
 
+SYNONYMS = {
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "true_divide": "div",
+    "clip": "clamp",
+    "clamp_min": "clamp",
+    "mm": "matmul",
+    "_convolution": "convolution",
+    "_adaptive_avg_pool2d": "adaptive_avg_pool2d",
+    "max_pool2d_with_indices": "max_pool2d",
+    "_softmax": "softmax",
+    "_log_softmax": "log_softmax",
+}
+
 BROADCASTING = {"add", "sub", "rsub", "mul", "div"}
 
-PRODUCTS = {"addmm", "matmul", "mm"}
+PRODUCTS = {"addmm", "matmul"}
 """Besides these and those that broadcast, only a first argument may depend on the image."""
 
 MOVES = {
@@ -298,10 +315,10 @@ MOVES = {
 }
 """These only move entries, so running one on numbered entries gives its rule."""
 
-COPIES = {"clone", "contiguous", "alias", "detach", "to", "_to_copy", "type_as"}
+COPIES = {"clone", "contiguous", "alias", "detach", "_to_copy"}
 """These change no value. A cast to float32 rounds, within the slack of the operation before it."""
 
-SHAPED_LIKE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
-"""These read only the shape of their argument, and so give constants."""
+SHAPED_LIKE = {"fill", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+"""These read only the shape of their first argument."""
 
 SOFTMAXES = {"softmax": F.softmax, "log_softmax": F.log_softmax}

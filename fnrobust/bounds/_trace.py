@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import random as python_random
-import warnings
 from collections.abc import Callable
-from contextlib import redirect_stderr
 from typing import Any
 
 import numpy as np
@@ -16,16 +13,13 @@ from torch import Tensor, nn
 from .. import random
 from ..errors import InputError
 from ..models.checked import check_model
-from ..models.stateless.functional import Apply, Model
-from ..speed.check import error_summary
-from ..speed.memory import is_out_of_memory
+from ..models.stateless.functional import Model
 from ..speed.switches import ieee_float32
 from ..tree.types import Weights
+from ._export import USE_SMOOTHING, Function, export
 from ._graph import Graph, forward
 from ._linear import Softmax
-from ._lowering import BATCH, USE_SMOOTHING, lower
-
-_TOLERANCE = 1e-3  # As a share of the largest output.
+from ._lowering import BATCH, lower
 
 
 def trace(model: nn.Module | Model | Callable[[Tensor], Any], x: Tensor) -> Graph:
@@ -37,34 +31,25 @@ def trace(model: nn.Module | Model | Callable[[Tensor], Any], x: Tensor) -> Grap
 
     Raises:
         InputError: If an operation has no rule, or the model draws at random, mixes examples,
-            branches on a tensor's values, runs in half precision or gives NaN.
+            branches on the image, runs in half precision or gives NaN.
     """
     if x.dtype not in (torch.float32, torch.float64):
         raise InputError(f"Bounds need images in float32 or float64, and these are in {x.dtype}.")
     no_autocast = torch.autocast(x.device.type, enabled=False)
     with torch.inference_mode(False), no_autocast, ieee_float32():
         params, buffers, apply = check_model(model, x[:BATCH], copy=False).model
-        weights = {name: tensor.detach() for name, tensor in {**params, **buffers}.items()}
-        module, images = _WithWeights(apply, list(params), list(buffers)), _varied(x)
+
+        def function(weights: Weights, z: Tensor) -> Tensor:
+            trained = {name: weights[name] for name in params}
+            return apply(trained, {name: weights[name] for name in buffers}, z.clone())[0]
+
         with torch.no_grad():
+            weights = {name: tensor.detach() for name, tensor in {**params, **buffers}.items()}
+            images = _varied(x)
             pair = images[:BATCH].clone()
-            graph = Graph(lower(_export(module, weights, pair), weights, pair), weights, x.dtype)
-            # What the model does may depend on the number of images, which the trace has fixed.
-            for batch in (images, images[:1], images[1:]):
-                _check_agreement(graph, module, batch)
+            graph = Graph(lower(export(function, weights, pair), weights, pair), weights, x.dtype)
+            _check_agreement(graph, function, images)
     return graph
-
-
-class _WithWeights(nn.Module):
-    """A model whose weights are inputs, so that its graph can be given others."""
-
-    def __init__(self, apply: Apply, params: list[str], buffers: list[str]) -> None:
-        super().__init__()
-        self.function, self.names = apply, (params, buffers)
-
-    def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        params, buffers = ({name: weights[name] for name in names} for names in self.names)
-        return self.function(params, buffers, x.clone())[0]
 
 
 def _varied(x: Tensor) -> Tensor:
@@ -73,38 +58,25 @@ def _varied(x: Tensor) -> Tensor:
     return torch.stack([x[0], (x[-1] + noise[0]) / 2, noise[1]]).detach()
 
 
-def _export(module: nn.Module, weights: Weights, x: Tensor) -> torch.export.ExportedProgram:
-    """With no decompositions asked for, only operations in place are rewritten."""
-    try:
-        # When it fails, torch.export prints the part that it has traced.
-        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            return torch.export.export(module, (weights, x), strict=False).run_decompositions({})
-    except Exception as error:  # The model is anyone's code.
-        if is_out_of_memory(error):
-            raise
-        raise InputError(
-            "Bounds need the model's graph, and torch.export cannot trace it, as happens when it "
-            f"branches on a tensor's values or leaves torch ({error_summary(error)}). "
-            + USE_SMOOTHING
-        ) from error
-
-
-def _check_agreement(graph: Graph, module: nn.Module, x: Tensor) -> None:
+def _check_agreement(graph: Graph, function: Function, x: Tensor) -> None:
+    """Refuse a model that differs from its graph by more than rounding, in batches of any size."""
     before = _generators()
-    expected = module(graph.weights, x).double()
+    whole = function(graph.weights, x)
+    in_parts = torch.cat([function(graph.weights, part) for part in x.split(BATCH)])
     if _generators() != before:
         raise InputError(f"The model draws random numbers, so it has no bounds. {USE_SMOOTHING}")
+
     network = graph.bind(dtype=torch.float64)
-    found = forward(network, x.double())
-    if isinstance(network[-1].rule, Softmax):
-        found = network[-1].rule.function(found)
-    if not (expected.isfinite().all() and found.isfinite().all()):
+    logits = forward(network, x.double())
+    rounding = (forward(graph.bind(), x) - logits).abs().max()
+    last = network[-1].rule
+    outputs = last.function(logits) if isinstance(last, Softmax) else logits
+    difference = (torch.stack([whole, in_parts]) - outputs).abs().max()
+    if not difference.isfinite():
         raise InputError(
             "The model's weights or outputs hold NaN or infinity, so nothing can be proved of it."
         )
-    difference = float((found - expected).abs().max())
-    if difference > _TOLERANCE * float(expected.abs().max()):
+    if difference > 32 * rounding + 1e-5 * logits.abs().max().maximum(outputs.abs().max()):
         raise InputError(
             f"The model's outputs differ from those of its traced graph, by {difference:.3g}. It "
             f"may keep state, draw at random, or depend on the batch's size. {USE_SMOOTHING}"
