@@ -140,6 +140,7 @@ def _describe_model(
         facts["Weights"] = opened.weights
         facts["Class names"] = ", ".join(source.checkpoint.classes[:_MOST_CLASSES])
         facts["Threat"] = _fields_text(source.recorded("threat"))
+        facts["Objective"] = _fields_text(source.recorded("objective"))
         facts["Data"] = _fields_text(source.recorded("data"))
         with reading(source.checkpoint.location, "a checkpoint with an epoch's figures"):
             facts["Figures"] = summary(source.recorded("metrics"))

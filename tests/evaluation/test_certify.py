@@ -111,6 +111,12 @@ def test_a_false_proof_stops_everything(case, monkeypatch, tmp_path):
     assert not (tmp_path / "r.json").exists()
 
 
+def test_inputs_need_not_be_images(case):
+    model, (x, y), verdicts = case
+    report = fnrobust.certify(model, (x[:10].flatten(1), y[:10]), eps=EPS, quiet=True)
+    assert report.examples.verdicts == verdicts[:10]
+
+
 class Noisy(nn.Module):
     def forward(self, x):
         return x + 0.1 * torch.randn_like(x)

@@ -7,7 +7,7 @@ whole batches, then attacks, and then bounds and branching on one image at a tim
 import time
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from ..engine.options import Options
 from ..inputs.examples import Examples
 from ..result import Result, StageResult
 from ..search.finds import Find
+from ..search.gradients import can_search_at_random
 from ..search.verdicts import Verdicts
 from ..suites.suite import Choice
 from ._proved import check_provable, refuse_randomised, with_attack, with_finds, with_proofs
@@ -51,14 +52,14 @@ class Proof(Measurement[Result]):
         threat: Linf or L2, with one radius.
         method: "auto" bounds, attacks and branches. "ibp" and "crown" give that bound alone.
         timeout: The seconds that `auto` may spend on an image that the attacks leave.
-        suite: The attacks of `auto`.
+        suite: The attacks of `auto`. By default "fast", or "short" for inputs that are no images.
     """
 
     threat: ThreatModel
     method: str = "auto"
     _: KW_ONLY
     timeout: float = TIMEOUT
-    suite: Choice = "fast"
+    suite: Choice | None = None
 
     def __post_init__(self) -> None:
         if self.method not in _METHODS:
@@ -67,9 +68,7 @@ class Proof(Measurement[Result]):
         check_provable(self.threat)
 
     def check(self, examples: Examples, options: Options) -> None:
-        Robustness(self.threat, self.suite if self.method == "auto" else "clean").check(
-            examples, options
-        )
+        self._robustness(examples).check(examples, options)
 
     def run(self, engine: Engine) -> Result:
         refuse_randomised(engine.model)
@@ -103,12 +102,18 @@ class Proof(Measurement[Result]):
         result, more = self._branch(engine, graph, examples, _rows(result.robust & ~proved), result)
         return with_proofs(result, method, proved_by | more)
 
+    def _robustness(self, examples: Examples) -> Robustness:
+        if self.method != "auto":
+            return Robustness(self.threat, "clean")
+        usual = "fast" if can_search_at_random(self.threat, examples.shape) else "short"
+        return _Attacks(self.threat, usual if self.suite is None else self.suite)
+
     def _attack(self, engine: Engine, examples: Examples, rows: Tensor, result: Result) -> Result:
         """The result, with what the suite finds for these rows."""
         if not len(rows) or engine.model.outputs.fault:  # No attack can follow such outputs.
             return result
         attacked = replace(engine, examples=examples.take(rows))
-        return with_attack(result, rows, attacked.run(Robustness(self.threat, self.suite)))
+        return with_attack(result, rows, attacked.run(self._robustness(examples)))
 
     def _branch(
         self, engine: Engine, graph: bounds.Graph, examples: Examples, rows: Tensor, result: Result
@@ -146,6 +151,14 @@ class Proof(Measurement[Result]):
             x, y = examples.images(part, device), examples.y[part].to(device)
             finds += verdicts.confirm(self.threat, x, y, z.to(device), part, part)[0]
         return finds
+
+
+@dataclass(frozen=True)
+class _Attacks(Robustness):
+    """Attacks that run even where gradients vanish, since branching takes what they leave."""
+
+    def _check_gradients(self, *arguments: Any) -> None:
+        return None
 
 
 def _rows(chosen: Tensor) -> Tensor:
