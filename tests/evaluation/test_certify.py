@@ -8,7 +8,7 @@ from linear import linear, truly_robust
 from torch import nn
 
 import fnrobust
-from fnrobust import InputError, RunError
+from fnrobust import InputError, RunError, proofs
 from fnrobust.evaluation.measurements import proof
 
 EPS = 0.03
@@ -17,7 +17,7 @@ QUICK = {"eps": EPS, "suite": "pgd", "quiet": True}
 
 @pytest.fixture(scope="module")
 def case():
-    """A model, its data with three wrong labels, and each image's true verdict."""
+    """A model, its data with six wrong labels, and each image's true verdict."""
     model, x, y = linear(count=24)
     y[[1, 5, 6]] = (y[[1, 5, 6]] + 1) % model(x).shape[1]
     correct, robust = model(x).argmax(1) == y, truly_robust(model, x, y, EPS)
@@ -171,3 +171,54 @@ def test_the_command_takes_the_runs_threat_and_gates_on_proofs(cli, trained, tmp
     assert stored["gate"]["accuracy"] == stored["proved"] / 24 < stored["clean_accuracy"]
     recorded = fnrobust.runs.load_checkpoint(trained / "best.safetensors").info["threat"]
     assert stored["threat"]["eps_as_given"] == str(recorded["eps"])
+
+
+def test_branching_breaks_what_attacks_miss_and_resumes_by_image(
+    case, loose, monkeypatch, tmp_path
+):
+    model, (x, y), verdicts = case
+    calls = []
+
+    def interrupted(*args, **options):
+        calls.append(None)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return proofs.prove(*args, **options)
+
+    monkeypatch.setattr(proof, "prove", interrupted)
+    options = {**QUICK, "suite": idle, "state": tmp_path / "state"}
+    with pytest.raises(KeyboardInterrupt):
+        fnrobust.certify(model, (x, y), **options)
+    report = fnrobust.certify(model, (x, y), **options, fail_under=0.1)
+    assert len(calls) == report.clean_correct + 1
+    assert report.examples.verdicts == verdicts
+    assert [stage.robust_correct for stage in report.stages] == [18, report.proved]
+    assert "idle_attack" in report.warning_codes and report.gate.passed
+    assert_adversarial(report, model, x, y, verdicts)
+    with pytest.raises(InputError, match="another evaluation"):
+        fnrobust.certify(model, (x, y), **{**options, "eps": 2 * EPS})
+
+
+def test_a_candidate_counts_only_if_it_is_confirmed(case, loose, monkeypatch):
+    model, (x, y), _ = case
+    far = x[model(x).argmax(1) != y[2]][0]
+    monkeypatch.setattr(proof, "prove", lambda *args, **options: proofs.Verdict(None, far))
+    report = fnrobust.certify(model, (x[2:3], y[2:3]), **{**QUICK, "suite": idle})
+    assert report.examples.verdicts == ["undecided"] and "nothing_proved" in report.warning_codes
+
+
+@pytest.mark.slow
+def test_two_processes_agree_with_one(case):
+    model, (x, y), verdicts = case
+    report = fnrobust.certify(model, (x, y), **{**QUICK, "suite": idle}, devices=2)
+    assert report.examples.verdicts == verdicts
+    assert_adversarial(report, model, x, y, verdicts)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("suite", ["pgd", idle])
+def test_a_gpu_gives_the_same_verdicts(case, suite):
+    model, (x, y), verdicts = case
+    report = fnrobust.certify(model, (x, y), **{**QUICK, "suite": suite}, device="cuda")
+    assert report.examples.verdicts == verdicts
+    assert_adversarial(report, model, x, y, verdicts)

@@ -43,8 +43,8 @@ def refuse_randomised(model: InspectedModel) -> None:
         )
 
 
-def with_proofs(result: Result, method: ProofMethod, proved_by: Mapping[int, str]) -> Result:
-    """The result with these proofs, once no image is known to be both proved and broken."""
+def check_consistent(result: Result, proved_by: Mapping[int, str]) -> None:
+    """Stop everything if an image is both proved and broken."""
     robust = result.robust.tolist()
     for row, prover in proved_by.items():
         if not robust[row]:
@@ -53,8 +53,12 @@ def with_proofs(result: Result, method: ProofMethod, proved_by: Mapping[int, str
                 "wrong on it or on an allowed perturbation of it. No proof of this model can be "
                 "trusted. Please report this as a fault of fnrobust."
             )
+
+
+def with_proofs(result: Result, method: ProofMethod, proved_by: Mapping[int, str]) -> Result:
+    check_consistent(result, proved_by)
     warnings = result.warnings
-    if any(robust) and not proved_by and not method.is_smoothing:
+    if result.robust_correct and not proved_by and not method.is_smoothing:
         warnings = (*warnings, _NOTHING_PROVED)
     return replace(result, proofs=Proofs(method, dict(proved_by)), warnings=warnings)
 

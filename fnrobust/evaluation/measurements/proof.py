@@ -28,7 +28,14 @@ from ..search.finds import Find
 from ..search.gradients import can_search_at_random
 from ..search.verdicts import Verdicts
 from ..suites.suite import Choice
-from ._proved import check_provable, refuse_randomised, with_attack, with_finds, with_proofs
+from ._proved import (
+    check_consistent,
+    check_provable,
+    refuse_randomised,
+    with_attack,
+    with_finds,
+    with_proofs,
+)
 from .robustness import Robustness
 
 TIMEOUT = 5.0
@@ -81,9 +88,8 @@ class Proof(Measurement[Result]):
             margins = bounds.proved_margins(graph, x, y, self.threat, method=method)
             return {"margin": margins.amin(1)}
 
-        margins = engine.map("intervals", partial(least_margins, "ibp"), examples=examples)[
-            "margin"
-        ]
+        intervals = partial(least_margins, "ibp")
+        margins = engine.map("intervals", intervals, examples=examples)["margin"]
         proved = margins > 0
         proved_by = dict.fromkeys(_rows(proved).tolist(), "intervals")
         left = _rows(result.correct & ~proved)
@@ -97,10 +103,11 @@ class Proof(Measurement[Result]):
 
         narrowest = _rows(proved)[margins[proved].argsort(stable=True)[:_RECHECKED]]
         result = self._attack(engine, examples, torch.cat([left, narrowest]).unique(), result)
-        method = ProofMethod(method="auto", timeout=self.timeout)
-        with_proofs(result, method, proved_by)  # A false proof stops the work here.
+        check_consistent(result, proved_by)
         result, more = self._branch(engine, graph, examples, _rows(result.robust & ~proved), result)
-        return with_proofs(result, method, proved_by | more)
+        return with_proofs(
+            result, ProofMethod(method="auto", timeout=self.timeout), proved_by | more
+        )
 
     def _robustness(self, examples: Examples) -> Robustness:
         if self.method != "auto":
