@@ -113,11 +113,10 @@ class _Lowering:
         if name in SHAPED_LIKE and isinstance(args[0], Operand):
             args = (self._zeros(args[0], source.args[0].meta["val"].dtype), *args[1:])
         operands = _among((args, kwargs), Operand)
+        if not operands and _among((args, kwargs), (Weight, Computed)):
+            return Computed(function, args, kwargs)
         if not operands:
-            computed = Computed(function, args, kwargs)
-            return (
-                computed if _among((args, kwargs), (Weight, Computed)) else value_of(computed, {})
-            )
+            return function(*args, **kwargs)
 
         result = node.meta["val"]
         dtype = getattr(result, "dtype", None)
@@ -131,9 +130,8 @@ class _Lowering:
         if name in SOFTMAXES:
             require(is_last, "before its last operation")
             require_apart(len(shape) == 1 and args[1] in (1, -1))
-            return self._append(
-                Softmax, (shape, partial(SOFTMAXES[name], dim=1)), {}, operands, shape
-            )
+            softmax = partial(SOFTMAXES[name], dim=1)
+            return self._append(Softmax, (shape, softmax), {}, operands, shape)
 
         require(item in (None, 0), "for its indices or statistics")
         if name in BROADCASTING:
@@ -225,7 +223,9 @@ def _source(node: fx.Node) -> Any:
 
 
 def _name(node: fx.Node) -> str:
-    name = str(_source(node).target.__name__).partition(".")[0]
+    """The operator's name, which keeps its namespace unless it is torch's own."""
+    target = _source(node).target
+    name = str(getattr(target, "overloadpacket", target)).removeprefix("aten.")
     return SYNONYMS.get(name, name)
 
 

@@ -33,6 +33,14 @@ def in_bfloat16(x):
         return (x @ torch.eye(4)).float()
 
 
+@torch.library.custom_op("impostor::relu", mutates_args=())
+def impostor(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(0, 50)
+
+
+impostor.register_fake(torch.empty_like)
+
+
 def assigning_data(x):
     x.data = x.data.clamp(-50, 50)
     return x
@@ -45,6 +53,7 @@ def counting():
 
 REFUSED = {
     "no rule": (nn.Sequential(nn.GELU(), nn.LayerNorm(4)), "uses gelu, layer_norm"),
+    "another library's": (impostor, "uses impostor.relu"),
     "gate": (lambda x: x * x.sigmoid(), "uses mul on two values"),
     "softmax within": (lambda x: x.softmax(1), "uses softmax"),
     "batch statistics": (nn.BatchNorm2d(2, track_running_stats=False), "batch's own statistics"),
