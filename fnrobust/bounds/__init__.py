@@ -13,7 +13,7 @@ from ._backward import Bounds, LinearBound, backward, lower_bound, relu_inputs
 from ._forward import crown, intervals
 from ._graph import Graph, Network, Node, forward
 from ._interval import Interval, dot
-from ._linear import BatchNorm, Convolution, Dense
+from ._linear import Dense
 from ._margins import margin_rows, margins, proved_margins
 from ._nonlinear import Lines, Relu
 from ._region import Region, check_threat, region_of
@@ -21,9 +21,7 @@ from ._rule import Linear, Nonlinear, Step
 from ._trace import trace
 
 __all__ = [
-    "BatchNorm",
     "Bounds",
-    "Convolution",
     "Dense",
     "Graph",
     "Interval",

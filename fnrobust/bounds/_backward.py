@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..torch_internals.tracing import replaceable
@@ -12,7 +11,7 @@ from ._graph import Network
 from ._interval import Interval, dot
 from ._nonlinear import Relu
 from ._region import Region
-from ._rule import Linear, Nonlinear, Step
+from ._rule import Linear, Step
 
 
 @replaceable
@@ -30,17 +29,6 @@ class Bounds(NamedTuple):
     values: tuple[Interval, ...]
     slack: tuple[Tensor | None, ...]
     steps: dict[int, Step]
-
-    def to(self, network: Network, dtype: torch.dtype = torch.float32) -> Bounds:
-        """These bounds for a network that computes in `dtype`. In float32 they prove nothing."""
-        values = tuple(each.to(dtype) for each in self.values)
-        slack = tuple(None if each is None else each.to(dtype) for each in self.slack)
-        steps = {
-            index: node.rule.relax(values[node.inputs[0]])
-            for index, node in enumerate(network)
-            if index in self.steps and isinstance(node.rule, Nonlinear)
-        }
-        return Bounds(network, self.region.to(dtype), values, slack, steps)
 
 
 class LinearBound(NamedTuple):

@@ -57,11 +57,6 @@ class Call:
         kwargs = {k: _as_type(value_of(each, weights), dtype) for k, each in self.kwargs.items()}
         return Node(self.build(*args, **kwargs), self.inputs, self.shape)
 
-    @property
-    def weight_names(self) -> tuple[str, ...]:
-        """The parameters and buffers that are its arguments, in their order."""
-        return tuple(each.name for each in self.args if isinstance(each, Weight))
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:

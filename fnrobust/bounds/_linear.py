@@ -95,7 +95,7 @@ class BatchNorm(Scale):
     def __init__(
         self, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float
     ) -> None:
-        self.weight, self.bias, self.mean, self.eps = weight, bias, mean, eps
+        self.bias, self.mean = bias, mean
         factor = weight * (variance + eps).rsqrt()
         super().__init__(factor, bias - mean * factor)
 
