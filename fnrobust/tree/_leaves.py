@@ -44,7 +44,7 @@ class Leaves:
     def _can_use_foreach(self, operands: Sequence[Any]) -> bool:
         # Autograd cannot follow the 0-d operand of a foreach kernel.
         needs_grad = any(isinstance(x, Tensor) and x.requires_grad for x in operands)
-        return bool(self.tensors) and is_plain_eager() and not needs_grad
+        return len(self.tensors) > 0 and is_plain_eager() and not needs_grad
 
     def __add__(self, other: Leaves | float) -> Leaves:
         return self.apply("add", other)
