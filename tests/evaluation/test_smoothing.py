@@ -10,6 +10,7 @@ from torch import nn
 
 from fnrobust import InputError, attacks, random
 from fnrobust.evaluation import Examples, Options, measure
+from fnrobust.evaluation.measurements import _smoothing_model
 from fnrobust.evaluation.measurements.smoothing import Smoothing, l2_radius
 
 SMOOTHING = Smoothing(radius=0.25, sigma=0.25, most_votes=2000)
@@ -103,6 +104,20 @@ def test_a_function_with_no_gradient_that_gives_only_labels():
     found = smoothed(lambda z: np.eye(2)[model(z).detach().numpy().argmax(1)], x, y)
     assert found.proved.tolist() == [False, False, True]
     assert found.predictions.tolist() == [0, 1, 1]
+
+
+def test_the_model_itself_decides_what_its_quick_form_finds_close(monkeypatch):
+    model, x, y = halfspace([0.21, 0.29])
+
+    def nearly_tied(z):
+        return 100 + model(z)
+
+    def rounding_otherwise(exact, x):
+        return lambda z: exact(z) + torch.tensor([0.0, 0.05])
+
+    expected = smoothed(nearly_tied, x, y)
+    monkeypatch.setattr(_smoothing_model, "for_attacks", rounding_otherwise)
+    assert all(map(torch.equal, smoothed(nearly_tied, x, y), expected))
 
 
 def test_nan_is_a_vote_for_no_class():

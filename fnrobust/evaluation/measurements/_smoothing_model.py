@@ -51,18 +51,18 @@ def classifier_for_votes(engine: Engine, sigma: float) -> Classify:
 
 def _check_independent_votes(engine: Engine, noisy: Tensor) -> None:
     """Refuse a model that cannot vote on these images, or whose votes depend on each other."""
+    with_others = torch.cat([noisy[:1], 2 * noisy[1:]])
     try:
         with explaining_failure(noisy, train=False):
-            together = engine.logits(noisy.clone())
+            logits, among_others = engine.logits(noisy.clone()), engine.logits(with_others)
     except InputError as error:
         raise InputError(f"The noise of smoothing is not clipped to [0, 1]. {error}") from error
-    if (predictions(together) < 0).all():
+    if (predictions(logits) < 0).all():
         raise InputError(
             "The model's logits are not finite under noise, which is not clipped to [0, 1]. Look "
             "for NaN in its weights, or for a root or a logarithm of the image."
         )
-    alone = torch.cat([engine.logits(image.clone()) for image in noisy.split(1)])
-    if not is_close(alone, together, _ROUNDING):
+    if not is_close(among_others[0], logits[0], _ROUNDING):
         raise InputError(
             "The model's logits for an image depend on the others in its batch, so its votes "
             "would not be independent. Use a batch size of 1."
