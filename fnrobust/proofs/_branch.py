@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from ._collapse import is_past
+from ._deadline import Deadline
 from ._dual import Domains, Problem, bound, tune
 from ._linear_program import is_small, solve
 from ._verdict import Verdict
@@ -18,56 +16,61 @@ Attack = Callable[[Tensor], Tensor | None]
 """From some images at which to start, to an adversarial image or None."""
 
 _HOPEFUL_SPLITS = 64
-_STARTS = 8
+_TURNS_PER_ATTACK = 8
+_ATTACKED_DOMAINS = 8
 
 
-def branch(problem: Problem, roots: Domains, attack: Attack, deadline: float) -> Verdict:
+def branch(problem: Problem, roots: Domains, attack: Attack, deadline: Deadline) -> Verdict:
     """Prove that each root's objective is positive, or find an adversarial image."""
-    out_of_time = partial(is_past, deadline)
-    domains = tune(problem, roots, steps=20, rate=0.4, out_of_time=out_of_time)
-    stack: list[Domains] = []  # Open domains, each with its next split already made.
+    domains = tune(problem, roots, deadline, steps=20, rate=0.4)
+    stack: list[Domains] = []  # Children that wait for their bounds.
     turn = 0
     while True:
-        value, coefficients, gains = bound(problem, domains)
+        value, gains = bound(problem, domains)
         is_open = value <= 0
 
-        # Where even the best splits would not close a domain, only an exact solver can help.
-        hope = gains.topk(min(_HOPEFUL_SPLITS, problem.units), 0).values.relu().sum(0)
-        is_stuck = ~(value + hope > 0)
-        if is_open.any() and turn.bit_count() <= 1:
-            hardest = coefficients[:, value.argsort()[:_STARTS]]
-            adversarial = attack(problem.region.minimiser(problem.as_images(hardest)[None])[0])
+        if is_open.any() and turn % _TURNS_PER_ATTACK == 0:
+            # Tuning moves each point toward the input at which its bound is least.
+            hardest = domains.point[:, value.argsort()[:_ATTACKED_DOMAINS]]
+            adversarial = attack(problem.images_at(hardest * problem.radius))
             if adversarial is not None:
                 return Verdict(adversarial=adversarial)
-        for column in is_stuck.nonzero()[:, 0].tolist():
-            if not is_small(problem) or out_of_time():
+
+        for column in _beyond_splitting(value, gains):
+            if not is_small(problem) or deadline.has_passed():
                 return Verdict()
-            domain = domains.take(slice(column, column + 1))
-            is_closed, image = solve(problem, domain, deadline - time.monotonic())
+            is_closed, image = solve(problem, domains.take(slice(column, column + 1)), deadline)
             if is_closed:
                 is_open[column] = False
                 continue
-            adversarial = attack(image)
-            if adversarial is not None or not (gains[:, column] >= 0).any():
+            adversarial, is_fully_split = attack(image), (gains[:, column] < 0).all()
+            if adversarial is not None or is_fully_split:
                 return Verdict(adversarial=adversarial)
 
         if is_open.any():
             order = value.argsort(descending=True)  # The hardest goes on top of the stack.
-            stack.append(_children(domains, order[is_open[order]], gains.argmax(0)))
+            stack.append(_children(domains, order[is_open[order]], gains))
         if not stack:
             return Verdict("branching" if turn else "slopes")
-        if out_of_time():
+        if deadline.has_passed():
             return Verdict()
-        children = _pop(stack, problem.batch_size)
-        domains = tune(problem, children, steps=6, rate=0.1, out_of_time=out_of_time)
+        domains = tune(problem, _pop(stack, problem.batch_size), deadline, steps=6, rate=0.1)
         turn += 1
 
 
-def _children(domains: Domains, parents: Tensor, units: Tensor) -> Domains:
-    """Two for each parent: its unit is on in the first, and off in the second."""
+def _beyond_splitting(value: Tensor, gains: Tensor) -> list[int]:
+    """The domains that even the best splits together would not close. They need an exact solver."""
+    hope = gains.topk(min(_HOPEFUL_SPLITS, len(gains)), 0).values.relu().sum(0)
+    return (~(value + hope > 0)).nonzero()[:, 0].tolist()
+
+
+def _children(domains: Domains, parents: Tensor, gains: Tensor) -> Domains:
+    """Two for each parent: its most promising unit is on in the first, and off in the second."""
+    # A cut has already won back about half of its unit's gain.
+    units = (gains * (1 - domains.choices.cut / 2)).argmax(0)
     parents = parents.repeat_interleave(2)
     children, columns = domains.take(parents), torch.arange(len(parents), device=parents.device)
-    children.sides[units[parents], columns] = 1.0 - 2 * (columns % 2)
+    children.sides[units[parents], columns] = (1 - 2 * (columns % 2)).to(children.sides.dtype)
     return children
 
 

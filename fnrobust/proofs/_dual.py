@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,10 +11,8 @@ from torch import Tensor
 
 from .. import tree
 from ..bounds import Interval, Region
-from ._layers import Choices, Layer
-
-Clock = Callable[[], bool]
-"""Says whether the time has run out."""
+from ._deadline import Deadline
+from ._layers import Choices, Layer, Relus
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,11 @@ class Problem:
 
     @cached_property
     def in_float32(self) -> Problem:
-        return Problem(self.region.to(torch.float32), tree.map(_in_float32, self.layers))
+        return Problem(*tree.map(_in_float32, (self.region, self.layers)))
+
+    @property
+    def has_relus(self) -> bool:
+        return any(isinstance(layer, Relus) for layer in self.layers)
 
     @property
     def pixels(self) -> int:
@@ -51,8 +52,7 @@ class Problem:
     @property
     def batch_size(self) -> int:
         """How many domains to tune at once. On a CPU they should stay cached."""
-        size = min(max(2**17 // len(self.radius), 32), 256)
-        return size if self.radius.device.type == "cpu" else 8 * size
+        return 32 if self.radius.device.type == "cpu" else 256
 
     def least_over_pixels(self, coefficients: Tensor) -> Tensor:
         """The minimum of each column's linear function of the pixels' variables."""
@@ -60,14 +60,16 @@ class Problem:
         if radius is None:
             return -box.radius.flatten() @ coefficients.abs()
         centred = Region(centre - box.centre, Interval(0 * box.centre, box.radius), radius)
-        return centred.minimum(self.as_images(coefficients)[None])[0]
+        return centred.minimum(coefficients.T.reshape(1, -1, *centre.shape[1:]))[0]
 
     def by_layer(self, units: Tensor) -> tuple[Tensor, ...]:
         """Cut a tensor with a row for each unit into one for each layer."""
         return units.split([len(layer.centre) for layer in self.layers]) if self.layers else ()
 
-    def as_images(self, columns: Tensor) -> Tensor:
-        return columns.T.reshape(-1, *self.region.centre.shape[1:])
+    def images_at(self, variables: Tensor) -> Tensor:
+        """The image (N×C×H×W) for each column of values."""
+        centre = self.region.box.centre
+        return centre + variables[: self.pixels].T.reshape(-1, *centre.shape[1:])
 
 
 class Domains(NamedTuple):
@@ -98,10 +100,9 @@ class Domains(NamedTuple):
 
 
 class Bound(NamedTuple):
-    """For each domain: a lower bound, its coefficients on the pixels, and each split's gain."""
+    """For each domain: a lower bound, and each split's gain."""
 
     value: Tensor
-    coefficients: Tensor
     gains: Tensor
 
 
@@ -116,43 +117,45 @@ def whole(problem: Problem, objective: Tensor, offset: Tensor) -> Domains:
 
 def bound(problem: Problem, domains: Domains) -> Bound:
     """Sound bounds, in float64. A value that is not finite becomes -inf."""
-    value, coefficients, weights = _backward(problem, tree.map(Tensor.double, domains))
+    value, weights = _backward(problem, tree.map(Tensor.double, domains))
     parts = zip(problem.layers, weights, problem.by_layer(domains.sides), strict=True)
-    gains = torch.cat([coefficients[:0], *(layer.gains(*each) for layer, *each in parts)])
-    return Bound(value.nan_to_num(-torch.inf, -torch.inf, -torch.inf), coefficients, gains)
+    gains = torch.cat(
+        [value.new_zeros(0, len(value)), *(layer.gains(*each) for layer, *each in parts)]
+    )
+    return Bound(value.nan_to_num(-torch.inf, -torch.inf, -torch.inf), gains)
 
 
+@torch.no_grad()
 def tune(
-    problem: Problem, domains: Domains, *, steps: int, rate: float, out_of_time: Clock
+    problem: Problem, domains: Domains, deadline: Deadline, *, steps: int, rate: float
 ) -> Domains:
     """Raise the bounds with Adam, in float32, at a rate that falls to 0."""
-    choices, point = tree.map(
-        lambda each: each.clone(memory_format=torch.contiguous_format).requires_grad_(),
-        (domains.choices, domains.point),
-    )
+    if not problem.has_relus:
+        return domains
+    choices, point = tree.map(_as_parameter, (domains.choices, domains.point))
     rough = tree.map(_in_float32, domains)._replace(choices=choices, point=point)
     adam = torch.optim.Adam([*choices, point], betas=(0.5, 0.9), maximize=True, fused=True)
-    for step in range(steps if problem.layers else 0):
-        if out_of_time():
+    for step in range(steps):
+        if deadline.has_passed():
             break
         adam.zero_grad()
         with torch.enable_grad():
-            value, _, _ = _backward(problem.in_float32, rough)
+            value, _ = _backward(problem.in_float32, rough)
             value.sum().backward()
         adam.param_groups[0]["lr"] = rate * (1 - step / steps)
         adam.step()
-        choices.slope.data.clamp_(0, 1)
-        choices.cut.data.clamp_(0, 1)
-        choices.multiplier.data.clamp_(min=0)
-        point.data.clamp_(-1, 1)
+        choices.slope.clamp_(0, 1)
+        choices.cut.clamp_(0, 1)
+        choices.multiplier.clamp_(min=0)
+        point.clamp_(-1, 1)
     return domains._replace(choices=tree.map(Tensor.detach, choices), point=point.detach())
 
 
-def _backward(problem: Problem, domains: Domains) -> tuple[Tensor, Tensor, list[Tensor]]:
+def _backward(problem: Problem, domains: Domains) -> tuple[Tensor, list[Tensor]]:
     """Replace each layer by its linear bounds, from the last, until only the pixels are left.
 
     Returns:
-        The bounds, their coefficients on the pixels, and those that each layer's outputs had.
+        The bounds, and the coefficients that each layer's outputs had.
     """
     coefficients, value, point = domains.objective, domains.offset, domains.point
     sides, choices = problem.by_layer(domains.sides), [*map(problem.by_layer, domains.choices)]
@@ -167,8 +170,12 @@ def _backward(problem: Problem, domains: Domains) -> tuple[Tensor, Tensor, list[
         coefficients = coefficients + more
         value = value + constant - layer.centre[:, 0] @ weights
         on_layers.insert(0, weights)
-    return value + problem.least_over_pixels(coefficients), coefficients, on_layers
+    return value + problem.least_over_pixels(coefficients), on_layers
 
 
 def _in_float32(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() else x
+
+
+def _as_parameter(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format).requires_grad_()

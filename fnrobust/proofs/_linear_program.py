@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ._deadline import Deadline
 from ._dual import Domains, Problem
 from ._layers import Relus
 
@@ -19,7 +20,7 @@ def is_small(problem: Problem) -> bool:
     return only_relus and problem.units * len(problem.radius) <= _MOST_ENTRIES
 
 
-def solve(problem: Problem, domain: Domains, seconds: float) -> tuple[bool, Tensor]:
+def solve(problem: Problem, domain: Domains, deadline: Deadline) -> tuple[bool, Tensor]:
     """Whether one domain's objective is proved to be positive, and the image where it is least.
 
     Constraints may be broken at a high price, so an empty domain has a high minimum. The solver is
@@ -34,14 +35,13 @@ def solve(problem: Problem, domain: Domains, seconds: float) -> tuple[bool, Tens
         np.column_stack([matrix, -np.ones(len(matrix))]),
         limits,
         bounds=[*zip(-radius, radius, strict=True), (0, None)],
-        options={"time_limit": max(seconds, 0.0)},
+        options={"time_limit": deadline.seconds_left()},
     )
     if not result.success:
         return False, problem.region.centre
     multipliers = np.maximum(-result.ineqlin.marginals, 0)
     least = -np.abs(objective + multipliers @ matrix) @ radius - multipliers @ limits
-    pixels = problem.radius.new_tensor(result.x[: problem.pixels, None])
-    image = problem.region.box.centre + problem.as_images(pixels)
+    image = problem.images_at(problem.radius.new_tensor(result.x[:, None]))
     return bool(0 < float(domain.offset) + least < np.inf), image
 
 

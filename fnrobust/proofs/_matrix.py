@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,53 +14,42 @@ from .. import tree
 _DENSE = 0.3  # Above this share of nonzero entries, a dense product is quicker.
 
 
-class Entries(NamedTuple):
-    """The nonzero entries of a matrix."""
+class Rows(NamedTuple):
+    """The nonzero entries of some rows, in order, and how many of them each row has."""
 
-    rows: Tensor
+    lengths: Tensor
     columns: Tensor
     values: Tensor
 
     @staticmethod
-    def of(dense: Tensor, first_row: int = 0) -> Entries:
+    def of(dense: Tensor) -> Rows:
         rows, columns = dense.nonzero().unbind(1)
-        return Entries(first_row + rows, columns, dense[rows, columns])
-
-
-class _Sparse(NamedTuple):
-    """Compressed rows. `embedding_bag` multiplies by them twice as fast as `torch.sparse` does."""
-
-    starts: Tensor
-    columns: Tensor
-    values: Tensor
-
-    @staticmethod
-    def of(entries: Entries, height: int) -> _Sparse:
-        rows, order = entries.rows.sort(stable=True)
-        starts = torch.searchsorted(rows, torch.arange(height, device=rows.device))
-        return _Sparse(starts, entries.columns[order], entries.values[order])
+        return Rows(dense.count_nonzero(1), columns, dense[rows, columns])
 
     def __matmul__(self, x: Tensor) -> Tensor:
+        """On a CPU, this is twice as quick as `torch.sparse`."""
+        starts = self.lengths.cumsum(0) - self.lengths
         return F.embedding_bag(
-            self.columns, x.contiguous(), self.starts, mode="sum", per_sample_weights=self.values
+            self.columns, x.contiguous(), starts, mode="sum", per_sample_weights=self.values
         )
 
 
 class Matrix(NamedTuple):
     """A constant matrix, stored beside its transpose, which the gradient of a product needs."""
 
-    itself: Tensor | _Sparse
-    transposed: Tensor | _Sparse
+    itself: Tensor | Rows
+    transposed: Tensor | Rows
 
     @staticmethod
-    def of(entries: Entries, height: int, width: int) -> Matrix:
-        rows, columns, values = entries
-        if len(values) > _DENSE * height * width:
-            dense = values.new_zeros(height, width).index_put((rows, columns), values)
+    def of(parts: Sequence[Rows], width: int) -> Matrix:
+        itself = tree.map(lambda *each: torch.cat(each), *parts)
+        lengths, columns, values = itself
+        rows = torch.repeat_interleave(lengths)
+        if len(values) > _DENSE * len(lengths) * width:
+            dense = values.new_zeros(len(lengths), width).index_put((rows, columns), values)
             return Matrix(dense, dense.T)
-        return Matrix(
-            _Sparse.of(entries, height), _Sparse.of(Entries(columns, rows, values), width)
-        )
+        order = columns.argsort(stable=True)
+        return Matrix(itself, Rows(columns.bincount(minlength=width), rows[order], values[order]))
 
     @property
     def T(self) -> Matrix:

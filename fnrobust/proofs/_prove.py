@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from functools import partial
 
 import torch
@@ -11,7 +10,8 @@ from torch import Tensor
 from ..bounds import Graph, Network, crown, forward, margin_rows, margins, region_of, relu_inputs
 from ..threats import ThreatModel
 from ._branch import branch
-from ._collapse import Collapsed, GaveUpError, is_past
+from ._collapse import Collapsed, GaveUpError
+from ._deadline import Deadline
 from ._dual import whole
 from ._verdict import Verdict
 
@@ -33,9 +33,8 @@ def prove(
         image: C×H×W.
         seconds: The time to take, by the clock. CROWN may take 2 seconds even if this is less.
     """
-    start = time.monotonic()
-    deadline = start + seconds
-    crown_is_late = partial(is_past, start + max(seconds, _CROWN_SECONDS))
+    deadline = Deadline.after(seconds)
+    crown_is_late = Deadline.after(max(seconds, _CROWN_SECONDS)).has_passed
     x, y = image[None], torch.tensor([label], device=image.device)
     network, region = graph.bind(dtype=torch.float64), region_of(threat, x.double())
     bounds = crown(network, region, rounding=True, out_of_time=crown_is_late)
@@ -53,7 +52,7 @@ def prove(
     verdicts = []
     try:
         collapsed = Collapsed(bounds, deadline)
-        for some in rows.split(32):
+        for some in rows.split(collapsed.problem.batch_size):
             roots = whole(collapsed.problem, *collapsed.below(some, -1))
             verdicts.append(branch(collapsed.problem, roots, attack, deadline))
             if not verdicts[-1].proved:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fnrobust.proofs._layers import Choices, Relus
-from fnrobust.proofs._matrix import Entries, Matrix
+from fnrobust.proofs._matrix import Matrix, Rows
 
 CORNERS = torch.tensor([*itertools.product([-1.0, 1.0], repeat=6)]).double().T
 
@@ -18,7 +18,7 @@ def uniform(*shape):
 def unit(narrowing=1.0, slack=0.0):
     """One ReLU of six variables, its weights, and the variables' radii."""
     weight, radius = uniform(1, 6), uniform(6, 1).abs()
-    matrix, reach = Matrix.of(Entries.of(weight), 1, 6), weight.abs() @ radius + slack
+    matrix, reach = Matrix.of([Rows.of(weight)], 6), weight.abs() @ radius + slack
     bias = reach * uniform(1, 1)
     low, high = narrowing * (bias - reach), narrowing * (bias + reach)
     slack = torch.full_like(bias, slack)
@@ -56,7 +56,10 @@ def test_the_cut_touches_the_relu_at_its_corner():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_matrix_multiplies_as_a_dense_one(share, device):
     dense = (uniform(9, 7) * (torch.rand(9, 7) < share)).to(device)
-    matrix, x = Matrix.of(Entries.of(dense), 9, 7), uniform(7, 3).to(device).requires_grad_()
+    matrix, x = (
+        Matrix.of([*map(Rows.of, dense.split(4))], 7),
+        uniform(7, 3).to(device).requires_grad_(),
+    )
     torch.testing.assert_close(matrix.abs() @ x, dense.abs() @ x)
     ours, theirs = (torch.autograd.grad((each @ x).square().sum(), x) for each in (matrix, dense))
     torch.testing.assert_close(ours, theirs)

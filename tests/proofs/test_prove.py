@@ -41,7 +41,7 @@ def margin(model, x):
 
 def raised(graph, by):
     """The graph, with that much added to the logit of class 0."""
-    name = graph.calls[-1].weight_names[-1]
+    name = graph.calls[-1].args[-1].name
     bias = graph.weights[name].clone()
     bias[0] += by
     return bounds.Graph(graph.calls, {**graph.weights, name: bias}, graph.dtype)
@@ -142,6 +142,13 @@ def test_it_proves_more_than_crown_and_nothing_false(middle, threat, device, wit
     attacked = sampled_margin(model, x[0], threat)
     assert prove(raised(graph, -(by_crown + attacked) / 2), x[0], 0, threat, seconds=60).proved
     assert not prove(raised(graph, -attacked - 1e-4), x[0], 0, threat, seconds=0.5).proved
+
+
+def test_stable_relus_beside_another_activation():
+    model = nn.Sequential(nn.ReLU(), nn.Flatten(), nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
+    x = torch.full((1, 1, 2, 2), 0.5)
+    graph = raised(bounds.trace(model, x), -5)
+    assert prove(graph, x[0], 0, threats.linf(0.3), seconds=60).adversarial is not None
 
 
 @pytest.fixture(scope="module")
