@@ -119,8 +119,9 @@ class Proof(Measurement[Result]):
         """The result, with what the suite finds for these rows."""
         if not len(rows) or engine.model.outputs.fault:  # No attack can follow such outputs.
             return result
-        attacked = replace(engine, examples=examples.take(rows))
-        return with_attack(result, rows, attacked.run(self._robustness(examples)))
+        on_rows = replace(engine, examples=examples.take(rows))
+        attacked = on_rows.run(self._robustness(examples), stage_prefix="after intervals, ")
+        return with_attack(result, rows, attacked)
 
     def _branch(
         self, engine: Engine, graph: bounds.Graph, examples: Examples, rows: Tensor, result: Result
