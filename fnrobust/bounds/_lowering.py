@@ -51,7 +51,9 @@ def lower(exported: Exported, weights: Weights, x: Tensor) -> tuple[Call, ...]:
     nodes = _needed_for(outputs)
     for node in nodes:
         if torch.Tag.nondeterministic_seeded in getattr(_source(node).target, "tags", ()):
-            raise _refusal(f"{_name(node)} to draw at random")
+            # Attention has this tag for the sake of its dropout, even where that is off.
+            name = _name(node)
+            raise _refusal(name if "attention" in name else f"{name} to draw at random")
     _check_uses(_depending_on(image, nodes), logits, read)
 
     lowering = _Lowering(weights, x)

@@ -15,7 +15,7 @@ PROVERS = {
 }
 """What can prove an image, as the JSON names it and in words."""
 
-_TITLES = {"ibp": "Intervals", "crown": "CROWN"}
+_TITLES = {"ibp": "Intervals", "crown": "CROWN", "auto": "Bounds and branching"}
 
 
 class ProofMethod(Record):
@@ -43,8 +43,7 @@ class ProofMethod(Record):
     @property
     def title(self) -> str:
         """Methods with the same title can be compared."""
+        title = _TITLES.get(self.method, self.method)
         if self.is_smoothing:
-            return f"Randomised smoothing, σ = {self.sigma:g}"
-        if self.timeout is not None:
-            return f"Bounds and branching, {self.timeout:g} s an image"
-        return _TITLES.get(self.method, self.method)
+            title = f"Randomised smoothing, σ = {self.sigma:g}"
+        return title if self.timeout is None else f"{title}, {self.timeout:g} s an image"

@@ -41,8 +41,10 @@ def loose(monkeypatch):
     """Intervals that prove nothing."""
     margins = proof.bounds.proved_margins
 
-    def without_intervals(graph, x, y, threat, method):
-        return margins(graph, x, y, threat, method=method) - (1e3 if method == "ibp" else 0)
+    def without_intervals(graph, x, y, threat, method, **options):
+        return margins(graph, x, y, threat, method=method, **options) - (
+            1e3 if method == "ibp" else 0
+        )
 
     monkeypatch.setattr(proof.bounds, "proved_margins", without_intervals)
 
@@ -109,6 +111,17 @@ def test_a_false_proof_stops_everything(case, monkeypatch, tmp_path):
     with pytest.raises(RunError, match="Internal fault"):
         fnrobust.certify(model, (x, model(x).argmax(1)), **QUICK, json=tmp_path / "r.json")
     assert not (tmp_path / "r.json").exists()
+
+
+def test_crown_is_left_undecided_when_its_time_runs_out():
+    """The second ReLU gets (x + 1) - (x + 1) - 0.1, which intervals do not see to be negative."""
+    model = nn.Sequential(nn.Linear(1, 2), nn.ReLU(), nn.Linear(2, 1), nn.ReLU(), nn.Linear(1, 2))
+    values = [[1.0], [1.0]], [1.0, 1.0], [[1.0, -1.0]], [-0.1], [[-1.0], [0.0]], [0.05, 0.0]
+    model.load_state_dict(dict(zip(model.state_dict(), map(torch.tensor, values), strict=True)))
+    data = torch.full((2, 1), 0.5), torch.zeros(2, dtype=torch.long)
+    for timeout, prover in [(None, "crown"), (1e-9, None)]:
+        report = fnrobust.certify(model, data, eps=0.2, method="crown", timeout=timeout, quiet=True)
+        assert report.examples.proved_by == [prover] * 2
 
 
 def test_inputs_need_not_be_images(case):

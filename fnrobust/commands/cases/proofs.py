@@ -18,7 +18,7 @@ from .choices import MeasurementChoice, ProofChoice
 _FLAGS = {
     "auto": ("timeout", "suite", "adversarial"),
     "ibp": (),
-    "crown": (),
+    "crown": ("timeout",),
     "smoothing": ("timeout", "sigma", "votes"),
 }
 """The methods, with the flags that only some of them read."""
@@ -42,7 +42,7 @@ def settled(
     method = method.lower()
     for flag in [*proof.flags, *(["adversarial"] if adversarial else [])]:
         if flag not in flags:
-            readers = " or ".join(name for name in _FLAGS if flag in _FLAGS[name])
+            readers = "|".join(name for name in _FLAGS if flag in _FLAGS[name])
             raise InputError(f"--{flag} acts only with --method {readers}, and not with {method}.")
     if not wanted.attacks:
         raise InputError("--method auto needs an attack. For a bound alone, use --method crown.")

@@ -4,6 +4,7 @@ The cheapest work comes first, and each step gets only the images that are still
 whole batches, then attacks, and then bounds and branching on one image at a time.
 """
 
+import math
 import time
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ... import bounds
-from ...errors import check_range, unknown
+from ...errors import InputError, check_range, unknown
 from ...goals import MISCLASSIFICATION
 from ...proofs import prove
 from ...report.proofs import ProofMethod
@@ -58,21 +59,30 @@ class Proof(Measurement[Result]):
     Attributes:
         threat: Linf or L2, with one radius.
         method: "auto" bounds, attacks and branches. "ibp" and "crown" give that bound alone.
-        timeout: The seconds that `auto` may spend on an image that the attacks leave.
+        timeout: The seconds that `auto` may spend on an image that the attacks leave, by default 5.
+            "crown" has no limit by default. Past one, the remaining layers keep their intervals.
         suite: The attacks of `auto`. By default "fast", or "short" for inputs that are no images.
     """
 
     threat: ThreatModel
     method: str = "auto"
     _: KW_ONLY
-    timeout: float = TIMEOUT
+    timeout: float | None = None
     suite: Choice | None = None
 
     def __post_init__(self) -> None:
         if self.method not in _METHODS:
             raise unknown("method", self.method, _METHODS)
         check_range("The timeout, in seconds,", self.timeout, above=0, at_most=LONGEST_TIMEOUT)
+        if self.method == "ibp" and self.timeout is not None:
+            raise InputError("Intervals take one pass, so a timeout would have no effect.")
+        if self.method != "auto" and self.suite is not None:
+            raise InputError(f"The method {self.method} makes no attack, so it takes no suite.")
         check_provable(self.threat)
+
+    @property
+    def _seconds(self) -> float:
+        return TIMEOUT if self.timeout is None else self.timeout
 
     def check(self, examples: Examples, options: Options) -> None:
         self._robustness(examples).check(examples, options)
@@ -85,7 +95,16 @@ class Proof(Measurement[Result]):
         result = engine.run(Robustness(self.threat, "clean"))
 
         def least_margins(method: _Bound, x: Tensor, y: Tensor, key: Tensor) -> Record:
-            margins = bounds.proved_margins(graph, x, y, self.threat, method=method)
+            is_timed = method == "crown" and self.timeout is not None
+            deadline = time.monotonic() + (self._seconds if is_timed else math.inf)
+            margins = bounds.proved_margins(
+                graph,
+                x,
+                y,
+                self.threat,
+                method=method,
+                out_of_time=lambda: time.monotonic() > deadline,
+            )
             return {"margin": margins.amin(1)}
 
         intervals = partial(least_margins, "ibp")
@@ -99,14 +118,16 @@ class Proof(Measurement[Result]):
             found = engine.map("CROWN", crown, examples=examples.take(left), one_by_one=True)
             proved_by |= dict.fromkeys(left[found["margin"] > 0].tolist(), "crown")
         if self.method != "auto":
-            return with_proofs(result, ProofMethod(method=self.method), proved_by)
+            return with_proofs(
+                result, ProofMethod(method=self.method, timeout=self.timeout), proved_by
+            )
 
         narrowest = _rows(proved)[margins[proved].argsort(stable=True)[:_RECHECKED]]
         result = self._attack(engine, examples, torch.cat([left, narrowest]).unique(), result)
         check_consistent(result, proved_by)
         result, more = self._branch(engine, graph, examples, _rows(result.robust & ~proved), result)
         return with_proofs(
-            result, ProofMethod(method="auto", timeout=self.timeout), proved_by | more
+            result, ProofMethod(method="auto", timeout=self._seconds), proved_by | more
         )
 
     def _robustness(self, examples: Examples) -> Robustness:
@@ -130,7 +151,7 @@ class Proof(Measurement[Result]):
 
         def decide(x: Tensor, y: Tensor, key: Tensor) -> Record:
             start = time.perf_counter()
-            proved_by, adversarial = prove(graph, x[0], int(y), self.threat, seconds=self.timeout)
+            proved_by, adversarial = prove(graph, x[0], int(y), self.threat, seconds=self._seconds)
             return {
                 "prover": torch.tensor([_PROVERS.index(proved_by) if proved_by else -1]),
                 "candidate": x if adversarial is None else adversarial[None],
@@ -146,7 +167,7 @@ class Proof(Measurement[Result]):
             finds = self._confirmed(engine, examples, rows, found["candidate"])
             seconds = float(found["seconds"].sum())
         standing = result.robust_correct - len(finds)
-        stage = StageResult("branching", f"{self.timeout:g} s an image", standing, seconds, 0, 0)
+        stage = StageResult("branching", f"{self._seconds:g} s an image", standing, seconds, 0, 0)
         return with_finds(result, stage, finds), proved_by
 
     def _confirmed(
