@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -41,9 +40,6 @@ class Interval(NamedTuple):
     def minimum(self, rows: Tensor) -> Tensor:
         """The least value (N×R) of each linear function in `rows` (N×R×…)."""
         return dot(rows, self.centre) - dot(rows.abs(), self.radius)
-
-    def to(self, dtype: torch.dtype) -> Interval:
-        return Interval(self.centre.to(dtype), self.radius.to(dtype))
 
 
 def dot(rows: Tensor, x: Tensor) -> Tensor:

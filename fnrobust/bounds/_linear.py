@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..torch_internals.tracing import is_plain_eager
 from ._interval import Interval
 from ._rule import ROUNDOFF, Entrywise, Linear, Shape, unless_overflowing
 
@@ -54,10 +55,34 @@ class Convolution(Linear):
 
     def transposed(self, rows: Tensor, *sources: Shape) -> tuple[Tensor, ...]:
         channels, height, width = sources[0]
+        # On a CPU, dense products with rows that are mostly 0 would take most of a proof's time.
+        if rows.device.type == "cpu" and not torch.is_grad_enabled() and is_plain_eager():
+            is_used = rows.abs().amax(1) != 0
+            if is_used.sum() < is_used.numel() / 4:
+                return (self._transposed_at(is_used, rows, sources[0]),)
         padded = (len(rows), channels, height + self.extra[0], width + self.extra[1])
         settings = self.stride, self.padding, self.dilation, self.groups
         result = torch.nn.grad.conv2d_input(padded, self.weight, rows, *settings)
         return (result[..., :height, :width],)
+
+    def _transposed_at(self, is_used: Tensor, rows: Tensor, source: Shape) -> Tensor:
+        """`transposed` for rows that are 0 but at some positions, each of which gives one patch."""
+        row, y, x = is_used.nonzero().unbind(1)
+        used = rows[row, :, y, x].unflatten(1, (self.groups, -1))
+        patches = torch.einsum(
+            "pgo,goihw->pgihw", used, self.weight.unflatten(0, (self.groups, -1))
+        )
+
+        (channels, height, width), (top, left) = source, self.padding
+        padded = channels, height + 2 * top + self.extra[0], width + 2 * left + self.extra[1]
+        places = torch.arange(math.prod(padded)).reshape(padded)
+        first_patch = places[:, :: self.dilation[0], :: self.dilation[1]]
+        first_patch = first_patch[:, : self.weight.shape[2], : self.weight.shape[3]]
+        corners = row * places.numel() + places[0, y * self.stride[0], x * self.stride[1]]
+        result = rows.new_zeros(len(rows), *padded)
+        targets = corners[:, None] + first_patch.flatten()
+        result.view(-1).index_add_(0, targets.flatten(), patches.flatten())
+        return result[..., top : top + height, left : left + width].contiguous()
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if any(self.extra):

@@ -43,17 +43,6 @@ class Region(NamedTuple):
         value = (flat * (self.centre.flatten(1)[:, None] + change)).sum(2)
         return in_box.maximum(value + excess / (2 * length))
 
-    def minimiser(self, rows: Tensor) -> Tensor:
-        """For each of `rows` (N×R×C×H×W), the image at which it is least, but for rounding."""
-        if self.radius is None:
-            return self.box.centre[:, None] - rows.sign() * self.box.radius[:, None]
-        change, _ = self._descend(rows.flatten(2), self.radius)
-        return self.centre[:, None] + change.reshape(rows.shape)
-
-    def to(self, dtype: torch.dtype) -> Region:
-        radius = None if self.radius is None else self.radius.to(dtype)
-        return Region(self.centre.to(dtype), self.box.to(dtype), radius)
-
     def _descend(self, rows: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
         """The step -t·row, clipped to the box, that just reaches the ball's surface; and t.
 

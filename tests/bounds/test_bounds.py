@@ -13,6 +13,7 @@ from torch import nn
 
 from fnrobust import bounds, random, threats
 from fnrobust.bounds import Interval, crown, intervals, margins, proved_margins, region_of
+from fnrobust.bounds._linear import Convolution
 from fnrobust.bounds._table import RULES
 from fnrobust.errors import InputError
 
@@ -183,9 +184,19 @@ def test_the_l2_ball_within_the_box_agrees_with_a_solver(eps):
     for i, row in enumerate(rows[0].flatten(1).numpy()):
         solved = minimize(row.dot, centre, bounds=[(0, 1)] * 9, constraints=ball, tol=1e-10)
         assert float(region.minimum(rows)[0, i]) == pytest.approx(solved.fun, abs=1e-4)
-        assert row @ region.minimiser(rows)[0, i].flatten().numpy() == pytest.approx(
-            solved.fun, abs=1e-4
-        )
+
+
+@pytest.mark.parametrize("count", [0, 5])
+@pytest.mark.parametrize("stride", [(1, 1), (2, 3)])
+def test_sparse_rows_go_back_through_a_convolution_as_its_gradient(stride, count):
+    settings = {"padding": (2, 0), "dilation": (2, 1), "groups": 2, "extra": (0, 1)}
+    rule = Convolution(torch.randn(6, 2, 3, 2), None, stride=stride, **settings)
+    output, pull_back = torch.func.vjp(rule, torch.zeros(3, 4, 9, 8))
+    rows = torch.zeros_like(output)
+    rows.view(-1)[torch.randperm(rows.numel())[:count]] = torch.randn(count)
+    rows[0, :, -1, -1] = rows[1, :, 0, 0] = count
+    with torch.no_grad():
+        torch.testing.assert_close(rule.transposed(rows, (4, 9, 8)), pull_back(rows))
 
 
 def test_an_l2_ball_is_not_counted_once_where_pixels_are_used_twice():
