@@ -15,7 +15,7 @@ from ._verdict import Verdict
 Attack = Callable[[Tensor], Tensor | None]
 """From some images at which to start, to an adversarial image or None."""
 
-_HOPEFUL_SPLITS = 64
+_HOPEFUL_SPLITS = 64  # A domain that needs more splits than this is not worth the wait.
 _TURNS_PER_ATTACK = 8
 _ATTACKED_DOMAINS = 8
 

@@ -99,13 +99,6 @@ class Domains(NamedTuple):
         return tree.map(lambda ours, theirs: torch.cat([ours, theirs], -1), self, other)
 
 
-class Bound(NamedTuple):
-    """For each domain: a lower bound, and each split's gain."""
-
-    value: Tensor
-    gains: Tensor
-
-
 def whole(problem: Problem, objective: Tensor, offset: Tensor) -> Domains:
     """Domains without splits, with choices from which to start."""
     zeros = objective.new_zeros(problem.units, len(offset), dtype=torch.float32)
@@ -115,14 +108,16 @@ def whole(problem: Problem, objective: Tensor, offset: Tensor) -> Domains:
     return Domains(objective, offset, zeros, Choices(zeros + 0.5, cut, zeros), point)
 
 
-def bound(problem: Problem, domains: Domains) -> Bound:
-    """Sound bounds, in float64. A value that is not finite becomes -inf."""
+def bound(problem: Problem, domains: Domains) -> tuple[Tensor, Tensor]:
+    """Each domain's sound lower bound, in float64, and what splitting each unit may gain.
+
+    A bound that is not finite becomes -inf. The gain is negative if the unit cannot be split.
+    """
     value, weights = _backward(problem, tree.map(Tensor.double, domains))
     parts = zip(problem.layers, weights, problem.by_layer(domains.sides), strict=True)
-    gains = torch.cat(
-        [value.new_zeros(0, len(value)), *(layer.gains(*each) for layer, *each in parts)]
-    )
-    return Bound(value.nan_to_num(-torch.inf, -torch.inf, -torch.inf), gains)
+    gains = [layer.gains(on_layer, sides) for layer, on_layer, sides in parts]
+    value = value.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+    return value, torch.cat(gains) if gains else domains.sides
 
 
 @torch.no_grad()
@@ -164,9 +159,8 @@ def _backward(problem: Problem, domains: Domains) -> tuple[Tensor, list[Tensor]]
         earlier = len(coefficients) - len(layer.centre)
         coefficients, weights = coefficients.split([earlier, len(layer.centre)])
         point, chosen = point[:earlier], Choices(*(each[i] for each in choices))
-        more, constant = layer.substitute(
-            weights, sides[i], chosen, point, problem.radius[:earlier]
-        )
+        radius = problem.radius[:earlier]
+        more, constant = layer.substitute(weights, sides[i], chosen, point, radius)
         coefficients = coefficients + more
         value = value + constant - layer.centre[:, 0] @ weights
         on_layers.insert(0, weights)

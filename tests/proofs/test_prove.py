@@ -1,7 +1,7 @@
 """`prove` against exact answers, on models that are moved to just either side of being robust."""
 
 import itertools
-import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from scipy import optimize
 from torch import nn
 
 from fnrobust import bounds, threats
-from fnrobust.proofs import Verdict, _collapse, _prove, prove
+from fnrobust.proofs import Verdict, _collapse, _deadline, _prove, prove
 
 
 def perceptron(*widths):
@@ -144,6 +144,30 @@ def test_it_proves_more_than_crown_and_nothing_false(middle, threat, device, wit
     assert not prove(raised(graph, -attacked - 1e-4), x[0], 0, threat, seconds=0.5).proved
 
 
+def test_the_collapsed_network_covers_the_float32_model_and_its_ranges_are_tighter():
+    model, x, threat = (
+        perceptron(2, 16, 16, 16, 2),
+        torch.full((1, 1, 1, 2), 0.5),
+        threats.linf(0.2),
+    )
+    graph, region = bounds.trace(model, x), bounds.region_of(threat, x.double())
+    known = bounds.crown(graph.bind(dtype=torch.float64), region, rounding=True)
+    collapsed = _collapse.Collapsed(known, _deadline.Deadline.after(60))
+    grid = torch.cartesian_prod(*[torch.linspace(-0.1999, 0.1999, 100)] * 2)
+    points = x + grid.reshape(-1, 1, 1, 2)
+    variables = (points - region.box.centre).flatten(1).T
+    for layer, (index, units) in zip(
+        collapsed.problem.layers, collapsed._units.items(), strict=True
+    ):
+        z = bounds.forward(graph.bind()[:index], points)[:, units].T.double()
+        assert ((z - layer.matrix @ variables - layer.bias).abs() <= layer.slack).all()
+        assert ((layer.low <= z) & (z <= layer.high)).all() and layer.slack.max() < 1e-3
+        variables = torch.cat([variables, z.relu() - layer.centre])
+    assert (layer.high - layer.low).sum() < 0.95 * 2 * known.values[index - 1].radius[
+        0, units
+    ].sum()
+
+
 def test_stable_relus_beside_another_activation():
     model = nn.Sequential(nn.ReLU(), nn.Flatten(), nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
     x = torch.full((1, 1, 2, 2), 0.5)
@@ -164,7 +188,7 @@ def needs_tuning():
 
 def test_it_is_undecided_whenever_the_time_runs_out(needs_tuning, monkeypatch):
     ticks = itertools.count()
-    monkeypatch.setattr(time, "monotonic", lambda: next(ticks))
+    monkeypatch.setattr(_deadline, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
     for seconds in (0, 4, 10, 30):
         start = next(ticks)
         assert prove(*needs_tuning, seconds=seconds) == Verdict()
