@@ -160,5 +160,6 @@ def _range(
     objective = torch.cat([coefficients, -coefficients], 1)
     domains = whole(problem, objective, torch.zeros_like(objective[0]))
     domains = tune(problem, domains, deadline, steps=steps, rate=1.0)
-    least, negated_most = bound(problem, domains).value.chunk(2)
+    value, _ = bound(problem, domains)
+    least, negated_most = value.chunk(2)
     return least, -negated_most
