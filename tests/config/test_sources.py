@@ -7,6 +7,7 @@ from fnrobust import config
 from fnrobust.training._execution import parts_for
 
 OURS = ("cifar10-quick", "cifar10-hour", "starter", "mnist-fast-fgsm")
+OURS += ("mnist-certified", "cifar10-smoothing")
 
 
 @pytest.mark.parametrize("name", [name for name in config.recipes() if "trojanzoo-" in name])

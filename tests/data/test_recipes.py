@@ -40,5 +40,6 @@ def test_the_gelu_resnet_has_nesterov_momentum():
 
 def test_the_manual_accounts_for_every_recipe():
     docs = Path(__file__).parents[2] / "docs"
-    page = "".join((docs / name).read_text("utf-8") for name in ("migrating.md", "training.md"))
+    pages = ("migrating.md", "training.md", "proofs.md")
+    page = "".join((docs / name).read_text("utf-8") for name in pages)
     assert not [name for name in config.recipes() if f"`{name}`" not in page]

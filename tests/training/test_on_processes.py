@@ -13,7 +13,7 @@ import torch
 from remembering import SIZES, batches, kept, net, prior_guided, prior_guided_by_torch
 from tiny import assert_close, start
 
-from fnrobust import optim, parallel, tree
+from fnrobust import attacks, bounds, optim, parallel, training, tree
 from fnrobust.training import Method
 
 
@@ -54,6 +54,16 @@ def recomputed_blocks_keep_their_synchronised_statistics(world):
         assert_close(trainer.step(state, share(tiny.batch(), world)), expected)
 
 
+def intervals_take_the_synchronised_statistics(world):
+    module, batch = tiny.module(), tiny.batch()
+    objective = training.ibp(bounds.trace(module, batch.x), attacks.linf(0.05), l1=1e-3)
+    method = Method(objective, optim.sgd(0.1))
+    trainer, state = start(method, module)
+    expected = trainer.step(state, batch)
+    trainer, state = start(method, module, options={"world": world}, batch_norm="sync")
+    assert_close(trainer.step(state, share(batch, world)), expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_two_processes(tmp_path, device):
@@ -84,3 +94,4 @@ if __name__ == "__main__":
         the_one_step_methods_take_their_norms_over_all_processes(joined)
         if joined.device.type == "cpu":
             recomputed_blocks_keep_their_synchronised_statistics(joined)
+            intervals_take_the_synchronised_statistics(joined)
