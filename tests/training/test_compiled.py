@@ -87,7 +87,9 @@ def _methods():
         "targeted-bce": Method(training.adversarial(pgd, targeted=True, criterion=bce), sgd),
         "apgd-l1": Method(training.adversarial(attacks.apgd(attacks.l1(3), steps=1)), sgd),
         "trades-awp": Method(training.trades(pgd), sgd, optim.awp()),
-        "mart-sam": Method(training.mart(pgd), sgd, optim.sam()),
+        "noisy-mart-sam": Method(
+            training.gaussian(training.mart(pgd), sigma=0.1), sgd, optim.sam()
+        ),
         "jsd-marwp": Method(jsd, sgd, optim.mixed_rwp(eta=1.0)),
         "kfac": Method(plain, sgd, preconditioner=optim.kfac(net)),
         "ekfac": Method(plain, sgd, preconditioner=optim.ekfac(net)),

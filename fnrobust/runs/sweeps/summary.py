@@ -135,7 +135,8 @@ def _table(settings: Sequence[Setting], runs: Mapping[str, Run]) -> Table:
     ]
     if any("val_sigma" in row for run in runs.values() for row in run.history):
         notes.append(
-            "The figures of a run that validates by smoothing are its smoothed classifier's."
+            "Under smoothing they are the smoothed classifier's, and estimates "
+            "unless the run closed with proofs."
         )
     return Table(["Setting", "Runs", *columns], rows, notes)
 
