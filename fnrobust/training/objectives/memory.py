@@ -113,7 +113,8 @@ def write_back(
         donate: Write into the tables of `kept`, and not into copies of them.
     """
     # `update` sees every entry. Otherwise only those that are kept need to be gathered.
-    names = [name for name in memories[0] if objective.update or name in kept.memory]
+    has_update = objective.update is not None
+    names = [name for name in memories[0] if has_update or name in kept.memory]
     position, memory = _whole_batch(batches, memories, names, world)
 
     shared = kept.shared
