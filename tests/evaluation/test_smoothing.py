@@ -131,7 +131,7 @@ def test_nan_is_a_vote_for_no_class():
 
 def test_nothing_is_proved_out_of_time_or_out_of_reach():
     far = Smoothing(radius=20.0, sigma=0.25)
-    assert "sigma of about 10" in far.out_of_reach and SMOOTHING.out_of_reach is None
+    assert "do not prove an L2 radius of 20" in far.out_of_reach and SMOOTHING.out_of_reach is None
     for smoothing in (far, Smoothing(radius=0.25, sigma=0.25, timeout=0)):
         found = smoothed(*halfspace([3.0]), smoothing)
         assert found == (1, False, 128)

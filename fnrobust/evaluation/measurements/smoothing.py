@@ -80,8 +80,8 @@ class Smoothing(Measurement[Smoothed]):
             return None
         return (
             f"With sigma {self.sigma:g}, even {self.most_votes:,} unanimous votes do not prove an "
-            f"L2 radius of {self.radius:.3g}. It needs a sigma of about {self.radius / 2:.2g}, and "
-            "a model that was trained with such noise."
+            f"L2 radius of {self.radius:.3g}. It takes more votes or a larger sigma, which is "
+            "usually between half the radius and all of it."
         )
 
     def proves(self, wins: int, votes: int) -> bool:
