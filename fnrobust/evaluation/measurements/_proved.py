@@ -12,6 +12,7 @@ from ...errors import InputError, RunError
 from ...report.caveats import Caveat
 from ...report.proofs import PROVERS, ProofMethod
 from ...threats import L2, Linf, ThreatModel
+from ...words import counted
 from ..inputs.model import InspectedModel
 from ..result import Audit, Proofs, Result, StageResult
 from ..search.finds import Find
@@ -68,7 +69,7 @@ def with_attack(clean: Result, rows: Tensor, part: Result) -> Result:
     numbers = rows.tolist()
     spared = clean.clean_correct - len(numbers)
     stages = [stage._replace(robust_correct=stage.robust_correct + spared) for stage in part.stages]
-    where = f"On the {len(numbers)} images that were attacked: "
+    where = f"On the {counted(len(numbers), 'image')} that intervals left: "
     return replace(
         clean,
         title=part.title,

@@ -29,7 +29,7 @@ from ..result import Result
 from ..search.gradients import can_search_at_random, widespread
 from ..search.stages import Stage
 from ..suites.checks import beyond_chance
-from ..suites.suite import Suite
+from ._unaided import Unaided
 from .curve import Curve
 from .robustness import Robustness
 from .transfer import Transfer
@@ -116,18 +116,10 @@ def _warnings(checks: list[Check], missed: int, n: int) -> Iterator[Caveat]:
 
 
 @dataclass(frozen=True)
-class _Unaided(Robustness):
-    """Attacks that run even with no gradient, and to which none is added when they do badly."""
-
+class _Trial(Unaided):
     @property
     def name(self) -> str:
         return "checklist"
-
-    def _chosen_suite(self) -> Suite:
-        return super()._chosen_suite()._replace(followed_up=False)
-
-    def _check_gradients(self, *arguments: Any) -> None:
-        return None
 
 
 class _Trials:
@@ -199,7 +191,7 @@ class _Trials:
         threat = self._threat if radius is None else self._threat.with_radius(radius)
         settings = {field.name: getattr(self._measured, field.name) for field in fields(Robustness)}
         settings |= {"threat": threat, "suite": stages, "budget": 1.0, "individual": False}
-        result = self._engine.run(_Unaided(**settings), stage_prefix=f"checklist, {label}: ")
+        result = self._engine.run(_Trial(**settings), stage_prefix=f"checklist, {label}: ")
         if largest_radius(threat) <= largest_radius(self._threat):
             self.broken |= result.broken_by >= 0
         return result.robust

@@ -8,7 +8,7 @@ import math
 import time
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -37,6 +37,7 @@ from ._proved import (
     with_finds,
     with_proofs,
 )
+from ._unaided import Unaided
 from .robustness import Robustness
 
 TIMEOUT = 5.0
@@ -46,7 +47,7 @@ LONGEST_TIMEOUT = 86_400
 
 _Bound = Literal["ibp", "crown"]
 _METHODS = "auto", "ibp", "crown"
-_RECHECKED = 8  # The narrowest proofs by intervals are attacked too, as a check of the bounds.
+_RECHECKED = 32  # The narrowest proofs by intervals are attacked too, as a check of the bounds.
 _PROVERS = "crown", "slopes", "branching"
 
 
@@ -123,8 +124,11 @@ class Proof(Measurement[Result]):
             )
 
         narrowest = _rows(proved)[margins[proved].argsort(stable=True)[:_RECHECKED]]
-        result = self._attack(engine, examples, torch.cat([left, narrowest]).unique(), result)
-        check_consistent(result, proved_by)
+        checked = _attacked(
+            engine, Unaided(self.threat, "pgd"), narrowest, result, "check of proofs"
+        )
+        check_consistent(checked, proved_by)
+        result = _attacked(engine, self._robustness(examples), left, result, "not yet proved")
         result, more = self._branch(engine, graph, examples, _rows(result.robust & ~proved), result)
         return with_proofs(
             result, ProofMethod(method="auto", timeout=self._seconds), proved_by | more
@@ -134,15 +138,7 @@ class Proof(Measurement[Result]):
         if self.method != "auto":
             return Robustness(self.threat, "clean")
         usual = "fast" if can_search_at_random(self.threat, examples.shape) else "short"
-        return _Attacks(self.threat, usual if self.suite is None else self.suite)
-
-    def _attack(self, engine: Engine, examples: Examples, rows: Tensor, result: Result) -> Result:
-        """The result, with what the suite finds for these rows."""
-        if not len(rows) or engine.model.outputs.fault:  # No attack can follow such outputs.
-            return result
-        on_rows = replace(engine, examples=examples.take(rows))
-        attacked = on_rows.run(self._robustness(examples), stage_prefix="after intervals, ")
-        return with_attack(result, rows, attacked)
+        return Unaided(self.threat, usual if self.suite is None else self.suite)
 
     def _branch(
         self, engine: Engine, graph: bounds.Graph, examples: Examples, rows: Tensor, result: Result
@@ -182,12 +178,14 @@ class Proof(Measurement[Result]):
         return finds
 
 
-@dataclass(frozen=True)
-class _Attacks(Robustness):
-    """Attacks that run even where gradients vanish, since branching takes what they leave."""
-
-    def _check_gradients(self, *arguments: Any) -> None:
-        return None
+def _attacked(
+    engine: Engine, attack: Robustness, rows: Tensor, result: Result, purpose: str
+) -> Result:
+    """The result, with what an attack finds for these rows. `purpose` is shown as progress."""
+    if not len(rows) or engine.model.outputs.fault:  # No attack can follow such outputs.
+        return result
+    on_rows = replace(engine, examples=engine.examples.take(rows))
+    return with_attack(result, rows, on_rows.run(attack, stage_prefix=f"{purpose}, "))
 
 
 def _rows(chosen: Tensor) -> Tensor:
