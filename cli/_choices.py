@@ -46,6 +46,7 @@ OBJECTIVES = [
     "nuat",
     "free",
     "fare",
+    "ibp",
 ]
 OPTIMIZERS = [
     "sgd",

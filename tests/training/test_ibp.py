@@ -173,8 +173,10 @@ def test_the_attack_and_the_intervals_have_their_own_radii_and_the_report_has_ne
         tiny.assert_close(*results, 1e-6)
 
 
-def test_only_new_weights_are_initialised(toy, trained):
-    weight = built(toy).module.hidden.weight
+def test_only_new_weights_are_initialised_and_none_decay_by_default(toy, trained):
+    experiment = built(toy)
+    assert "weight_decay" not in experiment.settings
+    weight = experiment.module.hidden.weight
     assert weight.std().item() == pytest.approx(math.sqrt(2 * math.pi) / 128, rel=0.03)
     given = trained / "last.safetensors"
     after, before = (

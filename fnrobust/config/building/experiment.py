@@ -155,15 +155,16 @@ def _settle_parts(config: Config, model: InitialModel, preprocess: data.Preproce
     batch_size = config.train.batch_size
     if config.execution.accumulate == 1 and max(preprocess.size) <= SMALL_SIDE:
         batch_size = max(batch_size, _SMALL_IMAGES_AT_ONCE)
-    validation = config.validation
-    if objective.uses_bounds:
+    optimizer, validation = config.optimizer, config.validation
+    if objective.uses_bounds:  # Bounds already hold the weights down.
+        optimizer = optimizer.with_auto_as(weight_decay=0.0)
         validation = validation.with_auto_as(select="proved_accuracy")
     return replace(
         config,
         objective=objective,
         threat=threat.settled(preprocess.channels, preprocess.size),
         attack=config.attack.settled(random_start=random_start),
-        optimizer=config.optimizer.settled(rate_divisor=rate_divisor, trained=trained),
+        optimizer=optimizer.settled(rate_divisor=rate_divisor, trained=trained),
         validation=validation.settled(batch_size=batch_size, trains_with_attack=config.is_attacked),
     )
 

@@ -25,7 +25,7 @@ class Ibp(Objective):
     """The radius of training, as a multiple of `threat.eps`, which is the one that is reported."""
     attack_ratio: float = 1.0
     """The attack's radius, as a multiple of that of training. Its step is scaled with it."""
-    ramp: float = 0.4
+    ramp: float = 0.5
     """The fraction of the run over which the radius rises from nearly 0."""
     warmup_penalty: float = 0.0
     """The first weight of the penalties that keep intervals narrow and ReLUs balanced. It falls to

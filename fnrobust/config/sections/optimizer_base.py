@@ -99,7 +99,8 @@ class Optimizer(Part):
 class WithDecay(Optimizer):
     weight_decay: float | Auto = "auto"
     """Decoupled in muon, adamw, lamb, lion and adabelief, and by default 1. The others add it to
-    the gradient, and by default take 0.0005. Either default is a tenth for trained weights."""
+    the gradient, and by default take 0.0005. Either default is a tenth for trained weights, and
+    0 under the objective ibp."""
     decay_mask: Literal["none", "rank", "name", "timm", "batch-norm"] = "rank"
     """What is not decayed: nothing; biases and vectors; names that contain one of `no_decay`;
     as rank, plus the model's own list; batch-norm layers."""
