@@ -27,6 +27,7 @@ ACTIVATIONS = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
     "silu": F.silu,
+    "swish": lambda x: x.sigmoid() * x,
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from ._graph import Network
 from ._interval import Interval
 from ._region import Region
 from ._rule import ROUNDOFF, Linear, Nonlinear
+from ._tiles import Tile, tiles
 
 Clock = Callable[[], bool]
 """Says whether the time has run out."""
@@ -128,21 +129,29 @@ def _can_tighten(bounds: Bounds, index: int) -> bool:
 
 def _tightened(bounds: Bounds, index: int, unstable: Tensor, out_of_time: Clock) -> Interval:
     """The range of a node, with a backward pass for each end of each unstable entry."""
-    shape = unstable.shape
-    unstable = unstable.reshape(shape[0], -1)
-    low = bounds.values[index].low.reshape(unstable.shape)
-    high = bounds.values[index].high.reshape(unstable.shape)
-    # Under vmap and compile no shape may depend on values, so stable entries are computed too.
-    count = int(unstable.sum(1).max()) if is_plain_eager() else unstable.shape[1]
-    order = unstable.byte().argsort(dim=1, descending=True, stable=True)
-    size = max(1, rows_per_chunk(bounds, index) // 2)
-    for first in range(0, count, size):
+    known = bounds.values[index]
+    low, high = (end.reshape(len(end), -1) for end in (known.low, known.high))
+    for part, inner, outer in _chunks(bounds, index, unstable.reshape(low.shape)):
         if out_of_time():
             break
-        entries = order[:, first : min(first + size, count)]
-        picks = (entries[..., None] == torch.arange(low.shape[1], device=low.device)).to(low.dtype)
-        rows = torch.cat([picks, -picks], 1).reshape(shape[0], -1, *shape[1:])
-        least, negated_most = lower_bound(bounds, rows, index).chunk(2, 1)
-        low = torch.where(unstable, low.maximum(low.scatter(1, entries, least)), low)
-        high = torch.where(unstable, high.minimum(high.scatter(1, entries, -negated_most)), high)
-    return Interval.between(low.reshape(shape), high.reshape(shape))
+        shape = part.network[index].shape
+        picks = (inner[..., None] == torch.arange(math.prod(shape), device=low.device)).to(low)
+        rows = torch.cat([picks, -picks], 1).reshape(len(picks), -1, *shape)
+        least, negated_most = lower_bound(part, rows, index).chunk(2, 1)
+        low, high = low.scatter(1, outer, least), high.scatter(1, outer, -negated_most)
+    low = torch.where(unstable, low.reshape_as(unstable).maximum(known.low), known.low)
+    high = torch.where(unstable, high.reshape_as(unstable).minimum(known.high), known.high)
+    return Interval.between(low, high)
+
+
+def _chunks(bounds: Bounds, index: int, unstable: Tensor) -> Iterator[Tile]:
+    """Parts of tiles, with positions (N×R) that cover the unstable entries of each image."""
+    for part, inner, outer in tiles(bounds, index):
+        wanted = unstable[:, outer]
+        # Under vmap and compile no shape may depend on values, so stable entries are computed too.
+        count = int(wanted.sum(1).max()) if is_plain_eager() else len(outer)
+        order = wanted.byte().argsort(dim=1, descending=True, stable=True)[:, :count]
+        size = max(1, rows_per_chunk(part, index) // 2)
+        for first in range(0, count, size):
+            some = order[:, first : first + size]
+            yield Tile(part, inner[some], outer[some])

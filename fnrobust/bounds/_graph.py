@@ -44,8 +44,9 @@ class Computed:
 
 @dataclass(frozen=True)
 class Call:
-    """A node without its weights. `build` makes its rule from the arguments."""
+    """A node without its weights: torch's name for it, and how to `build` its rule."""
 
+    name: str
     build: Callable[..., Rule]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from ..torch_internals.tracing import is_plain_eager
 from ._interval import Interval
-from ._rule import ROUNDOFF, Entrywise, Linear, Shape, unless_overflowing
+from ._rule import ROUNDOFF, Entrywise, Linear, Shape, Sliding, unless_overflowing
 
 
 class Dense(Linear):
@@ -84,6 +84,13 @@ class Convolution(Linear):
         result.view(-1).index_add_(0, targets.flatten(), patches.flatten())
         return result[..., top : top + height, left : left + width].contiguous()
 
+    def sliding(self) -> Sliding | None:
+        pads = [self.padding[side] + self.extra[side] for side in (0, 1)]
+        spans = [self.dilation[side] * (self.weight.shape[2 + side] - 1) for side in (0, 1)]
+        windows_meet_map = pads[0] <= spans[0] and pads[1] <= spans[1]
+        is_usual = windows_meet_map and self.stride[0] == self.stride[1]
+        return Sliding(self.stride[0], max(pads)) if is_usual else None
+
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if any(self.extra):
             x = F.pad(x, (0, self.extra[1], 0, self.extra[0]))
@@ -110,6 +117,10 @@ class Scale(Linear):
 
     def one_to_one(self, source: Shape, shape: Shape) -> bool:
         return source == shape
+
+    def sliding(self) -> Sliding | None:
+        places = math.prod([*self.factor.shape[-2:], *self.offset.shape[-2:]])
+        return Sliding() if places == 1 else None
 
 
 class BatchNorm(Scale):
@@ -141,6 +152,9 @@ class Sum(Linear):
 
     def transposed(self, rows: Tensor, *sources: Shape) -> tuple[Tensor, ...]:
         return _unbroadcast(rows, sources[0]), _unbroadcast(rows * self.factor, sources[1])
+
+    def sliding(self) -> Sliding | None:
+        return Sliding()
 
 
 class Pooling(Linear):

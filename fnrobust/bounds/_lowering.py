@@ -6,6 +6,7 @@ something that treats each image by itself, and all alike. Then it takes any num
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -46,6 +47,7 @@ def lower(exported: Exported, weights: Weights, x: Tensor) -> tuple[Call, ...]:
     program, readings = exported
     if any(spec.target is not None for spec in program.graph_signature.output_specs):
         raise InputError(f"The model changes its own state in each pass. {USE_SMOOTHING}")
+    _fuse_silus(program.graph)
     logits, *read = outputs = program.graph.output_node().args[0]
     *_, image = placeholders = program.graph.find_nodes(op="placeholder")
     nodes = _needed_for(outputs)
@@ -66,7 +68,7 @@ def lower(exported: Exported, weights: Weights, x: Tensor) -> tuple[Call, ...]:
         values[node] = next(given) if spec.target is None else held[spec.target].detach()
     for node in nodes:
         try:
-            values[node] = lowering.value(node, values, is_last=node is logits)
+            values[node] = lowering.value(node, values)
         except UnsupportedError as error:
             raise _refusal(f"{_name(node)} {error}") from None
 
@@ -74,7 +76,19 @@ def lower(exported: Exported, weights: Weights, x: Tensor) -> tuple[Call, ...]:
     for tensor, (method, answer) in zip(found, readings, strict=False):
         if method(tensor) != answer:
             raise InputError(f"The model branches differently in each pass. {USE_SMOOTHING}")
-    return tuple(lowering.calls[: values[logits].index + 1])
+    calls = tuple(lowering.calls[: values[logits].index + 1])
+    if any(call.name in SOFTMAXES for call in calls[:-1]):
+        raise _refusal("softmax before its last operation")
+    return calls
+
+
+def _fuse_silus(graph: fx.Graph) -> None:
+    """Many models spell SiLU as x·sigmoid(x)."""
+    aten = torch.ops.aten
+    for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+        for x, gate in itertools.permutations(node.args):
+            if getattr(gate, "target", None) is aten.sigmoid.default and gate.args[0] is x:
+                node.target, node.args = aten.silu.default, (x,)
 
 
 def _check_uses(of_image: list[fx.Node], logits: fx.Node, read: list[fx.Node]) -> None:
@@ -101,9 +115,9 @@ class _Lowering:
         self.weights, self.dtype, self.device = weights, x.dtype, x.device
         self.calls: list[Call] = []
         shape = tuple(x.shape[1:])
-        self.image = self._append(Reshape, (shape,), {}, [], shape)
+        self.image = self._append("image", Reshape, (shape,), {}, [], shape)
 
-    def value(self, node: fx.Node, values: dict[fx.Node, Any], *, is_last: bool) -> Any:
+    def value(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         """The value of an operation, for which a call is added if it depends on the image."""
         source, name = _source(node), _name(node)
         require(hasattr(source.target, "tags"), "around other operations")
@@ -130,27 +144,27 @@ class _Lowering:
         if name in MOVES:
             return self._move(function, args, kwargs, shape)
         if name in SOFTMAXES:
-            require(is_last, "before its last operation")
             require_apart(len(shape) == 1 and args[1] in (1, -1))
             softmax = partial(SOFTMAXES[name], dim=1)
-            return self._append(Softmax, (shape, softmax), {}, operands, shape)
+            return self._append(name, Softmax, (shape, softmax), {}, operands, shape)
 
         require(item in (None, 0), "for its indices or statistics")
         if name in BROADCASTING:
             args = tuple(self._for_one_example(each, result.ndim) for each in args)
         elif name not in PRODUCTS:
             require(len(operands) == 1 and operands[0] is args[0], "with weights from the image")
-        return self._append(RULES[name], args, kwargs, operands, shape)
+        return self._append(name, RULES[name], args, kwargs, operands, shape)
 
     def _append(
         self,
+        name: str,
         build: Callable[..., Rule],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         operands: list[Operand],
         shape: Shape,
     ) -> Operand:
-        call = Call(build, args, kwargs, tuple(each.index for each in operands), shape)
+        call = Call(name, build, args, kwargs, tuple(each.index for each in operands), shape)
         call.bind(self.weights, self.dtype)  # A builder refuses the uses that it has no rule for.
         self.calls.append(call)
         return Operand(len(self.calls) - 1, shape, self.dtype, self.device)
@@ -189,11 +203,14 @@ class _Lowering:
 
         is_in_order = torch.equal(index.flatten(), numbers[: sum(sizes)].long())
         if is_in_order and len(operands) == 1:
-            return self._append(Reshape, (shape,), {}, operands, shape)
+            if operands[0].shape == shape:
+                return operands[0]
+            return self._append("reshape", Reshape, (shape,), {}, operands, shape)
         used = index[index > 0]
         offset = fill[0] if fill.any() else None
         repeats = len(used.unique()) < len(used)
-        return self._append(Gather, (index.contiguous(), offset, repeats), {}, operands, shape)
+        arguments = index.contiguous(), offset, repeats
+        return self._append("gather", Gather, arguments, {}, operands, shape)
 
     def _zeros(self, like: Operand, dtype: torch.dtype) -> Tensor:
         return torch.zeros(BATCH, *like.shape, dtype=dtype, device=self.device)

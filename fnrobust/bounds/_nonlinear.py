@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._interval import Interval, dot
-from ._rule import ROUNDOFF, Entrywise, Nonlinear, Step, unless_overflowing
+from ._rule import ROUNDOFF, Entrywise, Nonlinear, Sliding, Step, unless_overflowing
 
 _CELLS = 16  # An activation is compared with a line at the ends of this many equal cells.
 
@@ -123,8 +123,10 @@ class Activation(Nonlinear):
 class MaxPool(Nonlinear):
     """`function` takes the largest entry of each window, over the last two axes."""
 
-    def __init__(self, function: Entrywise, windows: tuple[Windows, Windows]) -> None:
-        self.function, self.windows = function, windows
+    def __init__(
+        self, function: Entrywise, windows: tuple[Windows, Windows], sliding: Sliding | None = None
+    ) -> None:
+        self.function, self.windows, self._sliding = function, windows, sliding
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return self.function(inputs[0])
@@ -162,6 +164,9 @@ class MaxPool(Nonlinear):
             return result.unflatten(-1, x.centre.shape[-2:]), dot(negative, floor - slope * low)
 
         return step
+
+    def sliding(self) -> Sliding | None:
+        return self._sliding
 
     def _index(self, x: Tensor, pooled: Tensor) -> Tensor:
         """For each output, the positions of its window in the flattened map."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +33,13 @@ LARGEST = 1e15
 """Past this a value counts as having overflowed. Its inverse covers all that underflow loses."""
 
 
+class Sliding(NamedTuple):
+    """How a window moves over a map, and the most by which it passes any edge."""
+
+    stride: int = 1
+    padding: int = 0
+
+
 class Rule(ABC):
     """An operation with its weights. Its inputs and its output are batches, N×…."""
 
@@ -51,6 +58,10 @@ class Rule(ABC):
     def one_to_one(self, source: Shape, shape: Shape) -> bool:
         """Whether it only scales, shifts and moves entries, and uses none of them twice."""
         return False
+
+    def sliding(self) -> Sliding | None:
+        """Its window, if it treats all places of a map alike, and takes maps of any size."""
+        return None
 
 
 class Linear(Rule):
@@ -111,6 +122,9 @@ class Nonlinear(Rule):
     def is_unstable(self, x: Interval) -> Tensor:
         """Which entries of the input would gain from tighter bounds."""
         return x.radius > 0
+
+    def sliding(self) -> Sliding | None:
+        return Sliding()
 
 
 def unless_overflowing(error: Tensor, size: Tensor) -> Tensor:

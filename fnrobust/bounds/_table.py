@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from ._linear import BatchNorm, Convolution, Dense, Pooling, Scale, Sum
 from ._nonlinear import Activation, MaxPool, Relu
-from ._rule import Rule, Shape
+from ._rule import Rule, Shape, Sliding
 
 _SILU_MINIMUM = -1.2784645427610738
 
@@ -190,7 +190,9 @@ def _max_pool2d(
     def pool(z: Tensor) -> Tensor:
         return F.max_pool2d(z, *settings, ceil_mode)
 
-    return MaxPool(pool, (partial(windows, 0), partial(windows, 1)))
+    _, steps, pads, _ = settings
+    sliding = Sliding(steps[0], max(pads)) if steps[0] == steps[1] and not ceil_mode else None
+    return MaxPool(pool, (partial(windows, 0), partial(windows, 1)), sliding)
 
 
 def _adaptive_windows(length: int, outputs: Tensor) -> Tensor:

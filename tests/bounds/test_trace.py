@@ -54,7 +54,7 @@ def counting():
 REFUSED = {
     "no rule": (nn.Sequential(nn.GELU(), nn.LayerNorm(4)), "uses gelu, layer_norm"),
     "another library's": (impostor, "uses impostor.relu"),
-    "gate": (lambda x: x * x.sigmoid(), "uses mul on two values"),
+    "gate": (lambda x: x * (2 * x).sigmoid(), "uses mul on two values"),
     "softmax within": (lambda x: x.softmax(1), "uses softmax"),
     "batch statistics": (nn.BatchNorm2d(2, track_running_stats=False), "batch's own statistics"),
     "mean of the batch": (lambda x: x - x.mean(0), "uses mean across the examples"),
@@ -117,7 +117,7 @@ def test_a_model_is_traced_as_the_engine_wraps_it():
     torch.testing.assert_close(bounds.forward(bounds.trace(model, X).bind(), X), model(X))
 
 
-@pytest.mark.parametrize("last", [nn.Softmax(1), nn.LogSoftmax(-1)])
+@pytest.mark.parametrize("last", [nn.Softmax(1), nn.Sequential(nn.LogSoftmax(-1), nn.Flatten())])
 def test_a_last_softmax_leaves_the_margins_of_the_logits(last):
     module = Between(nn.ReLU())
     top = module(X).topk(2)
