@@ -202,11 +202,11 @@ def test_branching_breaks_what_attacks_miss_and_resumes_by_image(
     options = {**QUICK, "suite": idle, "state": tmp_path / "state"}
     with pytest.raises(KeyboardInterrupt):
         fnrobust.certify(model, (x, y), **options)
-    report = fnrobust.certify(model, (x, y), **options, fail_under=0.1)
+    report = fnrobust.certify(model, (x, y), **options)
     assert len(calls) == report.clean_correct + 1
     assert report.examples.verdicts == verdicts
     assert [stage.robust_correct for stage in report.stages] == [18, report.proved]
-    assert "idle_attack" in report.warning_codes and report.gate.passed
+    assert not report.warnings
     assert_adversarial(report, model, x, y, verdicts)
     with pytest.raises(InputError, match="another evaluation"):
         fnrobust.certify(model, (x, y), **{**options, "eps": 2 * EPS})
@@ -216,8 +216,9 @@ def test_a_candidate_counts_only_if_it_is_confirmed(case, loose, monkeypatch):
     model, (x, y), _ = case
     far = x[model(x).argmax(1) != y[2]][0]
     monkeypatch.setattr(proof, "prove", lambda *args, **options: proofs.Verdict(None, far))
-    report = fnrobust.certify(model, (x[2:3], y[2:3]), **{**QUICK, "suite": idle})
-    assert report.examples.verdicts == ["undecided"] and "nothing_proved" in report.warning_codes
+    report = fnrobust.certify(model, (x[2:3], y[2:3]), **{**QUICK, "suite": idle}, fail_under=0)
+    assert report.examples.verdicts == ["undecided"]
+    assert report.warning_codes == ["idle_attack", "nothing_proved"] and report.gate.passed
 
 
 @pytest.mark.slow

@@ -93,46 +93,41 @@ class Proof(Measurement[Result]):
         examples = engine.examples.under(self.threat, MISCLASSIFICATION)
         with engine.world.together():
             graph = bounds.trace(engine.model, examples.first(PROBED_IMAGES, engine.world.device))
-        result = engine.run(Robustness(self.threat, "clean"))
+        clean = engine.run(Robustness(self.threat, "clean"))
 
-        def least_margins(method: _Bound, x: Tensor, y: Tensor, key: Tensor) -> Record:
-            is_timed = method == "crown" and self.timeout is not None
-            deadline = time.monotonic() + (self._seconds if is_timed else math.inf)
-            margins = bounds.proved_margins(
-                graph,
-                x,
-                y,
-                self.threat,
-                method=method,
-                out_of_time=lambda: time.monotonic() > deadline,
-            )
-            return {"margin": margins.amin(1)}
-
-        intervals = partial(least_margins, "ibp")
+        intervals = partial(self._least_margins, graph, "ibp", math.inf)
         margins = engine.map("intervals", intervals, examples=examples)["margin"]
         proved = margins > 0
         proved_by = dict.fromkeys(_rows(proved).tolist(), "intervals")
-        left = _rows(result.correct & ~proved)
+        left = _rows(clean.correct & ~proved)
 
         if self.method == "crown" and len(left):
-            crown = partial(least_margins, "crown")
+            crown = partial(self._least_margins, graph, "crown", self.timeout or math.inf)
             found = engine.map("CROWN", crown, examples=examples.take(left), one_by_one=True)
             proved_by |= dict.fromkeys(left[found["margin"] > 0].tolist(), "crown")
         if self.method != "auto":
-            return with_proofs(
-                result, ProofMethod(method=self.method, timeout=self.timeout), proved_by
-            )
+            method = ProofMethod(method=self.method, timeout=self.timeout)
+            return with_proofs(clean, method, proved_by)
 
         narrowest = _rows(proved)[margins[proved].argsort(stable=True)[:_RECHECKED]]
-        checked = _attacked(
-            engine, Unaided(self.threat, "pgd"), narrowest, result, "check of proofs"
-        )
-        check_consistent(checked, proved_by)
-        result = _attacked(engine, self._robustness(examples), left, result, "not yet proved")
+        pgd = Unaided(self.threat, "pgd")
+        check_consistent(_attacked(engine, pgd, narrowest, clean, "check of proofs"), proved_by)
+
+        result = _attacked(engine, self._robustness(examples), left, clean, "not yet proved")
         result, more = self._branch(engine, graph, examples, _rows(result.robust & ~proved), result)
-        return with_proofs(
-            result, ProofMethod(method="auto", timeout=self._seconds), proved_by | more
+        proved_by |= more
+        if len(proved_by) == result.robust_correct:  # The count is exact, however attacks fared.
+            result = replace(result, warnings=clean.warnings)
+        return with_proofs(result, ProofMethod(method="auto", timeout=self._seconds), proved_by)
+
+    def _least_margins(
+        self, graph: bounds.Graph, method: _Bound, seconds: float, x: Tensor, y: Tensor, key: Tensor
+    ) -> Record:
+        deadline = time.monotonic() + seconds
+        margins = bounds.proved_margins(
+            graph, x, y, self.threat, method=method, out_of_time=lambda: time.monotonic() > deadline
         )
+        return {"margin": margins.amin(1)}
 
     def _robustness(self, examples: Examples) -> Robustness:
         if self.method != "auto":
