@@ -36,7 +36,7 @@ def certify(
     ] = None,
     timeout: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", help="For each image. [5 in auto, otherwise no limit]"),
+        typer.Option(metavar="SECONDS", help="For each image. [5 in auto, 60 in crown]"),
     ] = None,
     suite: Annotated[
         str | None,

@@ -66,7 +66,7 @@ def certify(
         method: "auto" bounds, attacks and branches. "ibp" and "crown" give that bound alone.
             "smoothing" works on any model, and proves its majority vote under noise. That is the
             default with `sigma`, and for a run that was trained with noise. Otherwise "auto" is.
-        timeout: The most seconds for an image. By default 5 in "auto", and otherwise no limit.
+        timeout: The most seconds for an image. By default 5 in "auto", and 60 in "crown".
         suite: The attacks of "auto", by default "fast".
         sigma: The deviation of the noise of smoothing. By default the run's, or else 0.25.
         votes: The most that smoothing casts on an image, by default 100,000.

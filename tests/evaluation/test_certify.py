@@ -212,6 +212,17 @@ def test_branching_breaks_what_attacks_miss_and_resumes_by_image(
         fnrobust.certify(model, (x, y), **{**options, "eps": 2 * EPS})
 
 
+def test_proofs_are_not_resumed_for_a_model_that_changed_unseen(tmp_path):
+    model = nn.Sequential(nn.Flatten(), nn.Hardtanh(0.0, 0.9), nn.Linear(1, 1))
+    nn.init.constant_(model[2].weight, -10)
+    nn.init.constant_(model[2].bias, 9.5)
+    data = torch.tensor([0.1, 0.2, 0.3, 0.4, 0.88]).view(5, 1, 1, 1), torch.ones(5).long()
+    options = {"eps": 0.1, "method": "ibp", "state": tmp_path / "state", "quiet": True}
+    assert fnrobust.certify(model, data, **options).proved == 5
+    model[1].max_val = 1.0  # No image reaches either limit, but a perturbed one can.
+    assert fnrobust.certify(model, data, **options).proved == 4
+
+
 def test_a_candidate_counts_only_if_it_is_confirmed(case, loose, monkeypatch):
     model, (x, y), _ = case
     far = x[model(x).argmax(1) != y[2]][0]

@@ -20,7 +20,8 @@ from ..search.finds import Find
 _NOTHING_PROVED = Caveat(
     "nothing_proved",
     "Bounds seldom prove much of a network that was not trained for them. Train it with the "
-    "objective ibp, or try a smaller radius or --method smoothing.",
+    "objective ibp, or try a smaller radius, --method auto with a longer --timeout, or --method "
+    "smoothing.",
 )
 
 

@@ -6,6 +6,7 @@ whole batches, then attacks, and then bounds and branching on one image at a tim
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Literal
@@ -20,7 +21,7 @@ from ...proofs import prove
 from ...report.proofs import ProofMethod
 from ...threats import ThreatModel
 from ..engine.engine import Engine, Measurement
-from ..engine.identity import PROBED_IMAGES
+from ..engine.identity import PROBED_IMAGES, content_digest
 from ..engine.journal import Record
 from ..engine.options import Options
 from ..inputs.examples import Examples
@@ -40,13 +41,12 @@ from ._proved import (
 from ._unaided import Unaided
 from .robustness import Robustness
 
-TIMEOUT = 5.0
-"""The seconds that `auto` has for an image by default."""
+TIMEOUTS = {"auto": 5.0, "ibp": math.inf, "crown": 60.0}
+"""The methods, and the seconds that each has for an image by default."""
 
 LONGEST_TIMEOUT = 86_400
 
 _Bound = Literal["ibp", "crown"]
-_METHODS = "auto", "ibp", "crown"
 _RECHECKED = 32  # The narrowest proofs by intervals are attacked too, as a check of the bounds.
 _PROVERS = "crown", "slopes", "branching"
 
@@ -61,7 +61,7 @@ class Proof(Measurement[Result]):
         threat: Linf or L2, with one radius.
         method: "auto" bounds, attacks and branches. "ibp" and "crown" give that bound alone.
         timeout: The seconds that `auto` may spend on an image that the attacks leave, by default 5.
-            "crown" has no limit by default. Past one, the remaining layers keep their intervals.
+            "crown" has 60 by default. After that, the remaining layers keep their intervals.
         suite: The attacks of `auto`. By default "fast", or "short" for inputs that are no images.
     """
 
@@ -72,8 +72,8 @@ class Proof(Measurement[Result]):
     suite: Choice | None = None
 
     def __post_init__(self) -> None:
-        if self.method not in _METHODS:
-            raise unknown("method", self.method, _METHODS)
+        if self.method not in TIMEOUTS:
+            raise unknown("method", self.method, TIMEOUTS)
         check_range("The timeout, in seconds,", self.timeout, above=0, at_most=LONGEST_TIMEOUT)
         if self.method == "ibp" and self.timeout is not None:
             raise InputError("Intervals take one pass, so a timeout would have no effect.")
@@ -83,7 +83,7 @@ class Proof(Measurement[Result]):
 
     @property
     def _seconds(self) -> float:
-        return TIMEOUT if self.timeout is None else self.timeout
+        return TIMEOUTS[self.method] if self.timeout is None else self.timeout
 
     def check(self, examples: Examples, options: Options) -> None:
         self._robustness(examples).check(examples, options)
@@ -95,19 +95,19 @@ class Proof(Measurement[Result]):
             graph = bounds.trace(engine.model, examples.first(PROBED_IMAGES, engine.world.device))
         clean = engine.run(Robustness(self.threat, "clean"))
 
-        intervals = partial(self._least_margins, graph, "ibp", math.inf)
-        margins = engine.map("intervals", intervals, examples=examples)["margin"]
+        intervals = partial(self._least_margins, graph, "ibp")
+        margins = _map(engine, graph, "intervals", intervals, examples)["margin"]
         proved = margins > 0
         proved_by = dict.fromkeys(_rows(proved).tolist(), "intervals")
         left = _rows(clean.correct & ~proved)
 
         if self.method == "crown" and len(left):
-            crown = partial(self._least_margins, graph, "crown", self.timeout or math.inf)
-            found = engine.map("CROWN", crown, examples=examples.take(left), one_by_one=True)
+            crown = partial(self._least_margins, graph, "crown")
+            found = _map(engine, graph, "CROWN", crown, examples.take(left))
             proved_by |= dict.fromkeys(left[found["margin"] > 0].tolist(), "crown")
         if self.method != "auto":
-            method = ProofMethod(method=self.method, timeout=self.timeout)
-            return with_proofs(clean, method, proved_by)
+            timeout = self._seconds if self.method == "crown" else None
+            return with_proofs(clean, ProofMethod(method=self.method, timeout=timeout), proved_by)
 
         narrowest = _rows(proved)[margins[proved].argsort(stable=True)[:_RECHECKED]]
         pgd = Unaided(self.threat, "pgd")
@@ -121,9 +121,9 @@ class Proof(Measurement[Result]):
         return with_proofs(result, ProofMethod(method="auto", timeout=self._seconds), proved_by)
 
     def _least_margins(
-        self, graph: bounds.Graph, method: _Bound, seconds: float, x: Tensor, y: Tensor, key: Tensor
+        self, graph: bounds.Graph, method: _Bound, x: Tensor, y: Tensor, key: Tensor
     ) -> Record:
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + self._seconds
         margins = bounds.proved_margins(
             graph, x, y, self.threat, method=method, out_of_time=lambda: time.monotonic() > deadline
         )
@@ -151,7 +151,7 @@ class Proof(Measurement[Result]):
 
         proved_by, finds, seconds = {}, [], 0.0
         if len(rows):
-            found = engine.map("branching", decide, examples=examples.take(rows), one_by_one=True)
+            found = _map(engine, graph, "branching", decide, examples.take(rows))
             for row, prover in zip(rows.tolist(), found["prover"].tolist(), strict=True):
                 if prover >= 0:
                     proved_by[row] = _PROVERS[prover]
@@ -171,6 +171,22 @@ class Proof(Measurement[Result]):
             x, y = examples.images(part, device), examples.y[part].to(device)
             finds += verdicts.confirm(self.threat, x, y, z.to(device), part, part)[0]
         return finds
+
+
+def _map(
+    engine: Engine,
+    graph: bounds.Graph,
+    stage: str,
+    function: Callable[[Tensor, Tensor, Tensor], Record],
+    examples: Examples,
+) -> Record:
+    """`Engine.map`, whose records are resumed only for exactly this graph.
+
+    A state knows a model by its weights and by a few of its outputs. That is too little for proofs.
+    """
+    name = f"{stage} {engine.world.first(content_digest(graph))}"
+    is_slow = stage != "intervals"
+    return engine.map(name, function, examples=examples, stage=stage, one_by_one=is_slow)
 
 
 def _attacked(
