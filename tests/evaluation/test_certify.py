@@ -215,7 +215,7 @@ def test_branching_breaks_what_attacks_miss_and_resumes_by_image(
 def test_proofs_are_not_resumed_for_a_model_that_changed_unseen(tmp_path):
     model = nn.Sequential(nn.Flatten(), nn.Hardtanh(0.0, 0.9), nn.Linear(1, 1))
     nn.init.constant_(model[2].weight, -10)
-    nn.init.constant_(model[2].bias, 9.5)
+    model[2].bias = nn.Parameter(torch.tensor(9.5).expand(1))  # Its stride is 0.
     data = torch.tensor([0.1, 0.2, 0.3, 0.4, 0.88]).view(5, 1, 1, 1), torch.ones(5).long()
     options = {"eps": 0.1, "method": "ibp", "state": tmp_path / "state", "quiet": True}
     assert fnrobust.certify(model, data, **options).proved == 5

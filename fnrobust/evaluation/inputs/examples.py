@@ -185,7 +185,9 @@ def digest(header: str, tensors: Iterable[Tensor]) -> str:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+    # A single entry counts as contiguous with any stride, but `view` needs a last stride of 1.
+    column = tensor.detach().cpu().contiguous().flatten().unsqueeze(1)
+    return column.view(torch.uint8).flatten().numpy().data
 
 
 def _as_tensor(part: Any) -> Tensor:
