@@ -9,7 +9,7 @@ from ... import random
 from ...errors import check_range
 from ...models import Model
 from ...tree import Scalar
-from ...tree.types import Batch, Key
+from ...tree.types import Batch, Key, Weights
 from .protocols import Forward, Objective
 
 
@@ -46,6 +46,9 @@ class _Noisy:
 
     def features(self, x: Tensor, layer: str | None = None, **mode: bool) -> tuple[Tensor, Tensor]:
         return self.forward.features(x + self.noise, layer, **mode)
+
+    def with_statistics(self, x: Tensor) -> tuple[Tensor, Weights]:
+        return self.forward.with_statistics(x + self.noise)
 
     @property
     def teacher(self) -> Forward:
