@@ -99,6 +99,15 @@ def test_the_batch_size_and_an_interruption_change_nothing(tmp_path):
     assert not torch.equal(smoothed(model, x, y, smoothing, seed=1).votes, expected.votes)
 
 
+def test_votes_are_not_resumed_for_a_model_that_changed_only_under_noise(tmp_path):
+    model, x, y = halfspace([0.6])
+    model.insert(0, nn.Hardtanh(-9.0, 9.0))
+    smoothed(model, x, y, state=tmp_path / "s")
+    model[0].max_val = 1.0
+    with pytest.raises(InputError, match="model"):
+        smoothed(model, x, y, state=tmp_path / "s")
+
+
 def test_a_function_with_no_gradient_that_gives_only_labels():
     model, x, y = halfspace([-0.3, 0.1, 0.6])
     found = smoothed(lambda z: np.eye(2)[model(z).detach().numpy().argmax(1)], x, y)

@@ -20,9 +20,10 @@ from torch import Tensor
 from ... import random
 from ...errors import InputError, check_range
 from ...goals import MISCLASSIFICATION
-from ...threats import ThreatModel
+from ...threats import ThreatModel, linf
 from ...tree.types import Key
 from ..engine.engine import Engine, Measurement
+from ..engine.identity import PROBED_IMAGES, model_probe, settings_digest
 from ._smoothing_model import classifier_for_votes
 
 _ROUND = 128
@@ -109,6 +110,7 @@ class Smoothing(Measurement[Smoothed]):
         labels = MISCLASSIFICATION.labels(engine.examples.y, engine.examples.n)
         MISCLASSIFICATION.check_labels(labels, engine.model.classes)
         classify = engine.batching.locally(lambda: classifier_for_votes(engine, self.sigma))
+        self._open_journal(engine)
 
         def count(image: Tensor, key: Key, numbers: range) -> Tensor:
             """The votes of these numbers for each class, after those for none."""
@@ -124,6 +126,14 @@ class Smoothing(Measurement[Smoothed]):
             return dict(zip(Smoothed._fields, columns, strict=True))
 
         return Smoothed(**engine.map("votes", vote_on_each, stage="smoothing", one_by_one=True))
+
+    def _open_journal(self, engine: Engine) -> None:
+        """Resume only for a model that still answers alike under noise, where it votes."""
+        x = engine.examples.first(PROBED_IMAGES, engine.world.device)
+        noisy = x + self.sigma * random.normal(random.key(0, x.device), x.shape)
+        nearby = linf(self.sigma, box=(float(noisy.min()) - 1, float(noisy.max()) + 1))
+        engine.open_journal({"data": engine.examples.hash, "measurement": settings_digest(self)})
+        engine.check_model(model_probe(engine.model, nearby, noisy))
 
     def _vote(self, count: Callable[[range], Tensor], label: int) -> tuple[int, bool, int]:
         """One image's entries in `Smoothed`. The rounds are the same whatever the batch size."""
