@@ -21,7 +21,7 @@ change. [Extending](extending.md) and [the core](core.md) show how the parts fit
 [Configuration](configuration.md) lists the options of the command line.
 """
 PUBLIC = (
-    *("attacks", "compat", "config", "data", "evaluation", "goals", "models", "optim"),
+    *("attacks", "bounds", "compat", "config", "data", "evaluation", "goals", "models", "optim"),
     *("parallel", "random", "report", "runs", "training", "tree"),
 )
 """The modules whose `__all__` users may rely on. The others serve the library itself."""

@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input
 
 from ..torch_internals.tracing import is_plain_eager
 from ._interval import Interval
@@ -62,7 +63,7 @@ class Convolution(Linear):
                 return (self._transposed_at(is_used, rows, sources[0]),)
         padded = (len(rows), channels, height + self.extra[0], width + self.extra[1])
         settings = self.stride, self.padding, self.dilation, self.groups
-        result = torch.nn.grad.conv2d_input(padded, self.weight, rows, *settings)
+        result = conv2d_input(padded, self.weight, rows, *settings)
         return (result[..., :height, :width],)
 
     def _transposed_at(self, is_used: Tensor, rows: Tensor, source: Shape) -> Tensor:

@@ -123,7 +123,7 @@ class _Lowering:
         require(hasattr(source.target, "tags"), "around other operations")
         args = tuple(fx.node.map_arg(source.args, values.__getitem__))
         kwargs = dict(fx.node.map_arg(source.kwargs, values.__getitem__))
-        item = None if node is source else node.args[1]
+        item: Any = None if node is source else node.args[1]
         function = source.target if item is None else partial(_item_of, source.target, item)
 
         if name in SHAPED_LIKE and isinstance(args[0], Operand):

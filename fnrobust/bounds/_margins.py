@@ -39,7 +39,8 @@ def margins(bounds: Bounds, y: Tensor, *, out_of_time: Clock = never) -> Tensor:
     needs_steps = any(isinstance(node.rule, Nonlinear) for node in network)
     if needs_steps and not bounds.steps:
         return folded
-    size, parts = rows_per_chunk(bounds, len(network) - 1), []
+    size = rows_per_chunk(bounds, len(network) - 1)
+    parts: list[Tensor] = []
     for chunk, known in zip(rows.split(size, 1), folded.split(size, 1), strict=True):
         is_late = bool(parts) and out_of_time()
         parts.append(known if is_late else known.maximum(lower_bound(bounds, chunk)))

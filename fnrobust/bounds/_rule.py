@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,17 +20,20 @@ Shape = tuple[int, ...]
 
 Entrywise = Callable[[Tensor], Tensor]
 
-Step = Callable[[Tensor], tuple[Tensor, Tensor]]
-"""From rows on an operation's output (N×R×…), to rows on its input and a constant (N×R).
-
-For every input within the bounds: rows·output ≥ new rows·input + constant.
-"""
-
 ROUNDOFF = 1.01 * 2.0**-24
 """The relative error of one float32 operation, and a hundredth more for the bound's own float64."""
 
 LARGEST = 1e15
 """Past this a value counts as having overflowed. Its inverse covers all that underflow loses."""
+
+
+class Step(Protocol):
+    """From rows on an operation's output (N×R×…), to rows on its input and a constant (N×R).
+
+    For every input within the bounds: rows·output ≥ new rows·input + constant.
+    """
+
+    def __call__(self, rows: Tensor, /) -> tuple[Tensor, Tensor]: ...
 
 
 class Sliding(NamedTuple):

@@ -181,16 +181,15 @@ def _max_pool2d(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> Rule:
-    settings = [_pair(each) for each in (kernel_size, stride or kernel_size, padding, dilation)]
+    sizes, steps, pads, gaps = map(_pair, (kernel_size, stride or kernel_size, padding, dilation))
 
     def windows(side: int, length: int, outputs: Tensor) -> Tensor:
-        size, step, pad, gap = (each[side] for each in settings)
-        return outputs * step - pad + gap * torch.arange(size, device=x.device)
+        within = gaps[side] * torch.arange(sizes[side], device=x.device)
+        return outputs * steps[side] - pads[side] + within
 
     def pool(z: Tensor) -> Tensor:
-        return F.max_pool2d(z, *settings, ceil_mode)
+        return F.max_pool2d(z, sizes, steps, pads, gaps, ceil_mode)
 
-    _, steps, pads, _ = settings
     sliding = Sliding(steps[0], max(pads)) if steps[0] == steps[1] and not ceil_mode else None
     return MaxPool(pool, (partial(windows, 0), partial(windows, 1)), sliding)
 
