@@ -269,3 +269,14 @@ def test_cnn7_has_the_published_layers():
     shapes = [tuple(p.shape[:2]) for p in module.parameters() if p.ndim > 1]
     convs = [(64, 3), (64, 64), (128, 64), (128, 128), (128, 128)]
     assert shapes == [*convs, (512, 128 * 16 * 16), (10, 512)]
+
+
+def test_no_attacker_of_the_recipes_radius_moves_black_or_white_across_a_threshold():
+    options = config.load("mnist-certified").model.options | {"convs": [[2, 4, 2]], "hidden": 4}
+    module = models.create_model(models.ModelSpec("cnn7", 10, 1, 4, options=options), seed=0)
+    pixels = torch.tensor([0.3, 0.4, 0.5, 0.7]).view(1, 1, 1, 4)
+    wanted = torch.tensor([[0, 1, 1, 1], [0, 0, 0.5, 1], [0, 0, 0, 1]])
+    torch.testing.assert_close(module[0](pixels)[0, :, 0], wanted)
+    x = torch.eye(4).view(1, 1, 4, 4)
+    region = bounds.region_of(attacks.linf(0.3), x)
+    assert not bounds.intervals(bounds.trace(module, x).bind(), region).values[-1].radius.any()
