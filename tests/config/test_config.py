@@ -169,6 +169,7 @@ def test_every_recipe_takes_real_steps_with_its_own_model(tmp_path, cli, name):
         "train__batch_size": 4,
         "data__val_size": 2,
         "validation__every": 0,
+        "execution__compile": False,
     }
     changes.update(
         {"data__second": tmp_path / "data.npz", "data__epoch_size": 8} if recipe.data.second else {}
