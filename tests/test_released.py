@@ -67,6 +67,17 @@ def test_a_run_with_a_closing_figure_opens(cli, tmp_path):
     assert checkpoint.uses_ema() == (closing["weights"] == "ema")
 
 
+def test_a_run_for_proofs_and_its_report_open(cli, tmp_path):
+    """They have version 4 of a run's state, and version 3 of checkpoints."""
+    folder = shutil.copytree(STORED.with_name("v5"), tmp_path / "v5")
+    then = fnrobust.Report.load(folder / "certified.json")
+    assert (then.proved, then.broken, then.undecided) == (13, 1, 0)
+    now = fnrobust.certify(folder / "run", limit=then.n, method="crown", quiet=True)
+    assert now.examples.proved_by == then.examples.proved_by
+    result = cli("train", "--resume", "--epochs=4", "--out", folder / "run")
+    assert result.status == 0 and "Resuming" in result.out, result.err
+
+
 def test_a_sweep_opens_and_an_interrupted_one_resumes(cli, tmp_path):
     (row,) = fnrobust.compare(STORED / "sweep", limit=50, suite="pgd", quiet=True).rows
     assert (row["name"], row["runs"]) == ("all", 2)
