@@ -64,3 +64,7 @@ def spread_out(classes=5, count=40, side=8, low=0.0, high=1.0):
     strength = torch.linspace(0, 0.4, count).view(-1, 1, 1, 1)
     noise = random.uniform(random.key(3), (count, 3, side, side), -0.3, 0.3)
     return model, (0.5 + strength * patterns[y] + noise).clamp(low, high), y
+
+
+def idle(score, x, key):
+    return x

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from linear import linear, truly_robust
+from linear import idle, linear, truly_robust
 from torch import nn
 
 import fnrobust
@@ -47,10 +47,6 @@ def loose(monkeypatch):
         )
 
     monkeypatch.setattr(proof.bounds, "proved_margins", without_intervals)
-
-
-def idle(score, x, key):
-    return x
 
 
 def assert_adversarial(report, model, x, y, verdicts):
