@@ -10,7 +10,8 @@ Tuning is in float32 and proves nothing. Only `_dual.bound` and `_linear_program
 case, both in float64 and with slack for the model's own rounding.
 """
 
+from ._deadline import Deadline
 from ._prove import prove
 from ._verdict import Verdict
 
-__all__ = ["Verdict", "prove"]
+__all__ = ["Deadline", "Verdict", "prove"]

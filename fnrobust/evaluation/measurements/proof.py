@@ -17,7 +17,7 @@ from torch import Tensor
 from ... import bounds
 from ...errors import InputError, check_range, unknown
 from ...goals import MISCLASSIFICATION
-from ...proofs import prove
+from ...proofs import Deadline, prove
 from ...report.proofs import ProofMethod
 from ...threats import ThreatModel
 from ..engine.engine import Engine, Measurement
@@ -123,9 +123,9 @@ class Proof(Measurement[Result]):
     def _least_margins(
         self, graph: bounds.Graph, method: _Bound, x: Tensor, y: Tensor, key: Tensor
     ) -> Record:
-        deadline = time.monotonic() + self._seconds
+        deadline = Deadline.after(self._seconds)
         margins = bounds.proved_margins(
-            graph, x, y, self.threat, method=method, out_of_time=lambda: time.monotonic() > deadline
+            graph, x, y, self.threat, method=method, out_of_time=deadline.has_passed
         )
         return {"margin": margins.amin(1)}
 

@@ -15,10 +15,9 @@ from ..result import Result
 from ..suites import checks
 from ._proved import check_provable, refuse_randomised, with_proofs
 from .robustness import Robustness
-from .smoothing import Smoothing, l2_radius
+from .smoothing import MOST_VOTES, Smoothing, l2_radius
 
 SIGMA = 0.25
-MOST_VOTES = 100_000
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ Votes are cast until they settle it either way, which for most images is soon.
 """
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,11 +19,14 @@ from torch import Tensor
 from ... import random
 from ...errors import InputError, check_range
 from ...goals import MISCLASSIFICATION
+from ...proofs import Deadline
 from ...threats import ThreatModel, linf
 from ...tree.types import Key
 from ..engine.engine import Engine, Measurement
 from ..engine.identity import PROBED_IMAGES, model_probe, settings_digest
 from ._smoothing_model import classifier_for_votes
+
+MOST_VOTES = 100_000
 
 _ROUND = 128
 """The fewest votes between two looks at the count. Later rounds add an eighth of those so far."""
@@ -59,7 +61,7 @@ class Smoothing(Measurement[Smoothed]):
     radius: float
     sigma: float
     alpha: float = 0.001
-    most_votes: int = 100_000
+    most_votes: int = MOST_VOTES
     timeout: float | None = None
 
     def __post_init__(self) -> None:
@@ -137,9 +139,9 @@ class Smoothing(Measurement[Smoothed]):
 
     def _vote(self, count: Callable[[range], Tensor], label: int) -> tuple[int, bool, int]:
         """One image's entries in `Smoothed`. The rounds are the same whatever the batch size."""
-        deadline = time.monotonic() + (math.inf if self.timeout is None else self.timeout)
+        deadline = Deadline.after(math.inf if self.timeout is None else self.timeout)
         votes, counts = _ROUND, count(range(_ROUND))
-        while time.monotonic() < deadline:
+        while not deadline.has_passed():
             wins = int(counts[1 + label])
             if self.settles(wins, votes):
                 return int(counts.argmax()) - 1, self.proves(wins, votes), votes
